@@ -1,0 +1,118 @@
+"""The one table between our operators and ONNX's, read in both directions.
+
+A `Mapping` row serves import and export. An operator that differs by more than names gets a
+function for the direction that needs one, registered with `reads` or `writes`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from singa_lite import Tensor
+from singa_lite.autograd import Operator
+
+if TYPE_CHECKING:
+    from onnx_io.exporting.builder import Builder
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """What a reader is told besides its inputs. Omitted attributes have ONNX's defaults."""
+
+    op_type: str
+    attributes: dict[str, Any]
+    output_count: int
+    opset: int
+
+    def __getitem__(self, name: str) -> Any:
+        return self.attributes.get(name)
+
+
+Reader = Callable[..., Any]
+"""(node, *inputs) to the output or outputs. An omitted input is None."""
+Writer = Callable[..., str | Sequence[str] | None]
+"""(builder, op, *input names) to the output's name or names. An omitted input has an empty name.
+For a composite it may return None, to have the body written out."""
+
+READERS: dict[str, dict[int, Reader]] = defaultdict(dict)
+WRITERS: dict[type[Operator], dict[int, Writer]] = defaultdict(dict)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def reads(*op_types: str, since: int = 1) -> Callable[[Function], Function]:
+    def register(reader: Function) -> Function:
+        for op_type in op_types:
+            READERS[op_type][since] = reader
+        return reader
+
+    return register
+
+
+def writes(*operators: type[Operator], since: int = 1) -> Callable[[Function], Function]:
+    def register(writer: Function) -> Function:
+        for operator in operators:
+            WRITERS[operator][since] = writer
+        return writer
+
+    return register
+
+
+def at_opset(versions: dict[int, Function], opset: int) -> Function | None:
+    """The newest entry that `opset` has reached."""
+    return versions.get(max((since for since in versions if since <= opset), default=0))
+
+
+@dataclass(frozen=True)
+class Mapping:
+    """From opset `since`, `operator` is `op_type`, and its fields are the attributes so named.
+
+    `renamed` gives the attribute for a field named otherwise, and `as_inputs` the position of one
+    that ONNX passes as an input.
+    """
+
+    operator: type[Operator]
+    op_type: str
+    since: int = 1
+    renamed: dict[str, str] = field(default_factory=dict)
+    as_inputs: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def fields(self) -> list[str]:
+        operator: Any = self.operator
+        has_fields = dataclasses.is_dataclass(operator)
+        return [f.name for f in dataclasses.fields(operator)] if has_fields else []
+
+    def read(self, node: Node, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        settings = {name: node[self.renamed.get(name, name)] for name in self.fields}
+        for name, position in self.as_inputs.items():
+            settings[name] = setting(inputs[position]) if position < len(inputs) else None
+        tensors = [x for i, x in enumerate(inputs) if i not in self.as_inputs.values()]
+        given = {name: value for name, value in settings.items() if value is not None}
+        return self.operator(**given).apply(*tensors)
+
+    def write(self, builder: Builder, op: Operator, *inputs: str) -> Sequence[str]:
+        names, attributes = list(inputs), {}
+        for name in self.fields:
+            value = getattr(op, name)
+            if name in self.as_inputs:
+                names += [""] * (self.as_inputs[name] + 1 - len(names))
+                names[self.as_inputs[name]] = builder.setting(value)
+            else:
+                attributes[self.renamed.get(name, name)] = value
+        return builder.nodes(self.op_type, *names, count=len(builder.outputs), **attributes)
+
+
+def add(*rows: Mapping) -> None:
+    for row in rows:
+        reads(row.op_type, since=row.since)(row.read)
+        writes(row.operator, since=row.since)(row.write)
+
+
+def setting(x: Tensor | None) -> Any:
+    """An input's value as an operator's field: a number, a tuple, or None if it was omitted."""
+    value = None if x is None else x.tolist()
+    return tuple(value) if isinstance(value, list) else value

@@ -1,0 +1,15 @@
+"""Build networks in Python, train them on generated CPU kernels, move them in and out of ONNX."""
+
+import pkgutil
+
+from singa_lite import autograd, device, errors, initializer, layer, model, opt, tensor
+from singa_lite.autograd import Parameter, Tensor
+from singa_lite.autograd.randomness import seed
+
+# In a checkout this folder hides the installed one, which is where `models` lives.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+__all__ = [
+    "Parameter", "Tensor", "autograd", "device", "errors", "initializer", "layer", "model", "opt",
+    "seed", "tensor",
+]  # fmt: skip

@@ -1,0 +1,251 @@
+"""The backward pass. It never recurses, so a tape may be of any length."""
+
+import weakref
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from singa_lite.autograd import hooks
+from singa_lite.autograd.modes import switched
+from singa_lite.autograd.operator import Grads
+from singa_lite.autograd.rules import input_gradients
+from singa_lite.autograd.tape import Call, Edge, Leaf, Node
+from singa_lite.autograd.tensor import Tensor, as_tensor
+from singa_lite.errors import GradientError, ShapeError
+from singa_lite.graph.trace import watch
+
+__all__ = ["accumulate_gradients", "backward", "grad", "gradients"]
+
+Tensors = Tensor | Sequence[Tensor]
+
+
+def grad(
+    outputs: Tensors,
+    inputs: Tensors,
+    grad_outputs: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    allow_unused: bool = False,
+) -> tuple[Any, ...]:
+    """The gradient of `outputs` for each of `inputs`. No `.grad` is touched.
+
+    `grad_outputs` seeds each output, and may be left out for an output with one element. With
+    `create_graph`, the gradients can be differentiated again. With `allow_unused`, an input that
+    no gradient reaches gets None.
+    """
+    edges = [_edge(x, f"Input {i}") for i, x in enumerate(_listed(inputs))]
+    seeds = _seeds(outputs, grad_outputs)
+    found = dict(Pass(seeds, retain_graph, create_graph, targets=set(edges)))
+    for i, edge in enumerate(edges):
+        if found.get(edge) is None and not allow_unused:
+            raise GradientError(f"No gradient reaches input {i}. allow_unused=True gives None.")
+    return tuple(_own(found.get(edge)) for edge in edges)
+
+
+def accumulate_gradients(
+    outputs: Tensors,
+    grad_outputs: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Sequence[Tensor] | None = None,
+) -> list[Tensor]:
+    """In one pass, add the gradients of all `outputs` to the leaves' `.grad`. Returns the leaves.
+
+    With `inputs`, only those leaves.
+    """
+    targets = None if inputs is None else {_edge(x, "An input") for x in inputs}
+    reached = []
+    for (node, _), gradient in Pass(
+        _seeds(outputs, grad_outputs), retain_graph, create_graph, targets, retains=True
+    ):
+        if isinstance(node, Leaf) and (leaf := node.tensor()) is not None:
+            watch(node)
+            with switched(recording=create_graph):
+                _accumulate(leaf, gradient)
+                hooks.run_accumulated_hooks(node, leaf)
+            reached.append(leaf)
+    return reached
+
+
+def backward(y: Tensors, dy: Any = None, **options: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield `(parameter, gradient)` as each gradient is complete. No `.grad` is touched.
+
+    Given a list of roots, it is instead `accumulate_gradients`, run at once.
+    """
+    if not isinstance(y, Tensor):
+        leaves = accumulate_gradients(y, dy, **options)
+        return iter([(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None])
+    return (
+        (leaf, _own(gradient))
+        for (node, _), gradient in Pass(_seeds(y, dy), **options)
+        if gradient is not None and isinstance(node, Leaf) and (leaf := node.tensor()) is not None
+    )
+
+
+def gradients(y: Tensor, dy: Any = None) -> dict[int, Tensor]:
+    """What `backward` yields, keyed by `id(parameter)`."""
+    return {id(parameter): gradient for parameter, gradient in backward(y, dy)}
+
+
+class Pass:
+    """Iterates over `(edge, gradient)` for each of the `targets`, or else for every leaf.
+
+    Nodes run newest first, and a leaf as soon as its last use has. With `closed`, the targets are
+    the edge of the world: their hooks do not run and nothing behind them is visited.
+    """
+
+    def __init__(
+        self,
+        seeds: Sequence[tuple[Edge, Tensor]],
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        targets: Collection[Edge] | None = None,
+        retains: bool = False,
+        closed: bool = False,
+    ) -> None:
+        self.seeds, self.targets, self.retains, self.closed = seeds, targets, retains, closed
+        self.create_graph = create_graph
+        self.retain_graph = create_graph if retain_graph is None else retain_graph
+        self.totals: dict[Edge, Tensor] = {}
+
+    def __iter__(self) -> Iterator[tuple[Edge, Tensor | None]]:
+        calls, wanted = self._survey()
+        uses = Counter(edge for call in calls for edge in call.edges if edge in wanted)
+        with switched(recording=self.create_graph):
+            for edge, seed in self.seeds:
+                self._add(edge, seed)
+        finished = list(dict.fromkeys(e for e, _ in self.seeds if e in wanted and not uses[e]))
+        while True:
+            for edge in finished:
+                if isinstance(edge[0], Leaf) or (self.closed and self._is_target(edge)):
+                    yield edge, self._total(edge)
+            if not calls:
+                return
+            call = calls.pop()
+            edges = [(call, position) for position in range(len(call.outputs))]
+            arrived = [self._total(edge) for edge in edges]
+            yield from ((edge, g) for edge, g in zip(edges, arrived) if self._is_target(edge))
+            onward = [edge if edge in wanted else None for edge in call.edges]
+            self._run(call, arrived, onward)
+            uses.subtract(onward)
+            finished = [edge for edge in dict.fromkeys(onward) if edge and not uses[edge]]
+
+    def _is_target(self, edge: Edge) -> bool:
+        return self.targets is not None and edge in self.targets
+
+    def _survey(self) -> tuple[list[Call], set[Edge | None]]:
+        """The calls on a path to a target, oldest first, and the edges along those paths."""
+        wanted: set[Edge | None] = set(self.targets or ())
+        seen: set[Node] = set()
+        pending: list[Edge | None] = [edge for edge, _ in self.seeds]
+        while pending:
+            edge = pending.pop()
+            if edge and edge[0] not in seen and not (self.closed and edge in wanted):
+                seen.add(edge[0])
+                pending += edge[0].edges
+        calls = []
+        for node in sorted(seen, key=lambda node: node.number):
+            if isinstance(node, Call):
+                outputs = [(node, position) for position in range(len(node.outputs))]
+                if not wanted.isdisjoint(node.edges):
+                    wanted.update(outputs)
+                if not wanted.isdisjoint(outputs):
+                    calls.append(node)
+            elif self.targets is None:
+                wanted.add((node, 0))
+        return calls, wanted
+
+    def _add(self, edge: Edge, gradient: Tensor) -> None:
+        total = self.totals.get(edge)
+        self.totals[edge] = gradient if total is None else total + gradient
+
+    def _total(self, edge: Edge) -> Tensor | None:
+        """All that has arrived at `edge`, as its hooks leave it."""
+        node, position = edge
+        gradient = self.totals.pop(edge, None)
+        if not node.hooks or (self.closed and self._is_target(edge)):
+            return gradient
+        with switched(recording=self.create_graph):
+            gradient = hooks.run_tensor_hooks(node, position, gradient)
+            for keep in node.hooks_at(f"retain {position}") if self.retains else ():
+                keep(gradient)
+        return gradient
+
+    def _run(self, call: Call, arrived: Grads, onward: list[Edge | None]) -> None:
+        if not any(onward):
+            return
+        watch(call)
+        with switched(recording=self.create_graph):
+            if call.hooks:
+                arrived = hooks.run_node_hooks(call, "pre", arrived)
+            leaving = input_gradients(call, arrived, onward)
+            if call.hooks:
+                leaving = hooks.run_node_hooks(call, "post", leaving, arrived)
+            for edge, gradient in zip(onward, leaving):
+                if edge and gradient is not None:
+                    self._add(edge, gradient)
+        if not self.retain_graph:
+            call.release()
+
+
+def retain(tensor: Tensor, node: Node) -> None:
+    """Make backward passes fill the `.grad` of a tensor that is not a leaf."""
+    when, reference = f"retain {tensor.position}", weakref.ref(tensor)
+
+    def keep(gradient: Tensor | None) -> None:
+        if (alive := reference()) is not None:
+            _accumulate(alive, gradient)
+
+    if not node.hooks_at(when):
+        node.add_hook(when, keep)
+
+
+def _accumulate(tensor: Tensor, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        tensor.grad = _own(gradient) if tensor.grad is None else tensor.grad + gradient
+
+
+def _own(gradient: Tensor | None) -> Any:
+    """One Tensor may be the gradient of several inputs; writing to one must not change another."""
+    return None if gradient is None else Tensor.wrap(gradient.array, gradient.edge)
+
+
+def _listed(tensors: Tensors) -> Sequence[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _edge(tensor: Tensor, subject: str) -> Edge:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{subject} must be a Tensor, but got {type(tensor).__name__}.")
+    if tensor.edge is None:
+        raise GradientError(
+            f"{subject} needs no gradient: it depends on no parameter or tensor with "
+            "requires_grad=True, or was computed under no_grad()."
+        )
+    return tensor.edge
+
+
+def _seeds(outputs: Tensors, given: Any) -> list[tuple[Edge, Tensor]]:
+    roots = _listed(outputs)
+    one_per_root = isinstance(given, list | tuple) and (
+        not isinstance(outputs, Tensor) or any(isinstance(seed, Tensor) for seed in given)
+    )
+    seeds = given if one_per_root else [given] * (len(roots) if given is None else 1)
+    if len(seeds) != len(roots):
+        raise GradientError(f"{len(roots)} outputs need as many seeds, but got {len(seeds)}.")
+    return [(_edge(root, "The output"), _seed(root, seed)) for root, seed in zip(roots, seeds)]
+
+
+def _seed(root: Tensor, given: Any) -> Tensor:
+    if given is None:
+        if root.held.size != 1:
+            raise GradientError(
+                f"An output of shape {root.shape} needs a seed gradient. Sum or average it first."
+            )
+        return Tensor.wrap(np.ones(root.held.shape, root.dtype))
+    seed = as_tensor(given, like=root.dtype)
+    if seed.held.shape != root.held.shape:
+        raise ShapeError(f"The seed must have its output's shape {root.shape}, not {seed.shape}.")
+    return seed.astype(root.dtype)

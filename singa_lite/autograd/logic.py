@@ -1,0 +1,89 @@
+"""Comparisons, bitwise logic and selection."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from singa_lite import backend
+from singa_lite.autograd.operator import Builtin, Grads, Inputs, Promoting, promoted
+from singa_lite.autograd.tensor import Tensor, as_tensor
+from singa_lite.dtypes import bool_
+
+__all__ = [
+    "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Equal", "Invert", "Less", "LessOrEqual", "Where",
+    "bitwise_and", "bitwise_or", "bitwise_xor", "equal", "greater", "greater_equal", "invert",
+    "less", "less_equal", "where",
+]  # fmt: skip
+
+
+class Equal(Promoting):
+    forward = backend.equal
+
+
+class Less(Promoting):
+    forward = backend.less
+
+
+class LessOrEqual(Promoting):
+    forward = backend.less_equal
+
+
+class BitwiseAnd(Promoting):
+    forward = backend.bitwise_and
+
+
+class BitwiseOr(Promoting):
+    forward = backend.bitwise_or
+
+
+class BitwiseXor(Promoting):
+    forward = backend.bitwise_xor
+
+
+class Invert(Builtin):
+    forward = backend.invert
+
+
+class Where(Builtin):
+    """a where the condition holds, and b elsewhere."""
+
+    keeps = ("condition",)
+    forward = backend.where
+
+    def prepare(self, inputs: Sequence[Any]) -> Inputs:
+        return [as_tensor(inputs[0]), *promoted(inputs[1:])]
+
+    def backward(self, dy: Tensor, y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Grads:
+        return (
+            None,
+            self(condition, dy, 0) if a.requires_grad else None,
+            self(condition, 0, dy) if b.requires_grad else None,
+        )
+
+
+equal, less, less_equal = Equal(), Less(), LessOrEqual()
+bitwise_and, bitwise_or, bitwise_xor, invert = BitwiseAnd(), BitwiseOr(), BitwiseXor(), Invert()
+
+
+def greater(a: Any, b: Any) -> Tensor:
+    return less(b, a)
+
+
+def greater_equal(a: Any, b: Any) -> Tensor:
+    return less_equal(b, a)
+
+
+def where(*operands: Any, condition: Any = None) -> Tensor:
+    """NumPy's `where(condition, a, b)`, or SINGA's `where(a, b, condition)`.
+
+    The first operand is the condition if it is bool; otherwise the last one is.
+    """
+    if condition is None and _is_bool(operands[0]):
+        return Where()(*operands)
+    a, b, mask = operands if condition is None else (*operands, condition)
+    return Where()(as_tensor(mask).astype(bool_), a, b)
+
+
+def _is_bool(value: Any) -> bool:
+    return bool((value if isinstance(value, Tensor) else np.asarray(value)).dtype == bool_)

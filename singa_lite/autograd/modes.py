@@ -1,0 +1,69 @@
+"""Per-thread switches that change what calling an operator does."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from singa_lite.autograd.operator import Inputs, Operator, Outputs
+    from singa_lite.autograd.tensor import Tensor
+    from singa_lite.backend import Shape
+
+__all__ = ["enable_grad", "is_grad_enabled", "no_grad"]
+
+Apply: TypeAlias = "Callable[[Operator, Inputs], Outputs]"
+Observer: TypeAlias = "Callable[[Apply, Operator, Inputs], Outputs]"
+
+
+class _Mode(threading.local):
+    recording = True
+    apply: Apply | None = None
+    """Stands in for running an operator while something observes."""
+    exported_shape: Callable[[Tensor], Shape] | None = None
+    """Set while exporting: gives shapes in which the sizes that may vary are `Size`s."""
+    layer: Any = None
+    """The innermost layer that is running."""
+    value_reads = 0
+    """Counts trips from a Tensor to NumPy, which no gradient can follow."""
+
+
+mode = _Mode()
+
+
+@contextmanager
+def switched(**settings: Any) -> Iterator[None]:
+    before = {name: getattr(mode, name) for name in settings}
+    vars(mode).update(settings)
+    try:
+        yield
+    finally:
+        vars(mode).update(before)
+
+
+def no_grad() -> Any:
+    """A context manager and decorator that stops recording gradients in this thread."""
+    return switched(recording=False)
+
+
+def enable_grad() -> Any:
+    """A context manager and decorator that undoes an enclosing `no_grad`."""
+    return switched(recording=True)
+
+
+def is_grad_enabled() -> bool:
+    return mode.recording
+
+
+def is_training() -> bool:
+    """The mode of the layer that is running. Outside any it is training, unless exporting."""
+    return mode.exported_shape is None and (mode.layer is None or bool(mode.layer.training))
+
+
+def observing(observer: Observer) -> AbstractContextManager[None]:
+    """Send each operator call to `observer(apply, op, inputs)`, which calls `apply(op, inputs)`."""
+    inner = mode.apply or (lambda op, inputs: op.run(inputs))
+    return switched(apply=partial(observer, inner))

@@ -1,0 +1,391 @@
+"""The Tensor class. Its methods are shorthands for operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from singa_lite import autograd, dtypes
+from singa_lite import device as devices
+from singa_lite.autograd.modes import mode
+from singa_lite.autograd.tape import Call, Edge, Handle, Leaf, Node
+from singa_lite.backend import Array, NumpyArray, Shape, cast
+from singa_lite.errors import DTypeError, GradientError, ShapeError
+from singa_lite.graph.trace import Cell, active
+
+__all__ = ["Parameter", "Tensor", "as_tensor"]
+
+Axes = int | Sequence[int] | None
+
+
+def _shorthand(name: str, swapped: bool = False) -> Callable[..., Tensor]:
+    def method(*operands: Any) -> Tensor:
+        function: Callable[..., Tensor] = getattr(autograd, name)
+        return function(*(reversed(operands) if swapped else operands))
+
+    return method
+
+
+def _in_place(name: str) -> Callable[..., Tensor]:
+    def method(self: Tensor, other: Any) -> Tensor:
+        return self.assign(getattr(autograd, name)(self, other))
+
+    return method
+
+
+class Tensor(Cell):
+    """An n-dimensional array that can record how it was computed.
+
+    `data` is copied. An array keeps its dtype, and Python floats become float32.
+    """
+
+    __slots__ = ("_grad", "_requires_grad", "name", "node", "position", "write_back")
+    __array_ufunc__ = None  # Makes `array + tensor` reach `__radd__`.
+
+    def __init__(
+        self,
+        data: Any,
+        dtype: DTypeLike | None = None,
+        device: devices.Device | str | None = None,
+        requires_grad: bool = False,
+    ) -> None:
+        devices.require(device)
+        self._hold(_to_array(data, dtype), None)
+        self.requires_grad = requires_grad
+
+    @classmethod
+    def wrap(cls, array: Array, edge: Edge | None = None) -> Self:
+        """A tensor on `array` itself, which nobody may change afterwards."""
+        tensor = cls.__new__(cls)
+        tensor._hold(array, edge)
+        return tensor
+
+    def _hold(self, array: Array, edge: Edge | None) -> None:
+        Cell.__init__(self, array)
+        self.node: Node | None
+        self.node, self.position = edge or (None, 0)
+        self._requires_grad = edge is not None
+        self._grad: Tensor | None = None
+        self.name: str | None = None
+        self.write_back: Callable[[Tensor], object] | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.held.shape if mode.exported_shape is None else mode.exported_shape(self)
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        return self.held.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.held.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def device(self) -> devices.Device:
+        return devices.CPU
+
+    def to_device(self, device: devices.Device | str) -> Self:
+        devices.require(device)
+        return self
+
+    def numpy(self) -> NumpyArray:
+        """A copy of the values, which later training leaves alone."""
+        mode.value_reads += 1
+        outside_any_trace = active.trace is None and self.owner is None
+        return np.array(self.held if outside_any_trace else self.array, order="C")
+
+    def item(self) -> Any:
+        if self.held.size != 1:
+            raise ShapeError(f"A Python number needs one element, but the shape is {self.shape}.")
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted and not dtypes.is_float(self.dtype):
+            raise DTypeError(f"Only floats have gradients, but this tensor is {self.dtype}.")
+        if not wanted and self.creator:
+            raise GradientError("Only a leaf can be frozen. For a result, use detach().")
+        if wanted and self.node is None:
+            self.node = Leaf(self)
+        self._requires_grad = bool(wanted)
+
+    @property
+    def edge(self) -> Edge | None:
+        """Where this tensor's gradient goes, if it needs one."""
+        return (self.node, self.position) if self._requires_grad and self.node else None
+
+    @property
+    def creator(self) -> Call | None:
+        """The operator call that made this tensor, or None for a leaf."""
+        return self.node if isinstance(self.node, Call) else None
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The sum of the gradients that `backward` has brought to this leaf."""
+        if active.trace is not None:
+            active.trace.watch(self)
+        return self._grad
+
+    @grad.setter
+    def grad(self, gradient: Any) -> None:
+        if active.trace is not None:
+            active.trace.watch(self)
+        if gradient is not None:
+            gradient = as_tensor(gradient).astype(self.dtype)
+            if gradient.held.shape != self.held.shape:
+                raise ShapeError(f"The gradient must be {self.shape}, but got {gradient.shape}.")
+        self._grad = gradient
+
+    def backward(
+        self, gradient: Any = None, retain_graph: bool | None = None, create_graph: bool = False
+    ) -> None:
+        """Add this tensor's gradient to the `.grad` of every leaf that it depends on."""
+        autograd.accumulate_gradients([self], [gradient], retain_graph, create_graph)
+
+    def detach(self) -> Tensor:
+        """The same values, with no gradient."""
+        return self._view(Tensor.wrap(self.array), autograd.no_grad()(self.assign))
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        self.detach().assign(as_tensor(value).detach())
+
+    def register_hook(self, function: Callable[[Any], Tensor | None]) -> Handle:
+        """Call `function(gradient)` on each backward pass. It may return a replacement."""
+        return self._hookable().add_hook(self.position, function)
+
+    def register_post_accumulate_grad_hook(self, function: Callable[[Tensor], None]) -> Handle:
+        """Call `function(leaf)` once its `.grad` is complete, with recording off."""
+        if self.creator:
+            raise GradientError("Only a leaf accumulates a gradient. Use register_hook.")
+        return self._hookable().add_hook("accumulated", function)
+
+    def retain_grad(self) -> None:
+        """Fill `.grad` although this tensor is not a leaf."""
+        node = self._hookable()
+        if self.creator:
+            autograd.engine.retain(self, node)
+
+    def _hookable(self) -> Node:
+        if self.edge is None:
+            raise GradientError("This tensor needs no gradient, so none would ever reach it.")
+        return self.edge[0]
+
+    def assign(self, value: Any) -> Self:
+        """Overwrite the values in place, keeping the shape and dtype."""
+        source = as_tensor(value, like=self.dtype)
+        if mode.recording and (self._requires_grad or source._requires_grad):
+            raise GradientError(
+                "An in-place write cannot be recorded for gradients. Write `y = y + ...` to make "
+                "a new tensor, or update it under autograd.no_grad()."
+            )
+        if dtypes.is_float(source.dtype) and not dtypes.is_float(self.dtype):
+            raise DTypeError(f"Cannot write {source.dtype} values into a {self.dtype} tensor.")
+        source = source.astype(self.dtype)
+        if source.held.shape != self.held.shape:
+            source = autograd.BroadcastTo(self.shape)(source)
+        self.array = source.array
+        if self.write_back:
+            self.write_back(self)
+        return self
+
+    def _view(self, view: Tensor, write_back: Callable[[Tensor], object]) -> Tensor:
+        """As in NumPy, writing to `view` changes this tensor too."""
+        view.write_back = write_back
+        return view
+
+    def __getitem__(self, index: Any) -> Tensor:
+        part = autograd.subscript(self, index)
+        is_view = autograd.subscripts.is_basic(index)
+        return self._view(part, partial(self.__setitem__, index)) if is_view else part
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.assign(autograd.replace_at(self, index, value))
+
+    def reshape(self, *shape: Any) -> Tensor:
+        reshaped = autograd.Reshape(sizes_of(shape), allowzero=True)(self)
+        return self._view(reshaped, lambda view: self.assign(view.reshape(self.shape)))
+
+    def transpose(self, *axes: Any) -> Tensor:
+        op = autograd.Transpose(sizes_of(axes) or None)
+        return self._view(op(self), lambda view: self.assign(op.inverse()(view)))
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    def swapaxes(self, first: int, second: int) -> Tensor:
+        return self.transpose(autograd.shapes.swapped_axes(self.ndim, first, second))
+
+    def flatten(self) -> Tensor:
+        return autograd.Reshape((-1,))(self)
+
+    def squeeze(self, axis: Axes = None) -> Tensor:
+        return autograd.squeeze(self, axis)
+
+    def unsqueeze(self, axis: int | Sequence[int]) -> Tensor:
+        return autograd.unsqueeze(self, axis)
+
+    def broadcast_to(self, *shape: Any) -> Tensor:
+        return autograd.BroadcastTo(sizes_of(shape))(self)
+
+    def split(self, parts: int | Sequence[int], axis: int = 0) -> tuple[Tensor, ...]:
+        """Cut along `axis` into `parts` equal pieces, or into pieces of the listed sizes."""
+        return autograd.split(self, axis, parts)
+
+    def astype(self, dtype: DTypeLike) -> Tensor:
+        return self if self.held.dtype == dtype else autograd.Cast(np.dtype(dtype))(self)
+
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return autograd.reduce_sum(self, axis, keepdims)
+
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return autograd.reduce_mean(self, axis, keepdims)
+
+    def prod(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return autograd.reduce_prod(self, axis, keepdims)
+
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return autograd.reduce_max(self, axis, keepdims)
+
+    def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return autograd.reduce_min(self, axis, keepdims)
+
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        return autograd.argmax(self, axis, keepdims)
+
+    exp, log, sqrt, tanh = map(_shorthand, ("exp", "log", "sqrt", "tanh"))
+    abs = __abs__ = _shorthand("abs")
+    __neg__, __invert__ = _shorthand("negative"), _shorthand("invert")
+    __add__, __radd__ = _shorthand("add"), _shorthand("add", swapped=True)
+    __sub__, __rsub__ = _shorthand("sub"), _shorthand("sub", swapped=True)
+    __mul__, __rmul__ = _shorthand("mul"), _shorthand("mul", swapped=True)
+    __truediv__, __rtruediv__ = _shorthand("div"), _shorthand("div", swapped=True)
+    __floordiv__, __rfloordiv__ = _shorthand("floor_div"), _shorthand("floor_div", swapped=True)
+    __mod__, __rmod__ = _shorthand("mod"), _shorthand("mod", swapped=True)
+    __pow__, __rpow__ = _shorthand("pow"), _shorthand("pow", swapped=True)
+    __matmul__, __rmatmul__ = _shorthand("matmul"), _shorthand("matmul", swapped=True)
+    __and__ = __rand__ = _shorthand("bitwise_and")
+    __or__ = __ror__ = _shorthand("bitwise_or")
+    __xor__ = __rxor__ = _shorthand("bitwise_xor")
+    __lt__, __le__ = _shorthand("less"), _shorthand("less_equal")
+    __gt__, __ge__ = _shorthand("greater"), _shorthand("greater_equal")
+    __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, ("add", "sub", "mul", "div"))
+    __hash__ = Cell.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return autograd.equal(self, other) if isinstance(other, _COMPARABLE) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return ~autograd.equal(self, other) if isinstance(other, _COMPARABLE) else NotImplemented
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("A 0-d tensor has no length.")
+        return self.held.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        return self.numpy().__index__()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NumpyArray:
+        return np.asarray(self.numpy(), dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        arguments = (self.numpy(), None, None, self._requires_grad)
+        return type(self), arguments, (None, {"name": self.name})
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        start = f"{type(self).__name__}("
+        values = np.array2string(self.numpy(), separator=", ", prefix=start)
+        gradient = ", requires_grad=True" if self._requires_grad else ""
+        return f"{start}{values}, dtype={self.dtype}{gradient})"
+
+
+class Parameter(Tensor):
+    """A tensor that optimizers train. Set `requires_grad = False` to freeze it."""
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        data: Any,
+        dtype: DTypeLike | None = None,
+        device: devices.Device | str | None = None,
+        requires_grad: bool = True,
+    ) -> None:
+        super().__init__(data, dtype, device, requires_grad)
+
+
+SCALARS = (int, float, np.number, np.bool_)
+_COMPARABLE = (Tensor, np.ndarray, list, tuple, *SCALARS)
+
+
+def as_tensor(value: Any, like: dtypes.DType | None = None) -> Tensor:
+    """`value` as a Tensor. A scalar takes the dtype `like`, as far as its kind allows."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, autograd.Size) and mode.exported_shape:
+        return value.tensor.astype(dtypes.promote_scalar(like or dtypes.int64, value))
+    if like is not None and isinstance(value, SCALARS):
+        with np.errstate(over="ignore"):
+            return Tensor.wrap(np.asarray(value, dtypes.promote_scalar(like, value)))
+    return Tensor(list(value) if isinstance(value, tuple) else value)
+
+
+def sizes_of(arguments: Sequence[Any]) -> Shape:
+    """Accept both `f(2, 3)` and `f((2, 3))`."""
+    if len(arguments) == 1 and not isinstance(arguments[0], SCALARS):
+        arguments = arguments[0]
+    return tuple(n if isinstance(n, int) else n.__index__() for n in arguments)
+
+
+def _to_array(data: Any, dtype: DTypeLike | None) -> Array:
+    if isinstance(data, Tensor):
+        return data.array if dtype is None else cast(data.array, dtype=np.dtype(dtype))
+    if isinstance(data, tuple) and data and all(isinstance(n, int) for n in data):
+        raise ShapeError(
+            f"Tensor takes values, but {data} looks like a shape. Use tensor.zeros({data}) for "
+            f"that shape, or the list {list(data)} for those values."
+        )
+    array = np.array(data, dtype)
+    if dtype is None and isinstance(data, list | tuple | float) and type(data) is not np.float64:
+        array = array.astype(dtypes.float32) if array.dtype == dtypes.float64 else array
+    if array.dtype.kind in "OUSc" and not isinstance(data, np.ndarray):
+        raise DTypeError(f"Tensor needs real numbers, but got {type(data).__name__} {data!r:.60}.")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

@@ -1,0 +1,199 @@
+"""Functions of one tensor, applied to each element."""
+
+import math
+from typing import Any
+
+from singa_lite import backend
+from singa_lite.autograd.logic import where
+from singa_lite.autograd.operator import Floating, Grads, Promoting
+from singa_lite.autograd.tensor import Tensor, as_tensor
+
+__all__ = [
+    "Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp",
+    "Floor", "Log", "Negative", "Round", "Sign", "Sin", "Sinh", "Sqrt", "Tan", "Tanh", "abs",
+    "acos", "acosh", "asin", "asinh", "atan", "atanh", "ceil", "cos", "cosh", "erf", "exp", "floor",
+    "log", "negative", "reciprocal", "rounde", "sign", "sin", "sinh", "sqrt", "tan", "tanh",
+]  # fmt: skip
+
+
+def _or_one_if_unused(divisor: Tensor, dy: Tensor) -> Tensor:
+    """A `where` that hides sqrt(-1) or log(0) sends back 0, and 0 / NaN would poison the rest."""
+    return where((dy == 0) & ~(divisor > 0), 1, divisor)
+
+
+class Negative(Promoting):
+    forward = backend.negative
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (-dy,)
+
+
+class Abs(Promoting):
+    keeps = ("x",)
+    forward = backend.absolute
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy * sign(x),)
+
+
+class Sqrt(Floating):
+    keeps = ("y",)
+    forward = backend.sqrt
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy / (2 * _or_one_if_unused(y, dy)),)
+
+
+class Exp(Floating):
+    keeps = ("y",)
+    forward = backend.exp
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy * y,)
+
+
+class Log(Floating):
+    keeps = ("x",)
+    forward = backend.log
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy / _or_one_if_unused(x, dy),)
+
+
+class Erf(Floating):
+    keeps = ("x",)
+    forward = backend.erf
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy * (2 / math.sqrt(math.pi)) * exp(-x * x),)
+
+
+class Sin(Floating):
+    keeps = ("x",)
+    forward = backend.sin
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy * cos(x),)
+
+
+class Cos(Floating):
+    keeps = ("x",)
+    forward = backend.cos
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (-dy * sin(x),)
+
+
+class Tan(Floating):
+    keeps = ("y",)
+    forward = backend.tan
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy * (1 + y * y),)
+
+
+class Asin(Floating):
+    keeps = ("x",)
+    forward = backend.asin
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy / sqrt(1 - x * x),)
+
+
+class Acos(Floating):
+    keeps = ("x",)
+    forward = backend.acos
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (-dy / sqrt(1 - x * x),)
+
+
+class Atan(Floating):
+    keeps = ("x",)
+    forward = backend.atan
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy / (1 + x * x),)
+
+
+class Sinh(Floating):
+    keeps = ("x",)
+    forward = backend.sinh
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy * cosh(x),)
+
+
+class Cosh(Floating):
+    keeps = ("x",)
+    forward = backend.cosh
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy * sinh(x),)
+
+
+class Tanh(Floating):
+    keeps = ("y",)
+    forward = backend.tanh
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy * (1 - y * y),)
+
+
+class Asinh(Floating):
+    keeps = ("x",)
+    forward = backend.asinh
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy / sqrt(x * x + 1),)
+
+
+class Acosh(Floating):
+    keeps = ("x",)
+    forward = backend.acosh
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy / sqrt(x * x - 1),)
+
+
+class Atanh(Floating):
+    keeps = ("x",)
+    forward = backend.atanh
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy / (1 - x * x),)
+
+
+class Stepwise(Promoting):
+    """Constant between its jumps, so the gradient is zero."""
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (where(False, dy, 0),)
+
+
+class Sign(Stepwise):
+    forward = backend.sign
+
+
+class Floor(Stepwise, Floating):
+    forward = backend.floor
+
+
+class Ceil(Stepwise, Floating):
+    forward = backend.ceil
+
+
+class Round(Stepwise, Floating):
+    """Halves go to the even neighbour."""
+
+    forward = backend.rint
+
+
+negative, abs, sqrt, exp, log, erf = Negative(), Abs(), Sqrt(), Exp(), Log(), Erf()
+sin, cos, tan, asin, acos, atan = Sin(), Cos(), Tan(), Asin(), Acos(), Atan()
+sinh, cosh, tanh, asinh, acosh, atanh = Sinh(), Cosh(), Tanh(), Asinh(), Acosh(), Atanh()
+sign, floor, ceil, rounde = Sign(), Floor(), Ceil(), Round()
+
+
+def reciprocal(x: Any) -> Tensor:
+    return 1 / as_tensor(x)

@@ -1,0 +1,59 @@
+"""Primitives whose positions come from data."""
+
+from typing import Any
+
+import numpy as np
+
+from singa_lite.backend.primitive import Spec, common_dtype, primitive
+from singa_lite.backend.symbol import Array, NumpyArray
+from singa_lite.dtypes import int64, is_integer
+from singa_lite.errors import BoundsError, DTypeError, ShapeError
+
+__all__ = ["check_bounds", "scatter", "take"]
+
+
+def _check_bounds(indices: NumpyArray, *, low: int, high: int, subject: str) -> NumpyArray:
+    outside = (indices < low) | (indices >= high)
+    if outside.any():
+        raise BoundsError(f"{subject} from {low} to {high - 1}, but got {indices[outside][0]}.")
+    return np.where(indices < 0, indices.astype(int64) + high, indices.astype(int64))
+
+
+@primitive(_check_bounds)
+def check_bounds(indices: Array, *, low: int, high: int, subject: str) -> Spec:
+    """The indices as int64, negative ones counted back from `high`; or a BoundsError.
+
+    `subject` starts the message, as in "Gather needs indices": a compiled step raises it long
+    after the operator has returned.
+    """
+    if not is_integer(indices.dtype):
+        raise DTypeError(f"needs integer indices, but got {indices.dtype}.")
+    return Spec(indices.shape, int64)
+
+
+check_bounds.can_fail = True
+
+
+@primitive(lambda x, indices, axis: np.take(x, indices, axis))
+def take(x: Array, indices: Array, *, axis: int) -> Spec:
+    """x[..., indices, ...] along `axis`, for indices that passed `check_bounds`."""
+    return Spec((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
+
+
+def _scatter(x: NumpyArray, indices: NumpyArray, updates: NumpyArray, axis: int, add: bool) -> Any:
+    where: Any = (*[slice(None)] * axis, indices)
+    y = x.copy()
+    if add:
+        np.add.at(y, where, updates)
+    else:
+        y[where] = updates
+    return y
+
+
+@primitive(_scatter)
+def scatter(x: Array, indices: Array, updates: Array, *, axis: int, add: bool) -> Spec:
+    """x with `updates` added to, or put in place of, what `take` would read."""
+    wanted = take.rule(x, indices, axis=axis).shape
+    if updates.shape != wanted:
+        raise ShapeError(f"needs updates of shape {wanted}, but got {updates.shape}.")
+    return Spec(x.shape, common_dtype(x, updates))

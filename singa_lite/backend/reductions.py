@@ -1,0 +1,58 @@
+"""Primitives that combine elements along axes."""
+
+from typing import Any
+
+import numpy as np
+
+from singa_lite.backend.primitive import Primitive, Shape, Spec, primitive
+from singa_lite.backend.symbol import Array, NumpyArray
+from singa_lite.dtypes import extremes, float32, float64, int64, is_float
+from singa_lite.errors import ShapeError
+
+__all__ = ["Reduction", "argmax", "argsort", "cumsum", "max", "min", "prod", "sum"]
+
+
+class Reduction(Primitive):
+    """Takes `axes`, sorted and counted from the front, and leaves them with size 1."""
+
+
+def _reduced(x: Array, *, axes: Shape) -> Spec:
+    return Spec(tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)), x.dtype)
+
+
+def _sum(x: NumpyArray, *, axes: Shape) -> Any:
+    # Across rows NumPy adds one term at a time, so a long sum needs a wider total.
+    long = x.size > 4096 and x.dtype == float32
+    wide = float64 if long or (is_float(x.dtype) and x.itemsize < 4) else x.dtype
+    return np.add.reduce(x, axes, wide, keepdims=True)
+
+
+def _max(x: NumpyArray, *, axes: Shape) -> Any:
+    return np.maximum.reduce(x, axes, keepdims=True, initial=extremes(x.dtype)[0])
+
+
+def _min(x: NumpyArray, *, axes: Shape) -> Any:
+    return np.minimum.reduce(x, axes, keepdims=True, initial=extremes(x.dtype)[1])
+
+
+sum = Reduction("sum", _reduced, _sum)
+max = Reduction("max", _reduced, _max)
+min = Reduction("min", _reduced, _min)
+prod = Reduction("prod", _reduced, lambda x, axes: np.prod(x, axes, keepdims=True))
+
+
+@primitive(lambda x, axis: np.argmax(x, axis, keepdims=True))
+def argmax(x: Array, *, axis: int) -> Spec:
+    if x.shape[axis] == 0:
+        raise ShapeError(f"needs at least one element along axis {axis}, but got {x.shape}.")
+    return Spec(_reduced(x, axes=(axis,)).shape, int64)
+
+
+@primitive(lambda x, axis: np.argsort(x, axis, kind="stable"))
+def argsort(x: Array, *, axis: int) -> Spec:
+    return Spec(x.shape, int64)
+
+
+@primitive(np.cumsum)
+def cumsum(x: Array, *, axis: int) -> Spec:
+    return Spec(x.shape, x.dtype)

@@ -1,0 +1,32 @@
+"""Where tensors live."""
+
+from dataclasses import dataclass
+from typing import NoReturn
+
+from singa_lite.errors import ArgumentError, StateError
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+
+
+CPU = Device("cpu")
+
+
+def get_default_device() -> Device:
+    return CPU
+
+
+def create_cpu_device() -> Device:
+    return CPU
+
+
+def create_cuda_gpu() -> NoReturn:
+    raise StateError("singa_lite runs on the CPU only. Use device.get_default_device().")
+
+
+def require(device: Device | str | None) -> None:
+    """Refuse a device that does not exist."""
+    if device not in (None, CPU, CPU.name):
+        raise ArgumentError(f"The only device is the CPU, but got {device!r}.")

@@ -1,0 +1,54 @@
+"""The dtypes, and how they combine."""
+
+from functools import cache
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+DType: TypeAlias = np.dtype[Any]
+
+float16: DType = np.dtype(np.float16)
+bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+float32: DType = np.dtype(np.float32)
+float64: DType = np.dtype(np.float64)
+int8: DType = np.dtype(np.int8)
+int16: DType = np.dtype(np.int16)
+int32: DType = np.dtype(np.int32)
+int64: DType = np.dtype(np.int64)
+uint8: DType = np.dtype(np.uint8)
+uint32: DType = np.dtype(np.uint32)
+bool_: DType = np.dtype(np.bool_)
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind == "f" or dtype == bfloat16
+
+
+def is_integer(dtype: DType) -> bool:
+    return dtype.kind in "iu"
+
+
+@cache
+def promote(*dtypes: DType) -> DType:
+    """NumPy's common dtype, except that integers never widen a float."""
+    floats = {dtype for dtype in dtypes if is_float(dtype)}
+    if floats == {float16, bfloat16}:
+        return float32
+    return np.result_type(*(floats or dtypes))
+
+
+def promote_scalar(dtype: DType, scalar: object) -> DType:
+    """The dtype of `tensor + scalar`: a scalar can change the kind, but never the width."""
+    if is_float(dtype) or isinstance(scalar, bool | np.bool_):
+        return dtype
+    if isinstance(scalar, int | np.integer):
+        return int64 if dtype == bool_ else dtype
+    return float32
+
+
+def extremes(dtype: DType) -> tuple[Any, Any]:
+    """The lowest and highest values, which are the neutral elements of max and min."""
+    if is_float(dtype):
+        return -np.inf, np.inf
+    return (False, True) if dtype == bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)

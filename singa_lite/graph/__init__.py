@@ -1,0 +1,1 @@
+"""Trace primitives, rewrite the trace, plan memory and replay it. Knows no Tensor."""

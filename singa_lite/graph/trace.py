@@ -1,0 +1,221 @@
+"""Recording primitives, and the cells through which recorded code reads and writes state."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from singa_lite import backend
+from singa_lite.backend import Array, NumpyArray, Primitive, Spec, spec_of
+from singa_lite.callers import SourceLine, users_line
+from singa_lite.dtypes import bool_
+from singa_lite.graph.value import (
+    CONSTANT,
+    HOST_CALL,
+    HOST_RESULT,
+    INPUT,
+    HostFunction,
+    Value,
+    ancestors,
+)
+
+
+class _Active(threading.local):
+    trace: Trace | None = None
+    suspended: Trace | None = None
+
+
+active = _Active()
+
+
+class Obstacle(NamedTuple):
+    """Why a trace holds for one call only."""
+
+    cause: str
+    line: SourceLine
+
+
+class Cell:
+    """Holds an array. Arrays never change: a write puts a new one in the cell.
+
+    The one exception is invisible. A compiled step updates a cell's array in place when `lent` is
+    false, which means that nobody else has been given it.
+    """
+
+    __slots__ = ("__weakref__", "held", "lent", "owner")
+
+    def __init__(self, array: Array) -> None:
+        self.held, self.lent = array, True
+        self.owner = trace = active.trace
+        if trace is not None:
+            trace.own_cells.append(weakref.ref(self))
+
+    @property
+    def array(self) -> Array:
+        """The contents: a symbol while tracing, unless they are a constant of the trace."""
+        trace = active.trace
+        if trace is self.owner:
+            self.lent = True
+            return self.held
+        return np.asarray(self.held) if trace is None else trace.read(self)
+
+    @array.setter
+    def array(self, array: Array) -> None:
+        trace = active.trace
+        if trace is not None and trace is not self.owner:
+            trace.write(self, array)
+            return
+        if trace is None and active.suspended is not None:
+            active.suspended.notice_write(self)
+        self.held, self.lent = array, True
+
+
+class Trace:
+    """Records lazily. Asked for a value, it computes just that much with NumPy and carries on.
+
+    Traced Python therefore runs exactly once per call, whatever it does.
+    """
+
+    def __init__(self) -> None:
+        self.values: list[Value] = []
+        self.effects: list[Value] = []
+        self.known: dict[Value, NumpyArray] = {}
+        self.reads: dict[Cell, Value] = {}
+        self.writes: dict[Cell, Value] = {}
+        self.own_cells: list[weakref.ref[Cell]] = []
+        self.obstacle: Obstacle | None = None
+        self.ran_host_code = False
+        self._recorded: dict[object, Value] = {}
+        self._effects_run = 0
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        outer, active.trace = active.trace, self
+        try:
+            yield
+        finally:
+            active.trace = outer
+
+    def input(self, spec: Spec, array: NumpyArray | None = None) -> Value:
+        value = Value(self, INPUT, (), {}, spec)
+        if array is not None:
+            self.known[value] = array
+        return value
+
+    def lift(self, x: Array) -> Value:
+        """x as a value of this trace."""
+        if isinstance(x, Value) and x.trace is self:
+            return x
+        array = np.asarray(x)
+        stored = array[(*[slice(None) if step else slice(1) for step in array.strides], ...)]
+        key = (CONSTANT, stored.shape, stored.dtype, stored.tobytes())
+        if key not in self._recorded:
+            settings = {"array": stored.copy()}
+            self._recorded[key] = Value(self, CONSTANT, (), settings, spec_of(stored))
+        value = self._recorded[key]
+        if stored.shape == array.shape:
+            return value
+        return self.record(backend.broadcast_to, (value,), {"shape": array.shape}, spec_of(array))
+
+    def record(
+        self, primitive: Primitive, arrays: Sequence[Array], settings: dict[str, Any], spec: Spec
+    ) -> Value:
+        """The value of a call. A repeated call gets the value that it got before."""
+        inputs = tuple(map(self.lift, arrays))
+        key = (primitive, inputs, repr(settings))
+        if key not in self._recorded:
+            self._recorded[key] = Value(self, primitive, inputs, settings, spec)
+            if primitive.can_fail:
+                self.effects.append(self._recorded[key])
+        return self._recorded[key]
+
+    def read(self, cell: Cell) -> Value:
+        if cell not in self.reads:
+            self.reads[cell] = self.input(spec_of(cell.held), np.asarray(cell.held))
+        return self.writes.get(cell) or self.reads[cell]
+
+    def write(self, cell: Cell, array: Array) -> None:
+        self.read(cell)
+        self.writes[cell] = self.lift(array)
+
+    def notice_write(self, cell: Cell) -> None:
+        """Host code wrote to `cell` behind the trace's back."""
+        if self.ran_host_code:
+            self.obstruct("changes a tensor from a hook or a NumPy operator")
+        self.reads.pop(cell, None)
+        self.writes.pop(cell, None)
+
+    def watch(self, holder: object) -> None:
+        """Traced code is about to depend on the Python attributes of `holder`."""
+
+    def obstruct(self, cause: str) -> None:
+        self.obstacle = self.obstacle or Obstacle(cause, users_line())
+
+    def evaluate(self, value: Value) -> NumpyArray:
+        """Compute `value`, after every check that eager mode would have made by now."""
+        self.run_effects()
+        self._compute([value])
+        return self.known[value]
+
+    def run_effects(self) -> None:
+        pending, self._effects_run = self.effects[self._effects_run :], len(self.effects)
+        self._compute(pending)
+
+    def _compute(self, values: list[Value]) -> None:
+        for value in ancestors(values, stop=self.known.__contains__):
+            arrays = [self.known[x] for x in value.inputs]
+            self.known[value] = value.compute(arrays)
+
+    def call(self, function: HostFunction, arrays: Sequence[Array]) -> list[Array | None]:
+        """Record a host call. Only running it tells what it returns, so it runs now."""
+        inputs = tuple(map(self.lift, arrays))
+        self.run_effects()
+        arguments = [self.evaluate(x) for x in inputs]
+        self.ran_host_code = True
+        with untraced():
+            results = function(*arguments)
+        specs = tuple(None if result is None else spec_of(result) for result in results)
+        call = Value(
+            self, HOST_CALL, inputs, {"function": function, "specs": specs}, Spec((0,), bool_)
+        )
+        self.effects.append(call)
+        self.known[call] = np.empty(0, bool_)
+
+        def pick(position: int, result: Array) -> Value:
+            value = Value(self, HOST_RESULT, (call,), {"position": position}, spec_of(result))
+            self.known[value] = np.asarray(result)
+            return value
+
+        return [None if result is None else pick(i, result) for i, result in enumerate(results)]
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Compute at once, even inside a trace. Cells made here outlive it, as state."""
+    outer = active.trace, active.suspended
+    active.trace, active.suspended = None, active.trace or active.suspended
+    try:
+        yield
+    finally:
+        active.trace, active.suspended = outer
+
+
+def host_call(function: HostFunction, arrays: Sequence[Array]) -> Sequence[Array | None]:
+    """`function(*arrays)` on real arrays: now, and again on every replay of the current trace."""
+    return function(*arrays) if active.trace is None else active.trace.call(function, arrays)
+
+
+def obstruct(cause: str) -> None:
+    """Say that the current trace, if any, cannot be replayed. `cause` follows "the function"."""
+    if active.trace is not None:
+        active.trace.obstruct(cause)
+
+
+def watch(holder: object) -> None:
+    if active.trace is not None:
+        active.trace.watch(holder)

@@ -1,0 +1,11 @@
+"""Layers: parameters, plus calls to operators."""
+
+from singa_lite.layer.activations import *
+from singa_lite.layer.base import *
+from singa_lite.layer.containers import *
+from singa_lite.layer.convolution import *
+from singa_lite.layer.linear import *
+from singa_lite.layer.losses import *
+from singa_lite.layer.normalization import *
+from singa_lite.layer.pooling import *
+from singa_lite.layer.shapes import *

@@ -1,0 +1,30 @@
+"""Layers made of other layers."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from singa_lite.autograd import Tensor
+from singa_lite.layer.base import Layer
+
+__all__ = ["Sequential"]
+
+
+class Sequential(Layer):
+    """Each layer, or function, applied to the result of the one before. They are named 0, 1, ..."""
+
+    def __init__(self, *layers: Callable[..., Any]) -> None:
+        self.layers = list(layers)
+
+    def forward(self, x: Any) -> Any:
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    def members(self) -> Iterator[tuple[str, Layer | Tensor]]:
+        return ((name.removeprefix("layers."), member) for name, member in super().members())
+
+    def __getitem__(self, index: int) -> Any:
+        return self.layers[index]
+
+    def __len__(self) -> int:
+        return len(self.layers)

@@ -1,0 +1,35 @@
+"""The constructor arguments that convolution and pooling layers share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from singa_lite.autograd.tensor import sizes_of
+from singa_lite.backend import Shape
+from singa_lite.errors import ArgumentError
+
+Sizes = int | Sequence[int]
+
+
+def per_axis(name: str, value: Sizes, rank: int) -> Shape:
+    sizes = sizes_of([value])
+    if len(sizes) not in (1, rank):
+        raise ArgumentError(f"{name} needs one number or {rank}, but got {value}.")
+    return sizes * (rank // len(sizes))
+
+
+def window_settings(
+    rank: int, stride: Sizes, padding: Sizes, dilation: Sizes, pad_mode: str
+) -> dict[str, Any]:
+    """As operators take them. Two paddings per axis go by axis: top, bottom, left, right."""
+    widths = sizes_of([padding])
+    if len(widths) == 2 * rank:
+        pads = widths[::2] + widths[1::2]
+    else:
+        pads = per_axis("padding", widths, rank) * 2
+    if pad_mode != "NOTSET" and any(pads):
+        raise ArgumentError(f"Give either padding or pad_mode, but got {padding} and {pad_mode!r}.")
+    return {
+        "strides": per_axis("stride", stride, rank),
+        "dilations": per_axis("dilation", dilation, rank),
+        **({"pads": pads} if pad_mode == "NOTSET" else {"auto_pad": pad_mode}),
+    }
