@@ -1,28 +1,17 @@
 """An ONNX graph as a Model."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import onnx
 from onnx import helper, numpy_helper
 
-import onnx_io.operators  # noqa: F401
-from onnx_io.attributes import attributes_of
 from onnx_io.errors import ModelError
-from onnx_io.table import READERS, Node, Reader, at_opset
+from onnx_io.importing.program import Program
 from singa_lite import Parameter, Tensor, autograd, dtypes, layer, model
 from singa_lite.graph.trace import untraced
 
 _STATISTICS = {("BatchNormalization", 3), ("BatchNormalization", 4)}
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    reader: Reader
-    node: Node
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
 
 
 class ImportedModel(model.Model):
@@ -30,9 +19,7 @@ class ImportedModel(model.Model):
 
     def __init__(self, proto: onnx.ModelProto, outputs: Sequence[str] | None = None) -> None:
         self.proto, graph = proto, proto.graph
-        self.output_names = tuple(outputs or [value.name for value in graph.output])
-        self.steps, needed = _steps(proto, self.output_names)
-        arrays = {t.name: numpy_helper.to_array(t) for t in graph.initializer if t.name in needed}
+        self.program = Program(proto, outputs)
         stored = {t.name for t in graph.initializer}
         self.input_types = {
             value.name: helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
@@ -41,18 +28,16 @@ class ImportedModel(model.Model):
         }
         statistics = {
             name
-            for step in self.steps
-            for position, name in enumerate(step.inputs)
-            if (step.node.op_type, position) in _STATISTICS
+            for node in graph.node
+            for position, name in enumerate(node.input)
+            if (node.op_type, position) in _STATISTICS
         }
         self.states: dict[str, Tensor] = {}
-        self.constants = {}
         with untraced():
-            for name, array in arrays.items():
-                if dtypes.is_float(array.dtype) and array.ndim:
+            for name, tensor in self.program.stored.items():
+                array = numpy_helper.to_array(tensor)
+                if name in stored and dtypes.is_float(array.dtype) and array.ndim:
                     self.states[name] = (Tensor if name in statistics else Parameter)(array)
-                else:
-                    self.constants[name] = array
 
     def members(self) -> Iterator[tuple[str, layer.Layer | Tensor]]:
         return iter(self.states.items())
@@ -68,11 +53,7 @@ class ImportedModel(model.Model):
                 f"position and {list(kwargs)} by name."
             )
         values = {name: x.astype(self.input_types[name]) for name, x in given.items()}
-        values |= self.states | {name: Tensor.wrap(a) for name, a in self.constants.items()}
-        for step in self.steps:
-            result = step.reader(step.node, *[values[n] if n else None for n in step.inputs])
-            values.update(zip(step.outputs, [result] if isinstance(result, Tensor) else result))
-        outputs = tuple(values[name] for name in self.output_names)
+        outputs = self.program.run(values | self.states)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def with_current_weights(self) -> onnx.ModelProto:
@@ -84,23 +65,3 @@ class ImportedModel(model.Model):
                     numpy_helper.from_array(self.states[stored.name].numpy(), stored.name)
                 )
         return proto
-
-
-def _steps(proto: onnx.ModelProto, outputs: Sequence[str]) -> tuple[tuple[Step, ...], set[str]]:
-    """The nodes that `outputs` depend on, and the names that those read."""
-    opset = max((entry.version for entry in proto.opset_import if not entry.domain), default=1)
-    needed, steps, unknown = set(outputs), [], set()
-    for node in reversed(proto.graph.node):
-        if needed.isdisjoint(node.output):
-            continue
-        needed.update(filter(None, node.input))
-        reader = None if node.domain else at_opset(READERS[node.op_type], opset)
-        if reader is None:
-            unknown.add(node.op_type)
-            continue
-        attributes = attributes_of(node, onnx.defs.get_schema(node.op_type, opset))
-        described = Node(node.op_type, attributes, len(node.output), opset)
-        steps.append(Step(reader, described, tuple(node.input), tuple(node.output)))
-    if unknown:
-        raise ModelError(f"These operators are not supported: {', '.join(sorted(unknown))}.")
-    return tuple(reversed(steps)), needed
