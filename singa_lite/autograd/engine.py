@@ -55,8 +55,18 @@ def accumulate_gradients(
 
     With `inputs`, only those leaves.
     """
+    return list(accumulating(outputs, grad_outputs, retain_graph, create_graph, inputs))
+
+
+def accumulating(
+    outputs: Tensors,
+    grad_outputs: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Sequence[Tensor] | None = None,
+) -> Iterator[Tensor]:
+    """`accumulate_gradients`, pausing to yield each leaf as soon as its `.grad` is complete."""
     targets = None if inputs is None else {_edge(x, "An input") for x in inputs}
-    reached = []
     for (node, _), gradient in Pass(
         _seeds(outputs, grad_outputs), retain_graph, create_graph, targets, retains=True
     ):
@@ -65,8 +75,7 @@ def accumulate_gradients(
             with switched(recording=create_graph):
                 _accumulate(leaf, gradient)
                 hooks.run_accumulated_hooks(node, leaf)
-            reached.append(leaf)
-    return reached
+            yield leaf
 
 
 def backward(y: Tensors, dy: Any = None, **options: Any) -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,148 +1,307 @@
 """What all optimizers share."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import copy
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from typing import Any, Self, TypedDict
 
-from singa_lite import autograd, dtypes, tensor
-from singa_lite.autograd import Parameter, Tensor, as_tensor, no_grad
+import numpy as np
+from numpy.typing import DTypeLike
+
+from singa_lite import autograd, dtypes
+from singa_lite.autograd import Parameter, Tensor, no_grad
+from singa_lite.autograd.engine import accumulating
 from singa_lite.errors import ArgumentError, GradientError, ShapeError, StateError
 from singa_lite.graph.trace import untraced, watch
+from singa_lite.layer import Layer
+from singa_lite.opt import norms
+from singa_lite.opt.groups import Group, Params, Rate, Rated, names_of
+from singa_lite.opt.schedules import DecayScheduler
+from singa_lite.opt.state import Memory, Slots
 
 __all__ = ["Optimizer"]
 
-Rate = float | Callable[[Tensor], Any]
-Params = Iterable[Tensor] | Mapping[str, Tensor]
+ByParameter = Mapping[Tensor, Tensor]
 
 
-class Slots:
-    """One parameter's optimizer state. A slot comes into being, as zeros, when first asked for."""
+class Options(TypedDict, total=False):
+    """The keywords that every optimizer takes."""
 
-    __slots__ = ("tensors",)
-
-    def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
-
-    def get(self, name: str, like: Tensor) -> Tensor:
-        if name not in self.tensors:
-            with untraced():
-                self.tensors[name] = tensor.zeros_like(like)
-        return self.tensors[name]
+    params: Params | None
+    clip_norm: float | None
+    accumulate: int
 
 
-class SlotsByParameter:
-    """Opaque to graph mode's guards, which would take a new slot for a changed setting."""
-
-    __slots__ = ("slots",)
-
-    def __init__(self) -> None:
-        self.slots: dict[Tensor, Slots] = {}
-
-    def __getitem__(self, parameter: Tensor) -> Slots:
-        return self.slots.setdefault(parameter, Slots())
-
-
-class Optimizer:
+class Optimizer(Rated):
     """Updates `params`, or else every trainable Parameter that a loss reaches.
 
-    `lr` is a number, or a function of the step count as a 0-d Tensor. A subclass writes `updated`.
+    - `lr` is a number, or a function of the step count as a 0-d Tensor.
+    - `params` is a layer, a dict or list of tensors, or a list of groups. A group is a dict of its
+      own "params" and of the settings in which it differs.
+    - `clip_norm` caps the joint norm of the gradients.
+    - `accumulate=n` updates on every nth call, with the mean of the n gradients.
+    - `dtype` is SINGA's, and changes nothing: state follows its parameter, in float32 at least.
+
+    A subclass writes `updated`.
     """
 
-    def __init__(self, lr: Rate, params: Params | None = None) -> None:
-        listed = params.values() if isinstance(params, Mapping) else params
-        self.params = None if listed is None else tuple(dict.fromkeys(listed))
-        if self.params is not None and not self.params:
-            raise ArgumentError("The optimizer was given no parameters to train.")
-        self.state = SlotsByParameter()
-        self._applied_by_hand = False
+    def __init__(
+        self,
+        lr: Rate,
+        dtype: DTypeLike = dtypes.float32,
+        *,
+        params: Params | None = None,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+    ) -> None:
+        if clip_norm is not None and not clip_norm > 0:
+            raise ArgumentError(f"clip_norm must be positive, or None, but got {clip_norm}.")
+        if accumulate < 1 or accumulate != int(accumulate):
+            raise ArgumentError(f"accumulate must be 1, 2, 3 or more, but got {accumulate}.")
         with untraced():
-            self.step_counter = tensor.zeros((), dtypes.int64)
-            self._rate = tensor.zeros((), dtypes.float64)
-        self.lr = lr
+            super().__init__(lr, Tensor(0, dtypes.int64))
+            self._calls_since_update = Tensor(0, dtypes.int64)
+        self.clip_norm, self.accumulate = clip_norm, accumulate
+        self.state = Memory()
+        self.groups: tuple[Group, ...] = ()
+        self.params: tuple[Tensor, ...] | None = None
+        self._accumulating: tuple[Tensor, ...] = ()
+        self.applied_by_hand = False
+        if params is not None:
+            self._bind(params)
 
-    @property
-    def lr(self) -> Any:
-        """The rate of the next step. Assigning a number recompiles nothing."""
-        return self.lr_value.item()
+    def _bind(self, params: Any) -> None:
+        params = params if isinstance(params, Layer | Tensor | Mapping) else list(params)
+        if not (isinstance(params, list) and any(isinstance(item, Mapping) for item in params)):
+            names = names_of(params)
+            self.params = tuple(names)
+            self.state.names = {parameter: name for parameter, name in names.items() if name}
+            return
+        known = ["params", *self._setting_names()]
+        for group in params:
+            if not isinstance(group, Mapping) or "params" not in group or group.keys() - known:
+                raise ArgumentError(
+                    f"A group is a dict with 'params' and any of {known[1:]}, but got "
+                    f"{list(group) if isinstance(group, Mapping) else type(group).__name__}."
+                )
+        self.groups = tuple(Group(self, **group) for group in params)
+        self.params = tuple(parameter for group in self.groups for parameter in group.params)
+        if len(set(self.params)) < len(self.params):
+            raise ArgumentError("A parameter is in two groups, so its settings are ambiguous.")
 
-    @lr.setter
-    def lr(self, lr: Rate) -> None:
-        self._schedule = lr if callable(lr) else None
-        if not callable(lr):
-            if not isinstance(lr, Tensor) and not lr >= 0:
-                raise ArgumentError(f"The learning rate cannot be negative, but got {lr}.")
-            self._rate.assign(lr)
-
-    @property
-    def lr_value(self) -> Tensor:
-        if self._schedule is None:
-            return self._rate
-        return as_tensor(self._schedule(self.step_counter.astype(dtypes.float64)), dtypes.float64)
+    def _setting_names(self) -> list[str]:
+        parameters = inspect.signature(type(self)).parameters.values()
+        named = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        return [name for name in named if name not in ("dtype", *Options.__annotations__)]
 
     def updated(self, value: Tensor, gradient: Tensor, lr: Tensor, slots: Slots) -> Tensor:
-        """The parameter's next value. The rule updates its own `slots` in place."""
-        raise NotImplementedError
+        """The parameter's next value. The rule updates its own `slots` in place.
+
+        The settings on `self` are those of the parameter's group, with a Tensor for each schedule.
+        """
+        raise NotImplementedError(f"{type(self).__name__} defines no `updated`.")
 
     def __call__(self, loss: Tensor) -> None:
         """One step: backward from `loss`, then the update."""
+        self.descend(take_gradients([*self.backward(loss), *(self.params or ())]))
+
+    def backward_and_update(self, loss: Tensor) -> None:
+        """SINGA's older name for `optimizer(loss)`."""
+        self(loss)
+
+    def backward(self, loss: Tensor) -> Iterator[Tensor]:
+        """Yield each of this optimizer's parameters as soon as its `.grad` is complete."""
         watch(self)
         trainable = None if self.params is None else [p for p in self.params if p.requires_grad]
-        reached = autograd.accumulate_gradients(loss, inputs=trainable)
-        parameters = trainable or [leaf for leaf in reached if isinstance(leaf, Parameter)]
-        if not set(reached).intersection(parameters):
+        reached = False
+        if isinstance(loss, Tensor):
+            norms.check_loss(loss)
+        for leaf in accumulating(loss, inputs=trainable):
+            if trainable or isinstance(leaf, Parameter):
+                reached = True
+                yield leaf
+        if not reached:
             raise GradientError(
                 "The loss reaches none of the optimizer's parameters, so nothing would train. "
                 "They may be frozen or detached, or plain Tensors that `params=` should list."
             )
-        self._update(parameters)
 
     def step(self) -> None:
         """After a `backward()` of your own: apply each parameter's `.grad`, and clear it."""
         watch(self)
-        if self._applied_by_hand:
-            self._update([])
-        elif self.params is None:
+        self.descend({} if self.applied_by_hand else take_gradients(self.with_gradients()))
+
+    def with_gradients(self) -> tuple[Tensor, ...]:
+        if self.params is None:
             raise StateError(
                 "step() needs to know the parameters. Create the optimizer with "
                 "params=net.get_params(), or call optimizer(loss) in place of backward and step."
             )
-        elif all(parameter.grad is None for parameter in self.params):
+        if all(parameter.grad is None for parameter in self.params):
             raise GradientError("No parameter has a gradient. Call loss.backward() first.")
-        else:
-            self._update(self.params)
+        return self.params
 
     def zero_grad(self) -> None:
-        for parameter in self.params or ():
-            parameter.grad = None
+        """Discard the gradients that no step has used. A step clears its own."""
+        take_gradients(self.params or self.named_parameters().values())
 
     def apply(self, param_name: str | None, param_value: Tensor, param_grad: Tensor) -> None:
         """Update one tensor. The `step()` that follows only advances the count."""
         watch(self)
+        if self.clip_norm is not None or self.accumulate > 1:
+            raise StateError("clip_norm and accumulate need a whole step. Call optimizer(loss).")
         if param_grad.shape != param_value.shape:
             raise ShapeError(
-                f"{param_name} is {param_value.shape}, but its gradient is {param_grad.shape}."
+                f"{param_name or 'The parameter'} is {param_value.shape}, but its gradient is "
+                f"{param_grad.shape}."
             )
-        self._apply(param_value, param_grad, self.lr_value)
-        self._applied_by_hand = True
-
-    def _update(self, parameters: Iterable[Tensor]) -> None:
-        lr = self.lr_value
-        for parameter in parameters:
-            if parameter.grad is not None and parameter.requires_grad:
-                self._apply(parameter, parameter.grad, lr)
-            parameter.grad = None
-        self.step_counter += 1
-        self._applied_by_hand = False
-
-    def _apply(self, parameter: Tensor, gradient: Tensor, lr: Tensor) -> None:
-        slots, wide = self.state[parameter], dtypes.promote(parameter.dtype, dtypes.float32)
         with no_grad():
-            value, master = parameter.astype(wide), None
-            if wide != parameter.dtype:
+            self._update({param_value: param_grad}, {})
+        self.applied_by_hand = True
+
+    def update(self, param: Tensor, grad: Tensor) -> None:
+        """SINGA's older name for `apply`."""
+        self.apply(param.name, param, grad)
+
+    def descend(self, gradients: ByParameter, conditions: ByParameter | None = None) -> None:
+        """The update. A parameter with a 0-d bool in `conditions` moves only if that is true."""
+        conditions = conditions or {}
+        due: Tensor | int = 1
+        with no_grad():
+            norms.check_gradients(gradients.values())
+            if self.accumulate > 1:
+                gradients, conditions, due = self._accumulated(gradients, conditions)
+            if self.clip_norm is not None:
+                gradients = norms.clipped(gradients, self.clip_norm)
+            self._update(gradients, conditions)
+            self.step_counter += due
+        self.applied_by_hand = False
+
+    def _accumulated(
+        self, gradients: ByParameter, conditions: ByParameter
+    ) -> tuple[ByParameter, ByParameter, Tensor]:
+        """Whether an update is due is a Tensor, so one compiled step serves every call."""
+        calls = self._calls_since_update + 1
+        due = calls >= self.accumulate
+        self._calls_since_update.assign(autograd.where(due, 0, calls))
+        if not gradients.keys() <= set(self._accumulating):
+            self._accumulating = tuple(dict.fromkeys([*self._accumulating, *gradients]))
+        means, moves = {}, {}
+        for parameter in filter(lambda p: p.requires_grad, self._accumulating):
+            slots = self.state[parameter]
+            total = slots.get("accumulated", norms.widened(parameter))
+            arrivals = slots.counter("arrivals")
+            if parameter in gradients:
+                total += gradients[parameter]
+                arrivals += conditions.get(parameter, 1)
+            means[parameter], moves[parameter] = total / self.accumulate, due & (arrivals > 0)
+            for slot in total, arrivals:
+                slot.assign(autograd.where(due, 0, slot))
+        return means, moves, due
+
+    def _update(self, gradients: ByParameter, conditions: ByParameter) -> None:
+        groups = {parameter: group for group in self.groups for parameter in group.params}
+        rule_for = cache(self._rule)
+        for parameter, gradient in gradients.items():
+            slots, value, master = self.state[parameter], norms.widened(parameter), None
+            condition = conditions.get(parameter)
+            before = {} if condition is None else {n: Tensor(t) for n, t in slots.tensors.items()}
+            if value.dtype != parameter.dtype:
                 # Small steps would round away in half precision, so they add up in float32. The
                 # master copy gives way wherever someone has set the parameter since.
                 master = slots.get("master", value)
                 value = autograd.where(master.astype(parameter.dtype) == parameter, master, value)
-            value = self.updated(value, gradient.astype(wide), lr.astype(wide), slots)
-            parameter.assign(value)
+            rule, lr = rule_for(groups.get(parameter, self), value.dtype)
+            value = rule.updated(value, gradient.astype(value.dtype), lr, slots)
             if master is not None:
                 master.assign(value)
+            if condition is not None:
+                value = autograd.where(condition, value, parameter)
+                for name, slot in slots.tensors.items():
+                    slot.assign(autograd.where(condition, slot, before.get(name, 0)))
+            parameter.assign(value)
+
+    def _rule(self, group: Rated, dtype: dtypes.DType) -> tuple[Self, Tensor]:
+        """This optimizer as `updated` should see it for one group at this step, and the rate."""
+        changes = {} if group is self else dict(vars(group))
+        for name, setting in (vars(self) | changes).items():
+            if isinstance(setting, DecayScheduler) and not name.startswith("_"):
+                changes[name] = setting(self.step_counter).astype(dtype)
+        rule = copy.copy(self) if changes else self
+        vars(rule).update(changes)
+        return rule, group.lr_value.astype(dtype)
+
+    def attach(self, model: Layer) -> None:
+        """Called by the model that this optimizer trains, whose names its state then goes by."""
+        self.state.model = model
+
+    def named_parameters(self) -> dict[str, Tensor]:
+        """All the parameters known so far. One that has no name goes by its position."""
+        inside = self.state.model.walk() if self.state.model is not None else ()
+        names: dict[Tensor, str] = {p: name for name, p in inside if isinstance(p, Parameter)}
+        known = self.params or dict.fromkeys([*names, *self.state.slots])
+        named: dict[str, Tensor] = {}
+        for position, p in enumerate(known):
+            name = names.get(p) or self.state.names.get(p) or p.name
+            named[name if name and name not in named else f"#{position}"] = p
+        return named
+
+    def _counters(self) -> dict[str, Tensor]:
+        return {"step_counter": self.step_counter, "calls_since_update": self._calls_since_update}
+
+    def _rated(self) -> dict[str, Rated]:
+        return {"lr": self} | {f"lr.{i}": group for i, group in enumerate(self.groups)}
+
+    def get_states(self) -> dict[str, Any]:
+        """A snapshot: the counters, the rates and, by slot, a dict from parameter name to value."""
+        states: dict[str, Any] = {name: Tensor(t) for name, t in self._counters().items()}
+        states |= {name: rated.saved_rate() for name, rated in self._rated().items()}
+        for name, parameter in self.named_parameters().items():
+            for slot, value in self.state[parameter].tensors.items():
+                states.setdefault(slot, {})[name] = Tensor(value)
+        return states
+
+    def set_states(self, states: Mapping[str, Any]) -> None:
+        """Go back to what `get_states` gave. Nothing changes unless all of it fits."""
+        named = self.named_parameters()
+        if problems := list(self._misfits(states, named)):
+            raise StateError(f"The optimizer's state does not fit: {'; '.join(problems[:10])}.")
+        # Compiled steps hold on to the tensors, so those are written to and never replaced.
+        for slots in self.state.slots.values():
+            for slot in slots.tensors.values():
+                slot.assign(0)
+        for name, counter in self._counters().items():
+            counter.assign(states.get(name, 0))
+        for key, value in states.items():
+            if isinstance(value, Mapping):
+                for name, given in value.items():
+                    self.state[named[name]].get(key, Tensor(given)).assign(given)
+            elif key in self._rated():
+                self._rated()[key].restore_rate(Tensor(value))
+        self._accumulating = tuple(named[name] for name in states.get("accumulated", ()))
+
+    def _misfits(self, states: Mapping[str, Any], named: Mapping[str, Tensor]) -> Iterator[str]:
+        shapes = dict.fromkeys(self._counters(), ()) | dict.fromkeys(self._rated(), (2,))
+        for key, value in states.items():
+            if not isinstance(value, Mapping):
+                if key not in shapes:
+                    yield f"{key!r} is extra"
+                elif np.shape(value) != shapes[key]:
+                    yield f"{key!r} has shape {np.shape(value)}, not {shapes[key]}"
+                continue
+            for name, given in value.items():
+                if name not in named:
+                    yield f"{key!r} is given for {name!r}, which this optimizer does not train"
+                elif np.shape(given) not in ((), named[name].shape):
+                    yield f"{key!r} of {name!r} has shape {given.shape}, not {named[name].shape}"
+
+
+def take_gradients(parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    """The `.grad` of each trainable parameter that has one. All are cleared."""
+    gradients = {}
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.requires_grad:
+            gradients[parameter] = parameter.grad
+        parameter.grad = None
+    return gradients

@@ -1,11 +1,37 @@
-"""The update rules."""
+"""The update rules. Each numeric setting may also be a `DecayScheduler`."""
 
-from singa_lite import dtypes, tensor
+import math
+from numbers import Real
+from typing import Any, Unpack
+
+from numpy.typing import DTypeLike
+
+from singa_lite import autograd, dtypes
 from singa_lite.autograd import Tensor
 from singa_lite.errors import ArgumentError
-from singa_lite.opt.base import Optimizer, Params, Rate, Slots
+from singa_lite.opt.base import Optimizer, Options
+from singa_lite.opt.groups import Rate
+from singa_lite.opt.schedules import DecayScheduler
+from singa_lite.opt.state import Slots
 
-__all__ = ["SGD", "Adam", "AdamW"]
+__all__ = ["SGD", "AdaGrad", "Adam", "AdamW", "RMSProp"]
+
+Setting = float | DecayScheduler
+
+
+def _checked(name: str, setting: Setting, below: float = math.inf) -> Any:
+    is_in_range = isinstance(setting, Real) and 0 <= float(setting) < below
+    if not is_in_range and not isinstance(setting, DecayScheduler):
+        raise ArgumentError(f"{name} must lie in [0, {below}) or be a schedule, not {setting!r}.")
+    return setting
+
+
+def _in_use(setting: float | Tensor) -> bool:
+    return isinstance(setting, Tensor) or setting != 0
+
+
+def _decayed(gradient: Tensor, value: Tensor, weight_decay: float | Tensor) -> Tensor:
+    return gradient + weight_decay * value if _in_use(weight_decay) else gradient
 
 
 class SGD(Optimizer):
@@ -14,27 +40,73 @@ class SGD(Optimizer):
     def __init__(
         self,
         lr: Rate = 0.1,
-        momentum: float = 0.0,
-        dampening: float = 0.0,
-        weight_decay: float = 0.0,
+        momentum: Setting = 0.0,
+        dampening: Setting = 0.0,
+        weight_decay: Setting = 0.0,
         nesterov: bool = False,
-        params: Params | None = None,
+        dtype: DTypeLike = dtypes.float32,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(lr, params)
-        if nesterov and (momentum <= 0 or dampening):
+        super().__init__(lr, dtype, **options)
+        if nesterov and (not momentum or dampening):
             raise ArgumentError("Nesterov's method needs a momentum and no dampening.")
-        self.momentum, self.dampening = momentum, dampening
-        self.weight_decay, self.nesterov = weight_decay, nesterov
+        self.momentum = _checked("momentum", momentum)
+        self.dampening = _checked("dampening", dampening)
+        self.weight_decay = _checked("weight_decay", weight_decay)
+        self.nesterov = nesterov
 
     def updated(self, value: Tensor, gradient: Tensor, lr: Tensor, slots: Slots) -> Tensor:
-        if self.weight_decay:
-            gradient = gradient + self.weight_decay * value
-        if self.momentum:
+        gradient = _decayed(gradient, value, self.weight_decay)
+        if _in_use(self.momentum):
             velocity = slots.get("moments", value)
-            push = (1 - self.dampening) * gradient if self.dampening else gradient
+            push = (1 - self.dampening) * gradient if _in_use(self.dampening) else gradient
             velocity.assign(self.momentum * velocity + push)
             gradient = gradient + self.momentum * velocity if self.nesterov else velocity
         return value - lr * gradient
+
+
+class RMSProp(Optimizer):
+    """Divides the gradient by sqrt(running mean of its square + epsilon)."""
+
+    def __init__(
+        self,
+        lr: Rate = 0.1,
+        rho: Setting = 0.9,
+        epsilon: Setting = 1e-8,
+        weight_decay: Setting = 0.0,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(lr, **options)
+        self.rho = _checked("rho", rho, below=1)
+        self.epsilon = _checked("epsilon", epsilon)
+        self.weight_decay = _checked("weight_decay", weight_decay)
+
+    def updated(self, value: Tensor, gradient: Tensor, lr: Tensor, slots: Slots) -> Tensor:
+        gradient = _decayed(gradient, value, self.weight_decay)
+        squares = slots.get("running_average", value)
+        squares.assign(self.rho * squares + (1 - self.rho) * gradient * gradient)
+        return value - lr * gradient / autograd.sqrt(squares + self.epsilon)
+
+
+class AdaGrad(Optimizer):
+    """Divides the gradient by sqrt(sum of its squares so far + epsilon)."""
+
+    def __init__(
+        self,
+        lr: Rate = 0.1,
+        epsilon: Setting = 1e-8,
+        weight_decay: Setting = 0.0,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(lr, **options)
+        self.epsilon = _checked("epsilon", epsilon)
+        self.weight_decay = _checked("weight_decay", weight_decay)
+
+    def updated(self, value: Tensor, gradient: Tensor, lr: Tensor, slots: Slots) -> Tensor:
+        gradient = _decayed(gradient, value, self.weight_decay)
+        squares = slots.get("history", value)
+        squares += gradient * gradient
+        return value - lr * gradient / autograd.sqrt(squares + self.epsilon)
 
 
 class Adam(Optimizer):
@@ -43,29 +115,27 @@ class Adam(Optimizer):
     def __init__(
         self,
         lr: Rate = 1e-3,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        epsilon: float = 1e-8,
-        weight_decay: float = 0.0,
-        params: Params | None = None,
+        beta_1: Setting = 0.9,
+        beta_2: Setting = 0.999,
+        epsilon: Setting = 1e-8,
+        weight_decay: Setting = 0.0,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(lr, params)
-        if not (0 <= beta_1 < 1 and 0 <= beta_2 < 1):
-            raise ArgumentError(f"The betas must lie in [0, 1), but got {beta_1} and {beta_2}.")
-        self.beta_1, self.beta_2 = beta_1, beta_2
-        self.epsilon, self.weight_decay = epsilon, weight_decay
+        super().__init__(lr, **options)
+        self.beta_1 = _checked("beta_1", beta_1, below=1)
+        self.beta_2 = _checked("beta_2", beta_2, below=1)
+        self.epsilon = _checked("epsilon", epsilon)
+        self.weight_decay = _checked("weight_decay", weight_decay)
 
     def updated(self, value: Tensor, gradient: Tensor, lr: Tensor, slots: Slots) -> Tensor:
-        if self.weight_decay:
-            gradient = gradient + self.weight_decay * value
-        return value - self.change(gradient, lr, slots)
+        return value - self.change(_decayed(gradient, value, self.weight_decay), lr, slots)
 
     def change(self, gradient: Tensor, lr: Tensor, slots: Slots) -> Tensor:
         m, v = slots.get("m", gradient), slots.get("v", gradient)
         m.assign(self.beta_1 * m + (1 - self.beta_1) * gradient)
         v.assign(self.beta_2 * v + (1 - self.beta_2) * gradient * gradient)
         # Counted per parameter, since one that was frozen for a while has seen fewer gradients.
-        steps = slots.get("steps", tensor.zeros((), dtypes.float64))
+        steps = slots.counter("steps")
         steps += 1
         rate = lr / (1 - self.beta_1**steps).astype(lr.dtype)
         correction = (1 / (1 - self.beta_2**steps)).astype(lr.dtype)
@@ -78,13 +148,13 @@ class AdamW(Adam):
     def __init__(
         self,
         lr: Rate = 1e-3,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        epsilon: float = 1e-8,
-        weight_decay: float = 0.01,
-        params: Params | None = None,
+        beta_1: Setting = 0.9,
+        beta_2: Setting = 0.999,
+        epsilon: Setting = 1e-8,
+        weight_decay: Setting = 0.01,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(lr, beta_1, beta_2, epsilon, weight_decay, params)
+        super().__init__(lr, beta_1, beta_2, epsilon, weight_decay, **options)
 
     def updated(self, value: Tensor, gradient: Tensor, lr: Tensor, slots: Slots) -> Tensor:
         return value * (1 - lr * self.weight_decay) - self.change(gradient, lr, slots)

@@ -1,0 +1,68 @@
+"""Clipping gradients by their norm, and refusing a step that is not finite."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from singa_lite import autograd, dtypes
+from singa_lite.autograd import Tensor, no_grad
+from singa_lite.opt.groups import Tensors, names_of
+
+__all__ = ["clip_grad_norm"]
+
+NOT_FINITE = "is not finite"
+_checking = ContextVar("checking", default=False)
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.astype(dtypes.promote(x.dtype, dtypes.float32))
+
+
+def total_norm(gradients: Collection[Tensor]) -> Tensor:
+    """The Euclidean norm of all the elements together."""
+    return sum(((g * g).sum() for g in map(widened, gradients)), Tensor(0.0)).sqrt()
+
+
+def clipped(gradients: Mapping[Tensor, Tensor], max_norm: float) -> dict[Tensor, Tensor]:
+    factor = autograd.minimum(max_norm / (total_norm(gradients.values()) + 1e-6), 1)
+    return {p: g * factor.astype(widened(g).dtype) for p, g in gradients.items()}
+
+
+def clip_grad_norm(params: Tensors, max_norm: float) -> Tensor:
+    """Scale the `.grad` of `params` down to a joint norm of `max_norm`. Returns the norm before."""
+    gradients = {p: p.grad for p in names_of(params) if p.grad is not None}
+    with no_grad():
+        for parameter, gradient in clipped(gradients, max_norm).items():
+            parameter.grad = gradient
+        return total_norm(gradients.values())
+
+
+@contextmanager
+def finite_steps_only() -> Iterator[None]:
+    """Make optimizers raise, before they change anything, where a step would spoil the weights.
+
+    The error is a BoundsError that says `NOT_FINITE`: that is the check a compiled step can make
+    without returning to Python.
+    """
+    token = _checking.set(True)
+    try:
+        yield
+    finally:
+        _checking.reset(token)
+
+
+def check_loss(loss: Tensor) -> None:
+    if _checking.get():
+        _require_finite("The loss", loss.detach())
+
+
+def check_gradients(gradients: Collection[Tensor]) -> None:
+    """Their norm overflows first, so this also catches values that would overflow the update."""
+    if _checking.get():
+        _require_finite("A gradient", total_norm(gradients))
+
+
+def _require_finite(subject: str, x: Tensor) -> None:
+    failed = ~(x.abs() < math.inf)
+    autograd.CheckBounds(0, 1, f"{subject} {NOT_FINITE}")(failed.astype(dtypes.int64))
