@@ -29,5 +29,17 @@ class StateError(SingaError, RuntimeError):
     """An object is not ready for what was asked of it."""
 
 
+class NonFiniteError(SingaError, FloatingPointError):
+    """A value became NaN or infinite."""
+
+
+class CheckpointError(SingaError, ValueError):
+    """A checkpoint cannot be read, or does not fit the model."""
+
+
+class DistributedError(SingaError, RuntimeError):
+    """The processes of a job cannot work together."""
+
+
 class EagerFallbackWarning(UserWarning):
     """A compiled function runs in eager mode, which is slower and gives the same result."""

@@ -25,6 +25,9 @@ __all__ = ["Dropout", "RandomUniform", "dropout"]
 class Generator:
     """The stream of draws. `state` holds two words of key and the number of draws so far."""
 
+    rank = 0
+    """Processes that train together share the state, and differ in this."""
+
     def __init__(self, seed: int | None = None) -> None:
         with untraced():
             self.state = Cell(np.zeros(3, uint32))
@@ -37,7 +40,16 @@ class Generator:
     def draw(self) -> Array:
         state = self.state.array
         self.state.array = state + np.array([0, 0, 1], uint32)
-        return state
+        return state ^ np.array([0, self.rank, 0], uint32) if self.rank else state
+
+    def get_state(self) -> dict[str, Any]:
+        """All that decides the draws to come, in JSON's types."""
+        words = np.asarray(self.state.array).tolist()
+        return {"words": words, "numpy": self.numpy.bit_generator.state}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.numpy.bit_generator.state = state["numpy"]
+        self.state.array = np.array(state["words"], uint32).reshape(3)
 
 
 generator = Generator()

@@ -13,6 +13,7 @@ from singa_lite.autograd import Parameter, Tensor, as_tensor, no_grad
 from singa_lite.autograd.modes import mode, switched
 from singa_lite.errors import ShapeError, StateError
 from singa_lite.graph.trace import untraced, watch
+from singa_lite.layer import first_call
 
 __all__ = ["Layer"]
 
@@ -26,6 +27,7 @@ class Layer:
     """
 
     _initialized = False
+    _first_call: str | None = None
     _training = True
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -135,7 +137,7 @@ def _managed(forward: Callable[..., Any]) -> Callable[..., Any]:
 def _initialize(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     with untraced(), switched(apply=None, exported_shape=None):
         layer.initialize(*args, **kwargs)
-    layer._initialized = True
+    layer._initialized, layer._first_call = True, first_call.describe(args, kwargs)
     for _, member in layer.members():
         if type(member) is Tensor and member.requires_grad and not member.creator:
             member.__class__ = Parameter  # Otherwise it would get gradients and never train.

@@ -2,11 +2,11 @@
 
 import math
 from numbers import Real
-from typing import Any, Unpack
+from typing import Unpack, cast
 
 from numpy.typing import DTypeLike
 
-from singa_lite import autograd, dtypes
+from singa_lite import dtypes
 from singa_lite.autograd import Tensor
 from singa_lite.errors import ArgumentError
 from singa_lite.opt.base import Optimizer, Options
@@ -19,11 +19,12 @@ __all__ = ["SGD", "AdaGrad", "Adam", "AdamW", "RMSProp"]
 Setting = float | DecayScheduler
 
 
-def _checked(name: str, setting: Setting, below: float = math.inf) -> Any:
+def _checked(name: str, setting: Setting, below: float = math.inf) -> float:
+    """Typed as `updated` may treat it: by then a schedule has become a 0-d Tensor."""
     is_in_range = isinstance(setting, Real) and 0 <= float(setting) < below
     if not is_in_range and not isinstance(setting, DecayScheduler):
         raise ArgumentError(f"{name} must lie in [0, {below}) or be a schedule, not {setting!r}.")
-    return setting
+    return cast(float, setting)
 
 
 def _in_use(setting: float | Tensor) -> bool:
@@ -85,7 +86,7 @@ class RMSProp(Optimizer):
         gradient = _decayed(gradient, value, self.weight_decay)
         squares = slots.get("running_average", value)
         squares.assign(self.rho * squares + (1 - self.rho) * gradient * gradient)
-        return value - lr * gradient / autograd.sqrt(squares + self.epsilon)
+        return value - lr * gradient / (squares + self.epsilon).sqrt()
 
 
 class AdaGrad(Optimizer):
@@ -106,7 +107,7 @@ class AdaGrad(Optimizer):
         gradient = _decayed(gradient, value, self.weight_decay)
         squares = slots.get("history", value)
         squares += gradient * gradient
-        return value - lr * gradient / autograd.sqrt(squares + self.epsilon)
+        return value - lr * gradient / (squares + self.epsilon).sqrt()
 
 
 class Adam(Optimizer):
