@@ -5,11 +5,13 @@ import pkgutil
 from singa_lite import autograd, device, errors, initializer, layer, model, opt, tensor
 from singa_lite.autograd import Parameter, Tensor
 from singa_lite.autograd.randomness import seed
+from singa_lite.jit import jit
+from singa_lite.native.pool import get_num_threads, set_num_threads
 
 # In a checkout this folder hides the installed one, which is where `models` lives.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
-    "Parameter", "Tensor", "autograd", "device", "errors", "initializer", "layer", "model", "opt",
-    "seed", "tensor",
+    "Parameter", "Tensor", "autograd", "device", "errors", "get_num_threads", "initializer", "jit",
+    "layer", "model", "opt", "seed", "set_num_threads", "tensor",
 ]  # fmt: skip

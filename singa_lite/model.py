@@ -6,6 +6,7 @@ from typing import Any
 from singa_lite.autograd.modes import mode, switched
 from singa_lite.errors import StateError
 from singa_lite.graph.trace import Trace, untraced, watch
+from singa_lite.jit import Compiled, jit
 from singa_lite.layer import Layer
 from singa_lite.opt import Optimizer
 
@@ -19,6 +20,7 @@ class Model(Layer):
     """
 
     _optimizer: Optimizer | None = None
+    _compiled: tuple[Compiled, Compiled] | None = None
 
     def train_one_batch(self, *args: Any, **kwargs: Any) -> Any:
         """One step: compute a loss with `forward`, and hand it to `self.optimizer`."""
@@ -61,16 +63,21 @@ class Model(Layer):
             return self.adapt(value)
 
     def graph(self, mode: bool = True, sequential: bool = False) -> None:
-        """Switch graph mode on or off."""
+        """Switch graph mode on or off. Switching it on traces the model afresh."""
+        self._compiled = (jit(self._step), jit(self._evaluate)) if mode else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if mode.layer is not None:
             return super().__call__(*args, **kwargs)
-        return self._run(*map(self.adapt, args), **{k: self.adapt(v) for k, v in kwargs.items()})
+        step, evaluate = self._compiled or (self._step, self._evaluate)
+        trains = self.training and type(self).train_one_batch is not Model.train_one_batch
+        return (step if trains else evaluate)(*args, **kwargs)
 
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
+    def _step(self, *args: Any, **kwargs: Any) -> Any:
         watch(self)
-        if not self.training or type(self).train_one_batch is Model.train_one_batch:
-            return super().__call__(*args, **kwargs)
+        named = {name: self.adapt(value) for name, value in kwargs.items()}
         with switched(layer=self):
-            return self.train_one_batch(*args, **kwargs)
+            return self.train_one_batch(*map(self.adapt, args), **named)
+
+    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(*args, **kwargs)

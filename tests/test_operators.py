@@ -3,8 +3,9 @@ import onnx
 import pytest
 
 import onnx_io
+from singa_lite import jit
 from tests.cases import all_cases
-from tests.checks import as_list, assert_close, check_gradient, run_in_onnxruntime
+from tests.checks import as_list, assert_close, check_gradient, gradients_of, run_in_onnxruntime
 
 
 @pytest.mark.parametrize("case", all_cases(), ids=repr)
@@ -16,6 +17,16 @@ class TestEveryOperator:
 
     def test_gradient_matches_finite_differences(self, case):
         check_gradient(case.op, case.tensors(np.float64), order=2)
+
+    def test_graph_matches_eager(self, case):
+        def step(*xs):
+            return as_list(case.op(*xs)), gradients_of(case.op)(*xs)
+
+        compiled, (values, gradients) = jit(step), step(*case.tensors())
+        for _ in range(3):  # Traced, traced again, and replayed.
+            got = compiled(*case.tensors())
+            assert_close(got[0], values)
+            assert_close(got[1], gradients)
 
     def test_onnx_round_trip(self, case):
         proto = onnx_io.to_onnx(case.op, case.tensors())

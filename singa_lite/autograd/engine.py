@@ -101,8 +101,8 @@ def gradients(y: Tensor, dy: Any = None) -> dict[int, Tensor]:
 class Pass:
     """Iterates over `(edge, gradient)` for each of the `targets`, or else for every leaf.
 
-    Nodes run newest first, and a leaf as soon as its last use has. With `closed`, the targets are
-    the edge of the world: their hooks do not run and nothing behind them is visited.
+    Nodes run newest first, and a leaf as soon as its last use has. The edges in `boundary` end
+    the tape: their hooks do not run and nothing behind them is visited.
     """
 
     def __init__(
@@ -112,9 +112,9 @@ class Pass:
         create_graph: bool = False,
         targets: Collection[Edge] | None = None,
         retains: bool = False,
-        closed: bool = False,
+        boundary: Collection[Edge] = (),
     ) -> None:
-        self.seeds, self.targets, self.retains, self.closed = seeds, targets, retains, closed
+        self.seeds, self.targets, self.retains, self.boundary = seeds, targets, retains, boundary
         self.create_graph = create_graph
         self.retain_graph = create_graph if retain_graph is None else retain_graph
         self.totals: dict[Edge, Tensor] = {}
@@ -128,7 +128,7 @@ class Pass:
         finished = list(dict.fromkeys(e for e, _ in self.seeds if e in wanted and not uses[e]))
         while True:
             for edge in finished:
-                if isinstance(edge[0], Leaf) or (self.closed and self._is_target(edge)):
+                if isinstance(edge[0], Leaf) or edge in self.boundary:
                     yield edge, self._total(edge)
             if not calls:
                 return
@@ -151,7 +151,7 @@ class Pass:
         pending: list[Edge | None] = [edge for edge, _ in self.seeds]
         while pending:
             edge = pending.pop()
-            if edge and edge[0] not in seen and not (self.closed and edge in wanted):
+            if edge and edge[0] not in seen and edge not in self.boundary:
                 seen.add(edge[0])
                 pending += edge[0].edges
         calls = []
@@ -174,7 +174,7 @@ class Pass:
         """All that has arrived at `edge`, as its hooks leave it."""
         node, position = edge
         gradient = self.totals.pop(edge, None)
-        if not node.hooks or (self.closed and self._is_target(edge)):
+        if not node.hooks or edge in self.boundary:
             return gradient
         with switched(recording=self.create_graph):
             gradient = hooks.run_tensor_hooks(node, position, gradient)

@@ -52,12 +52,12 @@ def run_tensor_hooks(node: Node, position: int, gradient: Tensor | None) -> Tens
 
 def run_node_hooks(node: Node, when: str, gradients: Grads, *context: Grads) -> Grads:
     """Each hook gets `gradients`, then the `context`, and may replace the former."""
-    hooks, count = node.hooks_at(when), len(gradients)
+    hooks, count, has_context = node.hooks_at(when), len(gradients), bool(context)
 
     def chain(*tensors: Tensor | None) -> Grads:
         current = _private(tensors[:count])
         for hook in hooks:
-            replacements = hook(current, *[_private(tensors[count:]) for _ in context])
+            replacements = hook(current, *[_private(tensors[count:])] * has_context)
             if replacements is None:
                 continue
             if not isinstance(replacements, tuple):

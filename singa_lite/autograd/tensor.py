@@ -352,6 +352,12 @@ class Parameter(Tensor):
         super().__init__(data, dtype, device, requires_grad)
 
 
+class FromArray(Tensor):
+    """An array that was passed to a compiled function. Layers cast it as they would the array."""
+
+    __slots__ = ()
+
+
 SCALARS = (int, float, np.number, np.bool_)
 _COMPARABLE = (Tensor, np.ndarray, list, tuple, *SCALARS)
 

@@ -11,6 +11,7 @@ import numpy as np
 from singa_lite import dtypes
 from singa_lite.autograd import Parameter, Tensor, as_tensor, no_grad
 from singa_lite.autograd.modes import mode, switched
+from singa_lite.autograd.tensor import FromArray
 from singa_lite.errors import ShapeError, StateError
 from singa_lite.graph.trace import untraced, watch
 from singa_lite.layer import first_call
@@ -51,6 +52,7 @@ class Layer:
 
     @training.setter
     def training(self, training: bool) -> None:
+        watch(self)
         self._training = bool(training)
 
     def train(self, mode: bool = True) -> Self:
@@ -106,7 +108,8 @@ class Layer:
 
     def adapt(self, value: Any) -> Any:
         """An array as a Tensor, floats in the parameters' dtype. Anything else stays as it is."""
-        return self.in_own_dtype(Tensor(value)) if isinstance(value, np.ndarray) else value
+        is_array = isinstance(value, np.ndarray | FromArray)
+        return self.in_own_dtype(Tensor(value)) if is_array else value
 
     def in_own_dtype(self, x: Tensor) -> Tensor:
         if not dtypes.is_float(x.dtype):

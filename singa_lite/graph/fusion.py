@@ -1,0 +1,125 @@
+"""Deciding which elementwise and reduction primitives share a loop, and in what order all run."""
+
+from dataclasses import dataclass, field
+
+from singa_lite import backend
+from singa_lite.backend import Shape
+from singa_lite.graph.layout import Layout
+from singa_lite.graph.value import CONSTANT, INPUT, Value
+from singa_lite.native import functions, loops
+
+_MOST_INLINED, _MOST_PER_GROUP, _MOST_REPEATED = 48, 160, 8
+
+
+@dataclass(eq=False)
+class Group:
+    """One loop over the shape of `domain`. It computes `roots`, reducing along `axes`."""
+
+    domain: Value
+    axes: Shape = ()
+    roots: list[Value] = field(default_factory=list)
+    size: int = 0
+
+
+def is_reduction(value: Value) -> bool:
+    return isinstance(value.primitive, backend.Reduction)
+
+
+def _fusable(value: Value) -> bool:
+    name = "sum" if value.primitive is backend.fold else value.primitive.name
+    return functions.implements(name, *[x.dtype for x in (*value.inputs, value)])
+
+
+def _domain(value: Value) -> Value:
+    """The value whose elements the loop for `value` goes through."""
+    return value if isinstance(value.primitive, backend.Elementwise) else value.inputs[0]
+
+
+class Schedule:
+    """`steps` holds groups, and the values that run alone, in order.
+
+    A value is inlined where it has one user, or is cheaper to compute again than to store. The
+    others are roots. A root joins an earlier group if that saves a trip through memory.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.steps: list[Group | Value] = []
+        self.inlined: set[Value] = set()
+        self.stored = set(layout.ends)
+        """Values that something outside their own group reads."""
+        self._leaves: dict[Value, list[Value]] = {}
+        self._cost: dict[Value, int] = {}
+        self._position: dict[Value, int] = {}
+        self._last_reader: dict[Value, int] = {}
+        for value in layout.values:
+            self._add(value)
+
+    def _add(self, value: Value) -> None:
+        if value.primitive in (INPUT, CONSTANT):
+            self._position[value] = -1
+        elif not _fusable(value):
+            self.stored.update(value.inputs)
+            if value not in self.layout.aliases:
+                self.steps.append(value)
+            alias = value in self.layout.aliases
+            self._position[value] = (
+                self._position[value.inputs[0]] if alias else len(self.steps) - 1
+            )
+        else:
+            inner = [x for x in dict.fromkeys(value.inputs) if x in self.inlined]
+            outer = [x for x in value.inputs if x not in self.inlined]
+            self._leaves[value] = list(dict.fromkeys(sum((self._leaves[x] for x in inner), outer)))
+            own = _MOST_REPEATED + 1 if value.primitive.name in functions.COSTLY else 1
+            self._cost[value] = own + sum(self._cost[x] for x in inner)
+            if self._should_inline(value):
+                self.inlined.add(value)
+            else:
+                self._add_root(value)
+
+    def _should_inline(self, value: Value) -> bool:
+        users, cost = self.layout.users[value], self._cost[value]
+        if _domain(value) is not value or value in self.layout.ends or cost > _MOST_INLINED:
+            return False
+        if not all(_fusable(user) and _domain(user).shape == value.shape for user in users):
+            return False
+        streams = sum(leaf.size == value.size for leaf in self._leaves[value])
+        return len(users) == 1 or (streams <= 1 and cost <= _MOST_REPEATED)
+
+    def _add_root(self, root: Value) -> None:
+        leaves, domain = self._leaves[root], _domain(root)
+        ready = max(self._position[leaf] for leaf in leaves)
+        streams = [leaf for leaf in leaves if leaf.size == domain.size > 1]
+        candidates = [ready, *[self._last_reader.get(leaf, -1) for leaf in streams]]
+        position = next((i for i in candidates if i >= max(ready, 0) and self._fits(root, i)), None)
+        if position is None:
+            position = len(self.steps)
+            self.steps.append(Group(domain))
+        group = self.steps[position]
+        assert isinstance(group, Group)
+        group.roots.append(root)
+        group.size += self._cost[root]
+        if is_reduction(root):
+            group.axes = root.settings["axes"]
+        self._position[root] = position
+        self._last_reader |= dict.fromkeys(streams, position)
+        self.stored.update(leaf for leaf in leaves if self._position[leaf] != position)
+
+    def _fits(self, root: Value, position: int) -> bool:
+        group = self.steps[position]
+        if not isinstance(group, Group) or group.size + self._cost[root] > _MOST_PER_GROUP:
+            return False
+        if backend.fold in (root.primitive, group.roots[0].primitive):
+            return False
+        inside = [leaf for leaf in self._leaves[root] if self._position[leaf] == position]
+        if not set(inside) <= set(group.roots):
+            return False  # A view of a root reads other elements than the loop has at hand.
+        if is_reduction(root) and group.axes not in ((), root.settings["axes"]):
+            return False
+        shape, like = group.domain.shape, self.layout.views[group.domain]
+        reduced = tuple(1 if axis in group.axes else n for axis, n in enumerate(shape))
+        needs_totals = any(leaf.shape != shape for leaf in inside)
+        if needs_totals and not loops.sweeps_at_once(like, group.axes):
+            return False
+        on_totals = needs_totals and root.shape == reduced and _domain(root) is root
+        return _domain(root).shape == shape or on_totals

@@ -1,0 +1,151 @@
+"""Where each value lies in memory. Users see NCHW; images are stored channels-last."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from singa_lite import backend
+from singa_lite.backend import Shape, Window
+from singa_lite.graph.value import CONSTANT, INPUT, Graph, Value
+from singa_lite.native.views import View
+
+_IMAGES = (backend.conv, backend.conv_transpose)
+
+
+def channels_last(rank: int) -> Shape:
+    return (0, *range(2, rank), 1)
+
+
+def filters_last(rank: int) -> Shape:
+    return (*range(2, rank), 1, 0)
+
+
+def unfolded(image: View, window: Window) -> View:
+    shape = (*image.shape[:2], *window.output_size(image.shape[2:]), *window.kernel)
+    return image.strided(shape, window.unfolded_strides(image.strides))
+
+
+def with_axes(order: Sequence[int], axis: int, count: int) -> list[int]:
+    """`order`, after `axis` has been replaced by `count` axes."""
+    spans = [range(a, a + count) if a == axis else [a + (count - 1) * (a > axis)] for a in order]
+    return [a for span in spans for a in span]
+
+
+class Layout:
+    """`views` gives every value a place, whether or not fusion leaves it to be stored there.
+
+    Inputs are dense in the `orders` given, except that state takes the order that suits it.
+    """
+
+    def __init__(self, graph: Graph, orders: Sequence[Shape], state: Sequence[Value]) -> None:
+        self.values = graph.values()
+        self.users: dict[Value, list[Value]] = defaultdict(list)
+        for value in self.values:
+            for x in dict.fromkeys(value.inputs):
+                self.users[x].append(value)
+        self.ends = {*graph.outputs, *graph.updates.values()}
+        self._orders = dict(zip(graph.inputs, orders))
+        for weight in state:
+            if any(u.primitive in _IMAGES and u.inputs[1] is weight for u in self.users[weight]):
+                self._orders[weight] = filters_last(weight.ndim)
+        self._assign()
+        # State that lies as its update does can be overwritten in place.
+        self._orders |= {old: self.views[new].order for old, new in graph.updates.items()}
+        if not all(self._dense(old).same_places(self.views[old]) for old in graph.updates):
+            self._assign()
+
+    def _dense(self, value: Value) -> View:
+        return View.new(value.shape, value.dtype, self._orders[value])
+
+    def _assign(self) -> None:
+        self.views: dict[Value, View] = {}
+        self.aliases: set[Value] = set()
+        """Values that are another view of their input, and so cost nothing."""
+        self._firm: set[Value] = set()
+        """Values whose order comes from a kernel that cares, and is worth following."""
+        for value in self.values:
+            if value in self.views:
+                continue
+            if value.primitive is INPUT:
+                self.views[value] = self._dense(value)
+            elif value.primitive is CONSTANT:
+                self.views[value] = View.constant(value.settings["array"])
+            elif (view := self._alias(value)) is not None:
+                self.views[value] = view
+                self.aliases.add(value)
+                self._follow(value, value.inputs[0])
+            else:
+                self._place(value, self._order(value))
+
+    def _alias(self, value: Value) -> View | None:
+        if not value.inputs:
+            return None
+        source = self.views[value.inputs[0]]
+        match value.primitive:
+            case backend.reshape:
+                return source.reshape(value.shape)
+            case backend.transpose:
+                return source.transpose(*value.settings["axes"])
+            case backend.broadcast_to:
+                return source.broadcast_to(value.shape)
+            case backend.slice:
+                return source.slice(value.settings["region"])
+            case backend.unfold:
+                return unfolded(source, value.settings["window"])
+        return None
+
+    def _place(self, value: Value, order: Sequence[int]) -> None:
+        """A value that is about to be padded is written straight into the padded array."""
+        for user in self.users[value] if value not in self.ends else ():
+            if user.primitive is backend.embed and all(
+                r.step == 1 for r in user.settings["region"]
+            ):
+                self.views[user] = View.new(user.shape, user.dtype, order)
+                self.views[value] = self.views[user].slice(user.settings["region"])
+                self._follow(user, value)
+                return
+        self.views[value] = View.new(value.shape, value.dtype, order)
+
+    def _follow(self, value: Value, source: Value) -> Shape:
+        if source in self._firm:
+            self._firm.add(value)
+        return self.views[source].order
+
+    def _order(self, value: Value) -> Sequence[int]:
+        primitive, rank = value.primitive, value.ndim
+        if primitive in (*_IMAGES, backend.conv_weight_gradient, backend.matmul):
+            self._firm.add(value)
+            if primitive is backend.matmul:
+                return range(rank)
+            return channels_last(rank) if primitive in _IMAGES else filters_last(rank)
+        if isinstance(primitive, backend.Elementwise | backend.Reduction):
+            return self._order_of_largest(value, value.inputs)
+        match primitive:
+            case backend.embed | backend.concatenate:
+                return self._order_of_largest(value, value.inputs)
+            case backend.scatter:
+                return self._order_of_largest(value, value.inputs[::2])
+            case backend.fold:
+                return [axis for axis in self._follow(value, value.inputs[0]) if axis < rank]
+            case backend.take if value.inputs[1].ndim:
+                order = self._order_of_largest(value.inputs[0], value.inputs[:1])
+                self._follow(value, value.inputs[0])
+                return with_axes(order, value.settings["axis"], value.inputs[1].ndim)
+        return range(rank)
+
+    def _order_of_largest(self, value: Value, candidates: Sequence[Value]) -> Sequence[int]:
+        """Follow the operand that it would cost most to read across the grain."""
+
+        def weight(x: Value) -> tuple[int, bool]:
+            view = self.views[x]
+            moving = sum(n > 1 and stride != 0 for n, stride in zip(view.shape, view.strides))
+            return moving + (x in self._firm), x in self._firm
+
+        best = max((x for x in candidates if x.ndim == value.ndim), key=weight, default=None)
+        if best is None:
+            return range(value.ndim)
+        moving = weight(best)[0] - (best in self._firm)
+        complete = moving >= sum(n > 1 for n in value.shape)
+        trusted = complete or (
+            best in self._firm and self.views[best].order[-1] != value.ndim - 1 and moving > 1
+        )
+        return self._follow(value, best) if trusted else range(value.ndim)

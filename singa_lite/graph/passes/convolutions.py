@@ -1,0 +1,43 @@
+"""Respell convolutions in the forms that kernels take."""
+
+from singa_lite import backend
+from singa_lite.backend import Array, Window
+from singa_lite.graph.value import Value
+
+
+def rule(value: Value, *inputs: Array) -> Array | None:
+    """Make padding a step of its own, which the producer of the image can then absorb."""
+    primitive = value.primitive
+    if primitive not in (backend.conv, backend.conv_transpose, backend.conv_weight_gradient):
+        return None
+    window: Window = value.settings["window"]
+    (a, b), groups, bare = inputs, value.settings["groups"], window.unpadded()
+    w = value if primitive is backend.conv_weight_gradient else b
+    depthwise = groups > 1 and w.shape[:2] == (groups, 1)
+
+    if primitive is backend.conv_transpose:
+        size = window.padded_size(value.shape[2:])
+        if depthwise:
+            padded = backend.fold(_per_position(a, bare) * _per_tap(b), window=bare, size=size)
+        else:
+            padded = primitive(a, b, window=bare, groups=groups, size=size)
+        return backend.crop(padded, window.array_pads)
+
+    x = backend.pad(a, window.array_pads)
+    if not depthwise:
+        return primitive(x, b, window=bare, groups=groups)
+    # With one channel to a filter there is no matrix product, only a loop for the fuser.
+    patches = backend.unfold(x, window=bare)
+    if primitive is backend.conv:
+        total = backend.sum(patches * _per_tap(b), axes=window.tap_axes)
+    else:
+        total = backend.sum(patches * _per_position(b, bare), axes=(0, *range(2, b.ndim)))
+    return backend.reshape(total, shape=value.shape)
+
+
+def _per_tap(w: Array) -> Array:
+    return backend.reshape(w, shape=(w.shape[0], *[1] * (w.ndim - 2), *w.shape[2:]))
+
+
+def _per_position(y: Array, window: Window) -> Array:
+    return backend.reshape(y, shape=(*y.shape, *[1] * window.rank))

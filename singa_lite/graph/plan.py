@@ -1,0 +1,180 @@
+"""A compiled graph: native segments over one arena, with host steps between them."""
+
+from collections.abc import Sequence
+from itertools import compress, groupby
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from singa_lite.backend import NumpyArray, Shape
+from singa_lite.dtypes import int64
+from singa_lite.graph import commits
+from singa_lite.graph.arena import Arena, padded, plan_offsets
+from singa_lite.graph.fusion import Schedule
+from singa_lite.graph.layout import Layout
+from singa_lite.graph.lowering import HostStep, lower
+from singa_lite.graph.passes import optimize
+from singa_lite.graph.trace import Cell, untraced
+from singa_lite.graph.value import Graph
+from singa_lite.native import pool
+from singa_lite.native.launch import Launch, Locate
+from singa_lite.native.views import Block, View, aligned_bytes
+
+_ARENA, _CONSTANTS, _FIRST_INPUT = range(3)
+"""The slots of the tuple of arrays that a run works on. The outputs follow the inputs."""
+
+_form_of = attrgetter("shape", "strides", "dtype")
+_held_by, _is_lent = attrgetter("held"), attrgetter("lent")
+
+
+def order_of(array: NumpyArray) -> Shape:
+    """The array's axes from outermost to innermost."""
+    if array.flags.c_contiguous or 0 in array.strides:
+        return tuple(range(array.ndim))
+    return tuple(sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis])))
+
+
+class Segment:
+    """Consecutive launches, run by one native call."""
+
+    def __init__(self, launches: list[Launch], locate: Locate) -> None:
+        self.launches = launches
+        self._code = [launch.code() for launch in launches]
+        words = [launch.words(locate) for launch in launches]
+        self._words = np.array([word for row in words for word in row], int64)
+        starts = self._words.ctypes.data + 8 * np.cumsum([0, *map(len, words)])
+        self._table = np.array([*map(pool.table_row, launches, self._code, starts)], int64)
+        self.address = self._table.ctypes.data
+        self.parallel = bool(self._table[:, pool.MOST_CHUNKS].max() > 1)
+
+    def run(self, arrays: tuple[NumpyArray, ...], arena: Arena) -> HostStep | None:
+        """If a launch fails, the host step that will say why."""
+        count = len(self.launches)
+        failed = pool.run(self.address, count, arrays, arena.scratch_address, self.parallel)
+        return self.launches[failed - 1].explain if failed else None
+
+
+class Plan:
+    """Runs a graph whose inputs are some arguments, then the contents of `state_count` cells.
+
+    `orders` gives each input's expected memory order. One that arrives otherwise is copied.
+    """
+
+    def __init__(self, graph: Graph, orders: Sequence[Shape], state_count: int = 0) -> None:
+        graph = optimize(graph)
+        self._first_state = len(graph.inputs) - state_count
+        state = graph.inputs[self._first_state :]
+        layout = Layout(graph, orders, state)
+        steps = lower(Schedule(layout))
+        self._outputs = commits.output_views(graph, layout.views, steps)
+        merged = commits.commit_state(graph, layout.views, steps, self._outputs)
+
+        self._inputs = [layout.views[value] for value in graph.inputs]
+        self._forms = [(view.shape, _byte_strides(view), view.dtype) for view in self._inputs]
+        self._written = [value in graph.updates for value in state]
+        self._output_blocks = list(dict.fromkeys(view.block for view in self._outputs))
+        external = [view.block for view in self._inputs] + self._output_blocks
+        self._places = {block: (slot, 0) for slot, block in enumerate(external, _FIRST_INPUT)}
+        self._places |= {block: self._places[state] for block, state in merged.items()}
+        self._place_the_rest(steps)
+        self._results = [self._describe(view) for view in self._outputs]
+
+        self.steps: list[Segment | HostStep] = []
+        for native, run in groupby(steps, lambda step: isinstance(step, Launch)):
+            same: list[Any] = list(run)
+            self.steps += [Segment(same, self._places.__getitem__)] if native else same
+
+    def _place_the_rest(self, steps: commits.Steps) -> None:
+        def blocks(step: Launch | HostStep) -> list[Block]:
+            explain = step.explain if isinstance(step, Launch) else None
+            views = [*step.views(), *(explain.inputs if explain else ())]
+            return [view.block for view in views if view.block not in self._places]
+
+        uses = [*map(blocks, steps)]
+        offsets, self.arena_bytes = plan_offsets(
+            [[b for b in u if b.contents is None] for u in uses]
+        )
+        self._places |= {block: (_ARENA, offset) for block, offset in offsets.items()}
+        constants = {b: b.contents for u in uses for b in u if b.contents is not None}
+        starts = np.cumsum([0, *[padded(block.nbytes) for block in constants]]).tolist()
+        self._constants = aligned_bytes(starts[-1])
+        for (block, contents), start in zip(constants.items(), starts):
+            self._constants[start : start + block.nbytes] = contents.reshape(-1).view(np.uint8)
+            self._places[block] = (_CONSTANTS, start)
+
+    def _describe(self, view: View) -> tuple[Any, ...]:
+        slot, start = self._places[view.block]
+        offset = start + view.offset * view.dtype.itemsize if view.size else 0
+        return view.shape, view.dtype, slot, offset, _byte_strides(view)
+
+    def run(self, arguments: Sequence[NumpyArray], cells: Sequence[Cell] = ()) -> list[NumpyArray]:
+        """The outputs. The cells are updated if it succeeds, and left alone if it raises."""
+        outputs = [_allocate(block.nbytes) for block in self._output_blocks]
+        arena = Arena.borrow(self.arena_bytes)
+        try:
+            inputs = self._bind(arguments, cells)
+            arrays = (arena.memory, self._constants, *inputs, *outputs)
+            for step in self.steps:
+                if isinstance(step, Segment):
+                    if explain := step.run(arrays, arena):
+                        self._run_on_host(explain, arrays)
+                        raise AssertionError(f"A kernel refused what {explain.label} accepts.")
+                    continue
+                self._run_on_host(step, arrays)
+                if step.users_code:  # It may have taken or replaced the state.
+                    inputs = self._bind(inputs[: self._first_state], cells)
+                    arrays = (arena.memory, self._constants, *inputs, *outputs)
+        finally:
+            Arena.idle.append(arena)
+        return [
+            np.ndarray(shape, dtype, arrays[slot], offset, strides)
+            for shape, dtype, slot, offset, strides in self._results
+        ]
+
+    def _bind(self, arguments: Sequence[NumpyArray], cells: Sequence[Cell]) -> list[NumpyArray]:
+        """The inputs, each laid out as planned, and none that gets written shared with anyone."""
+        arrays = [*arguments, *map(_held_by, cells)]
+        if (
+            any(map(_is_lent, compress(cells, self._written)))
+            or [*map(_form_of, arrays)] != self._forms
+        ):
+            for i, view in enumerate(self._inputs):
+                j = i - self._first_state
+                lent = j >= 0 and self._written[j] and cells[j].lent
+                if lent or not _lies_as(arrays[i], view):
+                    arrays[i] = _copy_as(arrays[i], view)
+                    if j >= 0:
+                        cells[j].held, cells[j].lent = arrays[i], False
+        return arrays
+
+    def _run_on_host(self, step: HostStep, arrays: tuple[NumpyArray, ...]) -> None:
+        def as_array(view: View) -> NumpyArray:
+            shape, dtype, slot, offset, strides = self._describe(view)
+            return np.ndarray(shape, dtype, arrays[slot].ravel("K").view(np.uint8), offset, strides)
+
+        with untraced():
+            results = step.function(*map(as_array, step.inputs))
+        for view, result in zip(step.outputs, results):
+            if view is not None:
+                as_array(view)[...] = result
+
+
+def _allocate(nbytes: int) -> NumpyArray:
+    return aligned_bytes(nbytes) if nbytes > 16384 else np.empty(nbytes, np.uint8)
+
+
+def _byte_strides(view: View) -> Shape:
+    return tuple(stride * view.dtype.itemsize for stride in view.strides)
+
+
+def _lies_as(array: NumpyArray, view: View) -> bool:
+    assert (array.shape, array.dtype) == (view.shape, view.dtype)
+    return all(a == b for n, a, b in zip(view.shape, array.strides, _byte_strides(view)) if n > 1)
+
+
+def _copy_as(array: NumpyArray, view: View) -> NumpyArray:
+    memory = aligned_bytes(view.block.nbytes)
+    copy = np.ndarray(view.shape, view.dtype, memory, 0, _byte_strides(view))
+    copy[...] = array
+    return copy

@@ -1,0 +1,199 @@
+"""One traced call of a function, and all that it touched."""
+
+import gc
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from singa_lite.autograd import Parameter, Tensor
+from singa_lite.autograd.tape import Call, Edge, Node, next_number
+from singa_lite.autograd.tensor import FromArray
+from singa_lite.backend import Spec, spec_of
+from singa_lite.graph.trace import Cell, Trace
+from singa_lite.graph.value import Graph, Value
+from singa_lite.jit import trees
+from singa_lite.jit.guards import Guard, random_state
+
+
+class Output(NamedTuple):
+    value: Value
+    edge: Edge | None
+
+
+class Gradient(NamedTuple):
+    """A `.grad` that the function looked at. Its holder is a tensor, or an argument's position."""
+
+    holder: Tensor | int
+    before: Spec | None
+    after: int | None
+    """Its position among the outputs, or None if the function leaves it None."""
+
+
+class Capture(Trace):
+    """The graph's inputs are the arguments, the gradients found in `.grad`, then the state.
+
+    Its outputs are the result's tensors, the arguments that were written to, then the gradients.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first_node = next_number()
+        self.guard = Guard()
+        self.inputs: list[Output] = []
+        self.outputs: list[Output] = []
+        self.gradients: list[Gradient] = []
+        self.written_arguments: list[int] = []
+        self.changed: str | None = None
+        """What Python state the function changed, if any."""
+        self._found_gradients: dict[Tensor, Tensor | None] = {}
+        self._shared_nodes: set[Node] = set()
+        self._real_edges: dict[Edge | None, Edge | None] = {}
+
+    def run(self, function: Callable[..., Any], form: Any, arguments: Sequence[Any]) -> None:
+        variables = Guard()
+        variables.add_variables(function)
+        self.guard.add(function)
+        draws = random_state(generators := variables.generators + self.guard.generators)
+        try:
+            with self.recording():
+                self._call(function, form, arguments)
+        finally:
+            for tensor, gradient in self._found_gradients.items():
+                tensor._grad = gradient
+            self._found_gradients.clear()
+        if random_state(generators) != draws:
+            self.obstruct("draws from numpy.random or random")
+        if self.survivors():
+            gc.collect()
+        if self.survivors():
+            self.obstruct("keeps a tensor that it made, other than by returning it")
+        if any(value.dtype.kind in "OUSc" for value in self.values):
+            self.obstruct("computes on strings or complex numbers")
+        self.changed = None if self.guard.holds() else self.guard.what_changed()
+        # Taken now, not before: a function may count its calls without depending on the count.
+        for used in [function, *[type(layer) for layer in self.guard.layers()]]:
+            for part in vars(used).values() if isinstance(used, type) else [used]:
+                self.guard.add_variables(part)
+
+    def _call(self, function: Callable[..., Any], form: Any, arguments: Sequence[Any]) -> None:
+        proxies = [self._proxy(x) for x in arguments]
+        args, kwargs = trees.rebuild(form, iter(self._aliased(arguments, proxies)), self.watch)
+        results: list[Any] = []
+        self.result_form = trees.flatten(function(*args, **kwargs), results)
+        trees.rebuild(self.result_form, iter(results), self._check_returned)
+        for result in results:
+            self._check_returned(result)
+        self.results = [self._output(x) if isinstance(x, Tensor) else x for x in results]
+        for position, (proxy, given) in enumerate(zip(proxies, self.inputs)):
+            if proxy.held is not given.value and isinstance(arguments[position], Tensor):
+                self.written_arguments.append(position)
+                self._output(proxy.detach())
+        positions = {
+            proxy: i for i, proxy in enumerate(proxies) if isinstance(arguments[i], Tensor)
+        }
+        for tensor, found in self._found_gradients.items():
+            if tensor.owner is not self or tensor in positions:
+                after = None if tensor._grad is None else self._output(tensor._grad)
+                before = None if found is None else spec_of(found.held)
+                self.gradients.append(Gradient(positions.get(tensor, tensor), before, after))
+
+    def _proxy(self, argument: Any) -> Tensor:
+        """A stand-in, so that the argument is not confused with the same tensor in a closure."""
+        if not isinstance(argument, Tensor):
+            proxy: Tensor = FromArray.wrap(self.input(spec_of(argument), np.array(argument)))
+        else:
+            argument.lent = True
+            proxy = Tensor.wrap(self.input(spec_of(argument.held), np.asarray(argument.held)))
+            proxy._grad = argument._grad
+            if argument.edge and (argument.creator or argument.edge[0].hooks):
+                proxy = Tensor.wrap(proxy.held, argument.edge)
+                self._shared_nodes.add(argument.edge[0])
+            else:
+                proxy.requires_grad = argument.requires_grad
+                self._real_edges[proxy.edge] = argument.edge
+        self.inputs.append(Output(self.lift(proxy.held), proxy.edge))
+        return proxy
+
+    @staticmethod
+    def _aliased(arguments: Sequence[Any], proxies: list[Tensor]) -> list[Tensor]:
+        """A tensor that is passed twice has one stand-in."""
+        first: dict[int, Tensor] = {}
+        return [first.setdefault(id(x), proxy) for x, proxy in zip(arguments, proxies)]
+
+    def _check_returned(self, thing: object) -> None:
+        if not isinstance(thing, Tensor) or (type(thing) is Parameter and thing.owner is self):
+            self.obstruct(f"returns a {type(thing).__name__}")
+
+    def _output(self, tensor: Tensor) -> int:
+        self.outputs.append(Output(self.lift(tensor.array), tensor.edge))
+        return len(self.outputs) - 1
+
+    def watch(self, holder: object) -> None:
+        if isinstance(holder, Node):
+            outer_call = isinstance(holder, Call) and holder.number < self.first_node
+            if outer_call or holder in self._shared_nodes:
+                self.obstruct("sends gradients to a tensor that was computed before the call")
+        elif isinstance(holder, Tensor):
+            self._watch_gradient(holder)
+        else:
+            self.guard.add(holder)
+
+    def _watch_gradient(self, tensor: Tensor) -> None:
+        found = tensor._grad
+        is_argument = any(tensor.held is value for value, _ in self.inputs)
+        if tensor in self._found_gradients or (tensor.owner is self and not is_argument):
+            return
+        self._found_gradients[tensor] = found
+        if found is not None:
+            found.lent = True
+            value = self.input(spec_of(found.held), np.asarray(found.held))
+            self.inputs.append(Output(value, found.edge))
+            tensor._grad = Tensor.wrap(value, found.edge)
+
+    def survivors(self) -> list[Cell]:
+        """The tensors made during the call that something still refers to."""
+        return [cell for reference in self.own_cells if (cell := reference()) is not None]
+
+    def graph(self) -> Graph:
+        return Graph(
+            [*[value for value, _ in self.inputs], *self.reads.values()],
+            [value for value, _ in self.outputs],
+            {self.reads[cell]: value for cell, value in self.writes.items()},
+            self.effects,
+        )
+
+    def tape(self, edges: Sequence[Edge | None]) -> list[Call]:
+        """The calls made during the trace that lie behind `edges`."""
+        calls: dict[Call, None] = {}
+        pending = list(edges)
+        while pending:
+            node = (edge := pending.pop()) and edge[0]
+            if isinstance(node, Call) and node.number > self.first_node and node not in calls:
+                calls[node] = None
+                pending += node.edges
+        return list(calls)
+
+    def finish_eagerly(self) -> list[Tensor]:
+        """Leave everything as an eager call would have, and give the outputs."""
+        self.run_effects()
+        for cell in self.reads:
+            cell.lent = True
+
+        def real(x: Any) -> Any:
+            return self.evaluate(x) if isinstance(x, Value) and x.trace is self else x
+
+        def real_edge(edge: Edge | None) -> Edge | None:
+            return self._real_edges.get(edge, edge)
+
+        survivors = self.survivors()
+        edges = [edge for _, edge in self.outputs]
+        for call in self.tape(edges + [t.edge for t in survivors if isinstance(t, Tensor)]):
+            call.inputs, call.outputs = [*map(real, call.inputs)], [*map(real, call.outputs)]
+            call.edges = [*map(real_edge, call.edges)]
+        outputs = [Tensor.wrap(real(value), real_edge(edge)) for value, edge in self.outputs]
+        new = {cell: real(cell.held) for cell in survivors}
+        new |= {cell: real(value) for cell, value in self.writes.items()}
+        for cell, array in new.items():
+            cell.held, cell.owner, cell.lent = array, None, True
+        return outputs

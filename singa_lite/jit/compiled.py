@@ -1,0 +1,133 @@
+"""`jit`: a function with a cache of plans."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from singa_lite.autograd import Tensor
+from singa_lite.autograd.modes import is_training, mode
+from singa_lite.autograd.tensor import FromArray
+from singa_lite.callers import users_line
+from singa_lite.errors import EagerFallbackWarning
+from singa_lite.graph.lowering import StalePlan
+from singa_lite.graph.trace import Obstacle, active
+from singa_lite.jit import trees
+from singa_lite.jit.capture import Capture
+from singa_lite.jit.replay import Replay
+
+_MOST_SIGNATURES, _MOST_PLANS_EACH = 64, 4
+
+
+def jit(function: Callable[..., Any]) -> "Compiled":
+    """Run a function of Tensors in graph mode: traced, fused, and replayed as native code.
+
+    It gives what the function gives, up to rounding. Arrays among the arguments become Tensors.
+    A function that cannot be replayed runs eagerly, after one warning that says why.
+    """
+    return Compiled(function)
+
+
+class Compiled:
+    """A function under `jit`. Slots keep its cache out of sight of its own guards."""
+
+    __slots__ = ("__wrapped__", "_changes", "_eager_while", "_replays", "_warned")
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.__wrapped__ = function
+        self._replays: dict[object, list[Replay]] = {}
+        self._eager_while: Callable[[], bool] | None = None
+        self._changes = 0
+        self._warned = False
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        return self if instance is None else partial(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, (self.__wrapped__,)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments: list[Any] = []
+        form = trees.flatten((args, kwargs), arguments)
+        if active.trace or mode.apply or (self._eager_while and self._eager_while()):
+            return self._run_eagerly(form, arguments)
+        key = (form, mode.recording, is_training(), *_signature(arguments))
+        replays = self._replays.pop(key, [])
+        self._replays[key] = replays  # Last, as the most recently used.
+        replay = next((replay for replay in replays if replay.holds(arguments)), None)
+        if replay is None or replay.fingerprint is not None:
+            return self._trace(form, arguments, replays, replay)
+        try:
+            return replay.run(arguments)
+        except StalePlan:
+            self._give_up("has a hook or a NumPy operator whose results vary in shape")
+        return self._run_eagerly(form, arguments)
+
+    def _run_eagerly(self, form: Any, arguments: list[Any]) -> Any:
+        tensors = (FromArray(x) if isinstance(x, np.ndarray) else x for x in arguments)
+        args, kwargs = trees.rebuild(form, tensors)
+        return self.__wrapped__(*args, **kwargs)
+
+    def _trace(
+        self, form: Any, arguments: list[Any], replays: list[Replay], first: Replay | None
+    ) -> Any:
+        """Each plan is traced twice. If the traces differ, something else decides what it does."""
+        for key in list(self._replays)[:-_MOST_SIGNATURES]:
+            self._replays.pop(key, None)
+        self._eager_while = None
+        capture = Capture()
+        capture.run(self.__wrapped__, form, arguments)
+        replay = Replay(capture)
+        self._changes = self._changes + 1 if capture.changed else 0
+        if self._changes > 1:  # Once may be a layer's initialisation.
+            self._give_up(capture.obstacle or f"changes {capture.changed} on every call")
+        elif capture.obstacle and not capture.changed:
+            self._give_up(capture.obstacle, replay.guard.holds)
+        elif not capture.changed:
+            fingerprint = (
+                capture.graph().fingerprint(),
+                replay.result_form,
+                [*map(id, replay.cells)],
+            )
+            if first is None:
+                replay.fingerprint = fingerprint
+                replay.compile(capture)
+                replays[:] = [replay, *replays[: _MOST_PLANS_EACH - 1]]
+            elif first.fingerprint == fingerprint:
+                first.fingerprint, replay = None, first
+            else:
+                self._give_up("computes something else each time, as if it counted its calls")
+        if capture.obstacle or capture.ran_host_code or self._eager_while:
+            result = replay.deliver(capture.finish_eagerly(), arguments)
+        else:
+            if replay.plan is None:
+                replay.compile(capture)
+            result = replay.run(arguments)
+        capture.known.clear()
+        return result
+
+    def _give_up(self, why: Obstacle | str, while_: Callable[[], bool] = lambda: True) -> None:
+        self._eager_while = while_
+        if not self._warned:
+            self._warned = True
+            cause, line = why if isinstance(why, Obstacle) else (why, users_line())
+            subject = getattr(self.__wrapped__, "__self__", self.__wrapped__)
+            name = getattr(subject, "__name__", type(subject).__name__)
+            message = f"{name} runs in eager mode, which is slower, because it {cause} ({line})."
+            warnings.warn_explicit(message, EagerFallbackWarning, line.file, line.number)
+
+
+def _signature(arguments: list[Any]) -> list[object]:
+    """What a plan assumes of its arguments, including which of them are one and the same."""
+    signature: list[object] = []
+    first: dict[int, int] = {}
+    for position, x in enumerate(arguments):
+        signature.append(first.setdefault(id(x), position))
+        if isinstance(x, Tensor):
+            history = x.node and (type(x.node), x.node.hooks)
+            signature += x.held.shape, x.held.dtype, x._requires_grad, history
+        else:
+            signature += x.shape, x.dtype
+    return signature

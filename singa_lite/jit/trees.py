@@ -1,0 +1,74 @@
+"""Arguments and results as a flat list of tensors, plus a hashable description of the rest."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from singa_lite.autograd import Parameter, Tensor
+
+PLAIN = (int, bool, str, bytes, type(None), range)
+_LEAF = "tensor"
+
+
+class Same:
+    """Stands for an object in a key, and equals only the one made for that very object."""
+
+    __slots__ = ("thing",)
+
+    def __init__(self, thing: object) -> None:
+        self.thing = thing
+
+    def __hash__(self) -> int:
+        return id(self.thing)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.thing is self.thing
+
+
+class Number(Same):
+    """Equal by type and digits: 1, 1.0 and True differ, as do 0.0 and -0.0, and NaN is NaN."""
+
+    __slots__ = ()
+
+    def __hash__(self) -> int:
+        return hash(repr(self.thing))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Number) and repr(other.thing) == repr(self.thing)
+
+
+def flatten(tree: Any, leaves: list[Any]) -> Any:
+    """Append the tensors and arrays in `tree` to `leaves`, and describe what holds them.
+
+    A Parameter is no leaf: optimizers know it by identity, so it cannot be swapped for another.
+    """
+    kind = type(tree)
+    if isinstance(tree, np.ndarray | Tensor) and kind is not Parameter:
+        leaves.append(tree)
+        return _LEAF
+    if kind in (tuple, list) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
+        return kind, tuple([flatten(part, leaves) for part in tree])
+    if kind is dict:
+        return kind, tuple([(flatten(k, leaves), flatten(v, leaves)) for k, v in tree.items()])
+    if kind in PLAIN:
+        return kind, tree
+    return Number(tree) if isinstance(tree, float | np.number | np.bool_) else Same(tree)
+
+
+def rebuild(
+    form: Any, leaves: Iterator[Any], on_object: Callable[[Any], None] | None = None
+) -> Any:
+    """The inverse of `flatten`. `on_object` is shown whatever `form` holds by identity."""
+    if form is _LEAF:
+        return next(leaves)
+    if isinstance(form, Same):
+        if on_object and type(form) is Same:
+            on_object(form.thing)
+        return form.thing
+    kind, parts = form
+    if kind in PLAIN:
+        return parts
+    if kind is dict:
+        return {rebuild(k, leaves, on_object): rebuild(v, leaves, on_object) for k, v in parts}
+    return getattr(kind, "_make", kind)([rebuild(part, leaves, on_object) for part in parts])

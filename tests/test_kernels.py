@@ -1,0 +1,219 @@
+"""Generated code against NumPy, on awkward sizes and at each vector width that CPUs have."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import singa_lite
+from singa_lite import backend
+from singa_lite.backend import Window, spec_of
+from singa_lite.graph.lowering import HostStep
+from singa_lite.graph.plan import Plan, order_of
+from singa_lite.graph.trace import Trace
+from singa_lite.graph.value import Graph
+from singa_lite.native import compiler, functions, launch, target
+from tests.checks import as_list, assert_close
+
+SIZES = (1, 3, 17, 65)
+rng = np.random.default_rng(0)
+
+
+@pytest.fixture(params=[(64, 32), (32, 16), (16, 32)], ids=["16 lanes", "8 lanes", "4 lanes"])
+def every_width(request):
+    vector_bytes, registers = request.param
+    with target.targeting(replace(target.host(), vector_bytes=vector_bytes, registers=registers)):
+        yield
+
+
+def floats(*shape, dtype=np.float32):
+    return rng.standard_normal(shape).astype(dtype)
+
+
+def channels_last(x):
+    return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
+
+
+def plan_of(function, arrays):
+    trace = Trace()
+    inputs = [trace.input(spec_of(x)) for x in arrays]
+    outputs = [trace.lift(y) for y in as_list(function(*inputs))]
+    return Plan(Graph(inputs, outputs, {}, trace.effects), [order_of(x) for x in arrays])
+
+
+def natively(function, *arrays):
+    plan = plan_of(function, arrays)
+    assert not [step.label for step in plan.steps if isinstance(step, HostStep)]
+    return plan.run(arrays)
+
+
+def check(function, *arrays, tolerance=3e-6):
+    """Against the same function in NumPy at double precision."""
+    wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in arrays]
+    assert_close(natively(function, *arrays), as_list(function(*wide)), tolerance)
+
+
+@pytest.mark.usefixtures("every_width")
+class TestAtEveryWidth:
+    def test_matrix_products(self):
+        for m, k, n in [*itertools.product(SIZES, repeat=3), (1100, 5, 130), (7, 4000, 20)]:
+            check(backend.matmul, floats(m, k), floats(k, n))
+
+    def test_transposed_and_batched_products(self):
+        for m, k, n in [(17, 65, 17), (65, 17, 3), (65, 900, 65)]:
+            check(backend.matmul, floats(k, m).T, floats(n, k).T)
+        check(backend.matmul, floats(2, 1, 17, 3), floats(3, 3, 65))
+        check(backend.matmul, floats(17, 3, 65).transpose(1, 0, 2), floats(17, 65, 3).T)
+        check(backend.matmul, floats(17, 65, dtype=np.float64), floats(65, 17, dtype=np.float64))
+
+    @pytest.mark.parametrize(
+        ("x", "filters", "groups", "window"),
+        [
+            ((3, 1, 17, 9), 17, 1, Window((5, 3), (1, 1), (1, 1), (0, 0, 0, 0))),
+            ((1, 17, 9, 7), 65, 1, Window((3, 3), (2, 1), (1, 2), (1, 0, 2, 1))),
+            ((3, 65, 3, 3), 3, 1, Window((1, 1), (2, 2), (1, 1), (0, 0, 0, 0))),
+            ((3, 32, 65), 34, 2, Window((3,), (3,), (1,), (1, 1))),
+            ((3, 17, 9, 8), 17, 17, Window((3, 3), (1, 1), (1, 1), (1, 1, 1, 1))),
+            ((3, 17, 9, 8), 17, 17, Window((3, 3), (2, 2), (1, 1), (1, 1, 1, 1))),
+            ((1, 3, 5, 4, 3), 17, 1, Window((2, 3, 1), (1, 2, 1), (1, 1, 1), (1, 1, 0, 0, 1, 0))),
+            ((17, 3, 17, 17), 3, 1, Window((3, 3), (1, 1), (1, 1), (1, 1, 1, 1))),
+        ],
+    )
+    def test_convolution_and_both_gradients(self, x, filters, groups, window):
+        settings = {"window": window, "groups": groups}
+
+        def all_three(x, w, y):
+            return (
+                backend.conv(x, w, **settings),
+                backend.conv_transpose(y, w, size=x.shape[2:], **settings),
+                backend.conv_weight_gradient(x, y, **settings),
+            )
+
+        w = floats(filters, x[1] // groups, *window.kernel)
+        y = floats(x[0], filters, *window.output_size(x[2:]))
+        check(all_three, floats(*x), w, y)
+        check(all_three, channels_last(floats(*x)), channels_last(w), channels_last(y))
+
+    @pytest.mark.parametrize("channels", SIZES)
+    def test_pooling(self, channels):
+        for stride in 1, 3:
+            window = Window((3, 2), (stride, stride), (1, 1), (0, 0, 0, 0))
+
+            def pooled(x, window=window):
+                patches = backend.unfold(x, window=window)
+                folded = backend.fold(patches * 2, window=window, size=x.shape[2:])
+                return backend.max(patches, axes=window.tap_axes), folded
+
+            check(pooled, channels_last(floats(3, channels, 9, 7)))
+
+    def test_fused_rows_and_columns(self):
+        def normalized(x, scale, axes):
+            e = backend.exp(x - backend.max(x, axes=axes))
+            return e / backend.sum(e, axes=axes) * scale, backend.min(x * scale, axes=axes)
+
+        for rows, columns in itertools.product(SIZES, repeat=2):
+            for axes in (0,), (1,), (0, 1):
+                check(
+                    lambda *xs, a=axes: normalized(*xs, a), floats(rows, columns), floats(columns)
+                )
+
+    def test_long_reductions(self):
+        for shape, axes in [
+            ((100_003,), (0,)),
+            ((3, 2000, 17), (0, 1)),
+            ((700, 3, 700, 2), (0, 2)),
+            ((3, 17, 20_000), (0, 2)),
+            ((3, 5000), (0,)),
+        ]:
+            x = floats(*shape) + 1
+            check(lambda x, a=axes: (backend.sum(x, axes=a), backend.max(x, axes=a)), x)
+
+    def test_take_and_scatter(self):
+        indices = np.array([[2, 0], [2, 1]])
+        for width, axis in itertools.product(SIZES, (0, 1)):
+
+            def both(x, indices, axis=axis):
+                rows = backend.take(x, indices, axis=axis)
+                return rows, backend.scatter(x, indices, rows * 2, axis=axis, add=True)
+
+            check(both, floats(3, 3, width), indices)
+
+
+SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-42, -1e-30, 1e30, 88.7, 89.5, -87.5, -103, 1, -1]
+PRIMITIVES = {p.name: p for p in vars(backend).values() if isinstance(p, backend.Elementwise)}
+
+
+@pytest.mark.parametrize("name", sorted(functions.ELEMENTWISE.keys() - {"where"}))
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32, np.uint8, np.bool_])
+def test_each_function_on_ordinary_and_special_values(name, dtype):
+    primitive = PRIMITIVES[name]
+    if np.issubdtype(dtype, np.floating):
+        spread = rng.standard_normal(3000) * 10.0 ** rng.uniform(-3, 2, 3000)
+        x = np.array([*SPECIAL, *spread], dtype)
+    else:
+        x = np.array([0, 1, -1, 7, 8, 31, 32, 127, -128, 2**31 - 1, -(2**31)]).astype(dtype)
+    arrays = [x] if getattr(primitive.numpy, "nin", 1) == 1 else [x[:40, None], x[:40]]
+    if not functions.implements(name, x.dtype):
+        assert name == "power"
+        return
+    try:
+        with np.errstate(all="ignore"):
+            want = primitive(*arrays)
+    except TypeError:
+        with pytest.raises(TypeError):
+            natively(primitive, *arrays)
+        return
+    (got,) = natively(primitive, *arrays)
+    assert got.dtype == want.dtype
+    precision = np.finfo(dtype) if got.dtype.kind == "f" else None
+    tolerances = (4 * precision.eps, 2 * precision.smallest_subnormal) if precision else (0, 0)
+    np.testing.assert_allclose(got, want, *tolerances)
+
+
+def test_every_cast():
+    dtypes = [np.dtype(code) for code in ("?", "i1", "u1", "i4", "u4", "i8", "f4", "f8")]
+    for source in dtypes:
+        x = np.array([0, 1, 2.7, 100, 0.4, 127]).astype(source)
+        got = natively(lambda x: [backend.cast(x, dtype=dtype) for dtype in dtypes], x)
+        for y, dtype in zip(got, dtypes):
+            np.testing.assert_array_equal(y, x.astype(dtype), strict=True)
+
+
+def test_an_index_out_of_range_never_reaches_memory():
+    with pytest.raises(IndexError):
+        natively(lambda x, i: backend.take(x, i, axis=0), floats(3, 17), np.array([1, 2**40]))
+
+
+def mixed(x, w):
+    y = backend.conv(x, w, window=Window((3, 3), (1, 1), (1, 1), (1, 1, 1, 1)), groups=1)
+    rows = backend.reshape(backend.erf(y), shape=(y.size // 24, 24))
+    return backend.matmul(backend.transpose(rows, axes=(1, 0)), rows), backend.sum(
+        y, axes=(0, 2, 3)
+    )
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    arrays, before = (floats(8, 32, 24, 24), floats(32, 32, 3, 3)), singa_lite.get_num_threads()
+    results = []
+    for threads in 1, 2, 7, before:
+        singa_lite.set_num_threads(threads)
+        results.append([y.tobytes() for y in natively(mixed, *arrays)])
+    assert all(result == results[0] for result in results)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        target.Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", 16, 32),
+        target.Target("x86_64-unknown-linux-gnu", "haswell", "", 32, 16),
+    ],
+    ids=["AArch64", "AVX2"],
+)
+def test_kernels_compile_for_other_cpus(other):
+    sized = replace(target.host(), vector_bytes=other.vector_bytes, registers=other.registers)
+    with target.targeting(sized):
+        (segment,) = plan_of(mixed, (floats(8, 32, 24, 24), floats(32, 32, 3, 3))).steps
+    machine = {"a": 183, "x": 62}[other.triple[0]]  # ELF's numbers for the two architectures.
+    for each in segment.launches:
+        assert compiler.object_code(launch.generate(each, other))[18] == machine
