@@ -2,7 +2,11 @@
 
 from singa_lite.autograd.activations import *
 from singa_lite.autograd.arithmetic import *
+from singa_lite.autograd.attention import *
+from singa_lite.autograd.blocks import *
+from singa_lite.autograd.contraction import *
 from singa_lite.autograd.convolution import *
+from singa_lite.autograd.distances import *
 from singa_lite.autograd.engine import *
 from singa_lite.autograd.gradient_flow import *
 from singa_lite.autograd.indexing import *
@@ -13,9 +17,13 @@ from singa_lite.autograd.normalization import *
 from singa_lite.autograd.operator import *
 from singa_lite.autograd.padding import *
 from singa_lite.autograd.pooling import *
+from singa_lite.autograd.probabilities import *
 from singa_lite.autograd.products import *
 from singa_lite.autograd.randomness import *
+from singa_lite.autograd.recurrent import *
 from singa_lite.autograd.reductions import *
+from singa_lite.autograd.resampling import *
+from singa_lite.autograd.selection import *
 from singa_lite.autograd.shapes import *
 from singa_lite.autograd.sizes import *
 from singa_lite.autograd.subscripts import *

@@ -12,8 +12,8 @@ from singa_lite.backend import Array, Shape
 from singa_lite.errors import ShapeError
 
 __all__ = [
-    "ArgMax", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "argmax",
-    "reduce_max", "reduce_mean", "reduce_min", "reduce_prod", "reduce_sum",
+    "ArgMax", "CumSum", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "argmax",
+    "cumsum", "reduce_max", "reduce_mean", "reduce_min", "reduce_prod", "reduce_sum",
 ]  # fmt: skip
 
 
@@ -107,6 +107,28 @@ class ArgMax(Builtin):
         return y if self.keepdims else _without(y, (axis,))
 
 
+@dataclass(frozen=True)
+class CumSum(Builtin):
+    """Running totals along `axis`. `exclusive` leaves out each element itself."""
+
+    axis: int = 0
+    exclusive: bool = False
+    reverse: bool = False
+
+    def forward(self, x: Array) -> Array:
+        axis = backend.normalize_axis(self.axis, x.ndim)
+        whole = list(map(range, x.shape))
+        order = (*whole[:axis], whole[axis][:: -1 if self.reverse else 1], *whole[axis + 1 :])
+        x = backend.slice(x, region=order)
+        if self.exclusive:  # Subtracting x afterwards would lose small totals to a large element.
+            first = tuple(int(a == axis) for a in range(2 * x.ndim))
+            x = backend.slice(backend.pad(x, first), region=tuple(whole))
+        return backend.slice(backend.cumsum(x, axis=axis), region=order)
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (CumSum(self.axis, self.exclusive, not self.reverse)(dy),)
+
+
 def mean(x: Array, axes: Shape) -> Array:
     """The mean of an array, keeping `axes`. A half-precision sum would overflow, so it widens."""
     wide = backend.cast(x, dtype=dtypes.float32) if x.dtype.itemsize < 4 else x
@@ -151,3 +173,9 @@ def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
     if axis is None:
         return ArgMax()(tensor.flatten()).reshape((1,) * tensor.ndim * keepdims)
     return ArgMax(axis, keepdims)(tensor)
+
+
+def cumsum(x: Any, axis: int | None = None) -> Tensor:
+    """Running totals along `axis`, or of the flattened tensor for None."""
+    tensor = _countable(x)
+    return CumSum()(tensor.flatten()) if axis is None else CumSum(axis)(tensor)

@@ -10,9 +10,10 @@ from singa_lite.autograd.tensor import Tensor, as_tensor
 
 __all__ = [
     "Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp",
-    "Floor", "Log", "Negative", "Round", "Sign", "Sin", "Sinh", "Sqrt", "Tan", "Tanh", "abs",
-    "acos", "acosh", "asin", "asinh", "atan", "atanh", "ceil", "cos", "cosh", "erf", "exp", "floor",
-    "log", "negative", "reciprocal", "rounde", "sign", "sin", "sinh", "sqrt", "tan", "tanh",
+    "Expm1", "Floor", "Log", "Log1p", "Negative", "Round", "Sign", "Sin", "Sinh", "Sqrt", "Tan",
+    "Tanh", "abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "ceil", "cos", "cosh", "erf",
+    "exp", "expm1", "floor", "log", "log1p", "negative", "reciprocal", "rounde", "sign", "sin",
+    "sinh", "sqrt", "tan", "tanh",
 ]  # fmt: skip
 
 
@@ -58,6 +59,26 @@ class Log(Floating):
 
     def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
         return (dy / _or_one_if_unused(x, dy),)
+
+
+class Expm1(Floating):
+    """exp(x) - 1, accurate near 0."""
+
+    keeps = ("x",)
+    forward = backend.expm1
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy * exp(x),)
+
+
+class Log1p(Floating):
+    """log(1 + x), accurate near 0."""
+
+    keeps = ("x",)
+    forward = backend.log1p
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy / _or_one_if_unused(1 + x, dy),)
 
 
 class Erf(Floating):
@@ -193,6 +214,7 @@ negative, abs, sqrt, exp, log, erf = Negative(), Abs(), Sqrt(), Exp(), Log(), Er
 sin, cos, tan, asin, acos, atan = Sin(), Cos(), Tan(), Asin(), Acos(), Atan()
 sinh, cosh, tanh, asinh, acosh, atanh = Sinh(), Cosh(), Tanh(), Asinh(), Acosh(), Atanh()
 sign, floor, ceil, rounde = Sign(), Floor(), Ceil(), Round()
+expm1, log1p = Expm1(), Log1p()
 
 
 def reciprocal(x: Any) -> Tensor:

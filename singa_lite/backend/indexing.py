@@ -9,7 +9,7 @@ from singa_lite.backend.symbol import Array, NumpyArray
 from singa_lite.dtypes import int64, is_integer
 from singa_lite.errors import BoundsError, DTypeError, ShapeError
 
-__all__ = ["check_bounds", "scatter", "take"]
+__all__ = ["check_bounds", "scatter", "scatter_reduce", "take"]
 
 
 def _check_bounds(indices: NumpyArray, *, low: int, high: int, subject: str) -> NumpyArray:
@@ -57,3 +57,15 @@ def scatter(x: Array, indices: Array, updates: Array, *, axis: int, add: bool) -
     if updates.shape != wanted:
         raise ShapeError(f"needs updates of shape {wanted}, but got {updates.shape}.")
     return Spec(x.shape, common_dtype(x, updates))
+
+
+def _scatter_reduce(x: NumpyArray, indices: NumpyArray, updates: NumpyArray, reduction: str) -> Any:
+    y = x.copy()
+    {"mul": np.multiply, "max": np.maximum, "min": np.minimum}[reduction].at(y, indices, updates)
+    return y
+
+
+@primitive(_scatter_reduce)
+def scatter_reduce(x: Array, indices: Array, updates: Array, *, reduction: str) -> Spec:
+    """`scatter` along axis 0, combining by "mul", "max" or "min"."""
+    return scatter.rule(x, indices, updates, axis=0, add=False)

@@ -1,0 +1,71 @@
+"""Resize and Upsample."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from onnx_io.errors import ModelError
+from onnx_io.table import Node, reads, setting, writes
+from singa_lite import Tensor, backend
+from singa_lite import autograd as ag
+
+if TYPE_CHECKING:
+    from onnx_io.exporting.builder import Builder
+
+_SETTINGS = [
+    field.name for field in fields(ag.Resize) if field.name not in ("scales", "sizes", "roi")
+]
+
+
+@reads("Upsample", "Resize")
+def read_upsample(node: Node, x: Tensor, scales: Tensor | None = None) -> Tensor:
+    """Before opset 11 the first samples are aligned, and shrinking rounds positions up."""
+    factors, mode = node["scales"] or setting(scales), node["mode"].removeprefix("bi")
+    if mode != "nearest" or min(factors, default=1) >= 1:
+        return ag.upsample(x, mode, factors)
+    shrunk = ag.Resize(tuple(min(s, 1) for s in factors), None, mode, "asymmetric", "ceil")(x)
+    return ag.upsample(shrunk, mode, [max(s, 1) for s in factors])
+
+
+@reads("Resize", since=11)
+def read_resize(
+    node: Node,
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
+) -> Tensor:
+    axes = [backend.normalize_axis(axis, x.ndim) for axis in node["axes"] or range(x.ndim)]
+
+    def on_all_axes(values: Sequence[Any] | None, defaults: Sequence[Any]) -> Any:
+        if values and len(values) != len(axes):
+            raise ModelError(f"Resize needs a value for each of {len(axes)} axes, not {values}.")
+        given = dict(zip(axes, values or ()))
+        return tuple(given.get(axis, n) for axis, n in enumerate(defaults)) if given else None
+
+    factors, lengths, region = setting(scales), setting(sizes), None
+    if lengths and (policy := node["keep_aspect_ratio_policy"]) not in (None, "stretch"):
+        ratios = [n / max(x.shape[axis], 1) for axis, n in zip(axes, lengths)]
+        factors = [min(ratios) if policy == "not_larger" else max(ratios)] * len(axes)
+        lengths = [int(factors[0] * x.shape[axis] + 0.5) for axis in axes]
+    if node["coordinate_transformation_mode"] == "tf_crop_and_resize" and (box := setting(roi)):
+        region = on_all_axes(box[: len(axes)], [0] * x.ndim)
+        region += on_all_axes(box[len(axes) :], [1] * x.ndim)
+    settings = {name: node[name] for name in _SETTINGS if node[name] is not None}
+    extents = on_all_axes(factors, [1] * x.ndim), on_all_axes(lengths, x.shape)
+    return ag.Resize(*extents, roi=region, **settings)(x)
+
+
+@writes(ag.Resize, since=13)
+def write_resize(builder: Builder, op: ag.Resize, x: str) -> str | None:
+    if op.scales and op.sizes:
+        return None
+    roi, scales = (
+        builder.constant(np.array(v, np.float32)) if v else "" for v in (op.roi, op.scales)
+    )
+    attributes = {name: getattr(op, name) for name in _SETTINGS}
+    return builder.node("Resize", x, roi, scales, builder.setting(op.sizes), **attributes)
