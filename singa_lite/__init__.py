@@ -2,7 +2,19 @@
 
 import pkgutil
 
-from singa_lite import autograd, device, errors, initializer, layer, model, opt, tensor
+from singa_lite import (
+    autograd,
+    callbacks,
+    data,
+    device,
+    errors,
+    initializer,
+    layer,
+    metrics,
+    model,
+    opt,
+    tensor,
+)
 from singa_lite.autograd import Parameter, Tensor
 from singa_lite.autograd.randomness import seed
 from singa_lite.jit import jit
@@ -12,6 +24,6 @@ from singa_lite.native.pool import get_num_threads, set_num_threads
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
-    "Parameter", "Tensor", "autograd", "device", "errors", "get_num_threads", "initializer", "jit",
-    "layer", "model", "opt", "seed", "set_num_threads", "tensor",
+    "Parameter", "Tensor", "autograd", "callbacks", "data", "device", "errors", "get_num_threads",
+    "initializer", "jit", "layer", "metrics", "model", "opt", "seed", "set_num_threads", "tensor",
 ]  # fmt: skip

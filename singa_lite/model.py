@@ -1,6 +1,7 @@
 """The Model class: a layer that knows how to take a training step."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from singa_lite.autograd.modes import mode, switched
@@ -8,9 +9,13 @@ from singa_lite.errors import StateError
 from singa_lite.graph.trace import Trace, untraced, watch
 from singa_lite.jit import Compiled, jit
 from singa_lite.layer import Layer
-from singa_lite.opt import Optimizer
+from singa_lite.opt import DistOpt, Optimizer
+from singa_lite.training import checkpoint, loops
+from singa_lite.training.remembered import Remembered
 
 __all__ = ["Model"]
+
+AnyOptimizer = Optimizer | DistOpt
 
 
 class Model(Layer):
@@ -19,25 +24,46 @@ class Model(Layer):
     Inside another layer, or its own `train_one_batch`, it always runs `forward`.
     """
 
-    _optimizer: Optimizer | None = None
+    _optimizer: AnyOptimizer | None = None
     _compiled: tuple[Compiled, Compiled] | None = None
+
+    fit, evaluate, predict = loops.fit, loops.evaluate, loops.predict
+    save_states, load_states = checkpoint.save_states, checkpoint.load_states
+
+    @cached_property
+    def _remembered(self) -> Remembered:
+        return Remembered()
 
     def train_one_batch(self, *args: Any, **kwargs: Any) -> Any:
         """One step: compute a loss with `forward`, and hand it to `self.optimizer`."""
         raise NotImplementedError(f"{type(self).__name__} defines no train_one_batch.")
 
     @property
-    def optimizer(self) -> Optimizer:
+    def defines_step(self) -> bool:
+        """Whether the class has a `train_one_batch` of its own."""
+        return type(self).train_one_batch is not Model.train_one_batch
+
+    @property
+    def optimizer(self) -> AnyOptimizer:
         if self._optimizer is None:
             raise StateError(f"{type(self).__name__} has no optimizer. Call set_optimizer first.")
         return self._optimizer
 
     @optimizer.setter
-    def optimizer(self, optimizer: Optimizer) -> None:
+    def optimizer(self, optimizer: AnyOptimizer) -> None:
+        self._introduce(optimizer)
         self._optimizer = optimizer
 
-    def set_optimizer(self, optimizer: Optimizer) -> None:
+    def set_optimizer(self, optimizer: AnyOptimizer) -> None:
         self.optimizer = optimizer
+
+    def _introduce(self, optimizer: AnyOptimizer | None) -> None:
+        """Show `optimizer` the parameters, and give it any state that `load_states` kept for it."""
+        if isinstance(optimizer, AnyOptimizer):
+            optimizer.attach(self)
+            if self._remembered.optimizer is not None:
+                self._remembered.optimizer.offer(optimizer)
+                self._remembered.optimizer = None
 
     def compile(
         self,
@@ -56,6 +82,7 @@ class Model(Layer):
             self.forward(*[self._symbolic(x) for x in inputs])
         for name, state in self.get_states().items():
             state.name = name
+        self._introduce(self._optimizer)
         self.graph(use_graph)
 
     def _symbolic(self, value: Any) -> Any:
@@ -70,8 +97,7 @@ class Model(Layer):
         if mode.layer is not None:
             return super().__call__(*args, **kwargs)
         step, evaluate = self._compiled or (self._step, self._evaluate)
-        trains = self.training and type(self).train_one_batch is not Model.train_one_batch
-        return (step if trains else evaluate)(*args, **kwargs)
+        return (step if self.training and self.defines_step else evaluate)(*args, **kwargs)
 
     def _step(self, *args: Any, **kwargs: Any) -> Any:
         watch(self)

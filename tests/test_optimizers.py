@@ -6,8 +6,9 @@ import pickle
 import numpy as np
 import pytest
 
-from singa_lite import Parameter, Tensor, autograd, layer, opt
+from singa_lite import Parameter, Tensor, autograd, jit, layer, opt
 from singa_lite.errors import ArgumentError, GradientError, StateError
+from singa_lite.jit.capture import Capture
 from tests.checks import assert_close
 
 START = [np.random.default_rng(i).standard_normal(s, "f") for i, s in enumerate([(3, 5), (5,)])]
@@ -19,9 +20,9 @@ def torch():
     return pytest.importorskip("torch")
 
 
-@pytest.fixture
-def compiled():
-    return lambda step: step
+@pytest.fixture(params=["eager", "graph"])
+def compiled(request):
+    return jit if request.param == "graph" else lambda step: step
 
 
 def parameters():
@@ -174,6 +175,19 @@ def test_schedule_matches_pytorch(torch, compiled, schedule, theirs):
         for advance in step, reference.step, scheduler.step:
             advance()
     assert p.item() == pytest.approx(total)
+
+
+def test_no_step_is_traced_again_as_rates_and_counters_move(monkeypatch):
+    traces, run = [], Capture.run
+    monkeypatch.setattr(Capture, "run", lambda *arguments: traces.append(run(*arguments)))
+    w, b = parameters()
+    groups = [{"params": w}, {"params": b, "lr": 0.1, "beta_1": opt.LinearDecay(0.9, 9)}]
+    optimizer = opt.AdamW(opt.Warmup(0.1, 3), params=groups, clip_norm=1.0, accumulate=3)
+    step = jit(lambda: optimizer(loss_of(w, b)))
+    for i in range(20):
+        optimizer.groups[1].lr = 0.01 * i
+        step()
+    assert len(traces) <= 3 and optimizer.step_counter == 6
 
 
 def test_cosine_stays_at_its_final_value():

@@ -147,15 +147,8 @@ class Pass:
     def _survey(self) -> tuple[list[Call], set[Edge | None]]:
         """The calls on a path to a target, oldest first, and the edges along those paths."""
         wanted: set[Edge | None] = set(self.targets or ())
-        seen: set[Node] = set()
-        pending: list[Edge | None] = [edge for edge, _ in self.seeds]
-        while pending:
-            edge = pending.pop()
-            if edge and edge[0] not in seen and edge not in self.boundary:
-                seen.add(edge[0])
-                pending += edge[0].edges
         calls = []
-        for node in sorted(seen, key=lambda node: node.number):
+        for node in nodes_behind([edge for edge, _ in self.seeds], self.boundary):
             if isinstance(node, Call):
                 outputs = [(node, position) for position in range(len(node.outputs))]
                 if not wanted.isdisjoint(node.edges):
@@ -197,6 +190,18 @@ class Pass:
                     self._add(edge, gradient)
         if not self.retain_graph:
             call.release()
+
+
+def nodes_behind(roots: Sequence[Edge | None], stop: Collection[Edge | None] = ()) -> list[Node]:
+    """The nodes that `roots` lead to without crossing an edge in `stop`, oldest first."""
+    seen: set[Node] = set()
+    pending = list(roots)
+    while pending:
+        edge = pending.pop()
+        if edge and edge[0] not in seen and edge not in stop:
+            seen.add(edge[0])
+            pending += edge[0].edges
+    return sorted(seen, key=lambda node: node.number)
 
 
 def retain(tensor: Tensor, node: Node) -> None:

@@ -50,6 +50,8 @@ class Guard:
             self.add(thing.__self__, depth)
         elif depth and hasattr(thing, "__dict__") and not isinstance(thing, types.FunctionType):
             self._add_items(thing, vars(thing).values(), depth - 1)
+        elif not depth:
+            del self._seen[id(thing)]  # It may yet be added by a shorter path.
 
     def _add_items(self, owner: object, items: Collection[Any], depth: int) -> None:
         if len(items) > _MOST_ITEMS and not any(isinstance(item, Layer) for item in items):

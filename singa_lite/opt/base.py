@@ -224,6 +224,7 @@ class Optimizer(Rated):
 
     def _rule(self, group: Rated, dtype: dtypes.DType) -> tuple[Self, Tensor]:
         """This optimizer as `updated` should see it for one group at this step, and the rate."""
+        watch(group)
         changes = {} if group is self else dict(vars(group))
         for name, setting in (vars(self) | changes).items():
             if isinstance(setting, DecayScheduler) and not name.startswith("_"):
@@ -231,6 +232,13 @@ class Optimizer(Rated):
         rule = copy.copy(self) if changes else self
         vars(rule).update(changes)
         return rule, group.lr_value.astype(dtype)
+
+    def scale_lr(self, factor: float) -> None:
+        """Multiply the learning rate, and that of each group which has its own."""
+        if self._schedule is not None:
+            raise StateError("The learning rate follows a schedule, so it cannot also be scaled.")
+        for rated in self._rated().values():
+            rated._rate *= factor
 
     def attach(self, model: Layer) -> None:
         """Called by the model that this optimizer trains, whose names its state then goes by."""

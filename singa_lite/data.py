@@ -1,0 +1,143 @@
+"""Batches from a data set."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from singa_lite import world as worlds
+from singa_lite.autograd import Tensor
+from singa_lite.autograd.randomness import generator
+from singa_lite.backend import NumpyArray
+from singa_lite.errors import ArgumentError, ShapeError
+from singa_lite.world import World
+
+__all__ = ["DataLoader"]
+
+
+class DataLoader:
+    """Iterates over batches of `dataset`, which is one of:
+
+    - an array, memory-mapped or not, with an example in each row;
+    - anything with `__len__` and `__getitem__`. An example is an array or a number, or a tuple or
+      dict of them. The batch has the same form, with the examples stacked, unless you give a
+      `collate` function of the list of examples;
+    - a tuple or dict of such data sets, of equal length.
+
+    `shuffle` gives each epoch a new order. It follows `seed` and the `epoch` attribute or, with no
+    seed, `singa_lite.seed`. `workers` threads prepare up to `prefetch` batches each ahead of time;
+    with a `prefetch` of 0 there are no threads.
+
+    Once a DistOpt exists, the ranks divide each batch among themselves, unless `shard` is false.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 32,
+        shuffle: bool = False,
+        *,
+        seed: int | None = None,
+        drop_last: bool = False,
+        collate: Callable[[list[Any]], Any] | None = None,
+        prefetch: int = 2,
+        workers: int = 1,
+        shard: bool = True,
+    ) -> None:
+        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
+            raise ArgumentError(f"batch_size must be a positive integer, but got {batch_size!r}.")
+        self.dataset = map_leaves(lambda x: x.numpy() if isinstance(x, Tensor) else x, dataset)
+        self.batch_size, self.drop_last, self.collate = batch_size, drop_last, collate or stacked
+        self.shuffle, self.seed, self.epoch = shuffle, seed, 0
+        self.prefetch, self.workers, self.shard = prefetch, workers, shard
+        count_rows(self.dataset)
+
+    def __len__(self) -> int:
+        """The number of batches in an epoch."""
+        whole, rest = divmod(count_rows(self.dataset), self.batch_size)
+        return whole + (rest > 0 and not self.drop_last)
+
+    def __iter__(self) -> Iterator[Any]:
+        world = worlds.joined if self.shard else worlds.ALONE
+        for batch, weight in self.shares(world):
+            with world.weighing(weight):
+                yield batch
+
+    def shares(self, world: World) -> Iterator[tuple[Any, int]]:
+        """One epoch: this rank's part of each batch, and how many examples that stands for."""
+        order = np.arange(count_rows(self.dataset))
+        if self.shuffle:
+            seed = generator.numpy.bytes(8) if self.seed is None else (self.seed, self.epoch)
+            np.random.default_rng(world.broadcast(list(seed))).shuffle(order)
+        self.epoch += 1
+
+        def load(start: int) -> tuple[Any, int]:
+            rows = order[start : start + self.batch_size]
+            mine, weight = world.share(len(rows))
+            return map_leaves(lambda column: self._take(column, rows[mine]), self.dataset), weight
+
+        starts = range(0, len(self) * self.batch_size, self.batch_size)
+        return self._ahead(load, starts) if self.prefetch else map(load, starts)
+
+    def _take(self, column: Any, rows: NumpyArray) -> Any:
+        if isinstance(column, np.ndarray) and self.collate is stacked:
+            return np.asarray(column[rows])
+        return self.collate([column[row] for row in rows.tolist()])
+
+    def _ahead(self, load: Callable[[int], Any], starts: Iterable[int]) -> Iterator[Any]:
+        pool = ThreadPoolExecutor(self.workers, "singa_lite.data")
+        pending: deque[Future[Any]] = deque()
+        try:
+            for start in starts:
+                pending.append(pool.submit(load, start))
+                if len(pending) > self.prefetch * self.workers:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def map_leaves(function: Callable[..., Any], first: Any, *rest: Any) -> Any:
+    """`function` of the matching items in nested tuples and dicts, in the same nesting."""
+    if isinstance(first, tuple):
+        return tuple([map_leaves(function, *items) for items in zip(first, *rest, strict=True)])
+    if isinstance(first, Mapping):
+        return {key: map_leaves(function, first[key], *[r[key] for r in rest]) for key in first}
+    return function(first, *rest)
+
+
+def leaves(nested: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, nested)
+    return found
+
+
+def count_rows(dataset: Any) -> int:
+    columns = leaves(dataset)
+    for column in columns:
+        if not (hasattr(column, "__len__") and hasattr(column, "__getitem__")):
+            raise ArgumentError(
+                f"A data set needs __len__ and __getitem__, which {type(column).__name__} lacks."
+            )
+    lengths = [len(column) for column in columns]
+    if len(set(lengths)) != 1:
+        raise ShapeError(f"Inputs and targets need one row per example, but have {lengths} rows.")
+    return lengths[0]
+
+
+def stacked(examples: list[Any]) -> Any:
+    """The examples as one batch, with a new first axis on each of their arrays."""
+
+    def stack(*values: Any) -> NumpyArray:
+        arrays = [np.asarray(value) for value in values]
+        if len(shapes := {array.shape for array in arrays}) > 1:
+            raise ShapeError(
+                f"The examples of a batch need one shape, but have {sorted(shapes)[:4]}. Resize "
+                "them in the data set, or pad them in a `collate` function."
+            )
+        return np.stack(arrays)
+
+    return map_leaves(stack, *examples)

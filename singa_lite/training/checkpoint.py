@@ -1,0 +1,212 @@
+"""`save_states` and `load_states`, which are methods of Model.
+
+A checkpoint is a safetensors file. Its tensors are "model/NAME", "optimizer/KEY",
+"optimizer/SLOT/NAME" and "aux/NAME". The rest is JSON, under "singa_lite" in its metadata.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from singa_lite import dtypes, files
+from singa_lite.autograd import Tensor
+from singa_lite.autograd.randomness import Generator, generator
+from singa_lite.backend import NumpyArray
+from singa_lite.errors import ArgumentError, CheckpointError, StateError
+from singa_lite.layer import first_call
+from singa_lite.layer.base import _awaits_first_call, _initialize
+from singa_lite.training.undo import layers_of, undone_on_error
+
+if TYPE_CHECKING:
+    from singa_lite.model import AnyOptimizer, Model
+
+VERSION = 1
+Path = str | os.PathLike[str]
+Arrays = dict[str, NumpyArray]
+
+
+class SavedOptimizer(NamedTuple):
+    kind: str
+    states: dict[str, Any]
+    path: Path
+
+    def restore(self, optimizer: AnyOptimizer) -> None:
+        try:
+            if _kind(optimizer) != self.kind:
+                raise StateError(f"It was saved with {self.kind}, not {_kind(optimizer)}.")
+            optimizer.set_states(self.states)
+        except StateError as error:
+            raise CheckpointError(
+                f"{self.path} does not fit the optimizer. {error} To start a new one from these "
+                "weights, use load_states(path, weights_only=True)."
+            ) from None
+
+    def offer(self, optimizer: AnyOptimizer) -> None:
+        """For an optimizer that was set after the load. One of another kind starts afresh."""
+        if _kind(optimizer) == self.kind:
+            self.restore(optimizer)
+
+
+def _kind(optimizer: AnyOptimizer) -> str:
+    return type(getattr(optimizer, "opt", optimizer)).__name__
+
+
+def save_states(model: Model, fpath: Path, aux_states: Mapping[str, Any] | None = None) -> None:
+    """Write the weights, the optimizer's state and the random state, all at once or not at all.
+
+    `aux_states` holds your own arrays, Tensors and JSON values, which `load_states` returns.
+    """
+    tensors: dict[str, Any] = {f"model/{name}": t for name, t in model.get_states().items()}
+    optimizer, notes = model._optimizer, {}
+    for key, value in optimizer.get_states().items() if optimizer is not None else ():
+        by_name = {f"/{n}": t for n, t in value.items()} if isinstance(value, dict) else {"": value}
+        tensors |= {f"optimizer/{key}{suffix}": t for suffix, t in by_name.items()}
+    for name, value in (aux_states or {}).items():
+        if isinstance(value, Tensor | np.ndarray) and value.dtype.kind not in "OUS":
+            tensors[f"aux/{name}"] = value
+        else:
+            notes[name] = value
+    layers = layers_of(model)
+    header = {
+        "version": VERSION,
+        "optimizer": None if optimizer is None else _kind(optimizer),
+        "others": [key for key in tensors if not key.startswith("model/")],
+        "first_calls": {name: x._first_call for name, x in layers.items() if x._initialized},
+        "uncalled": [name for name, x in layers.items() if not x._initialized],
+        "random": generator.get_state(),
+        "aux": notes,
+    }
+    metadata = {"singa_lite": json.dumps(header, default=_as_json)}
+    # safetensors reads the memory as it lies, whatever the strides.
+    arrays = {
+        key: np.asarray(x.array if isinstance(x, Tensor) else x, order="C")
+        for key, x in tensors.items()
+    }
+    with files.replacing(fpath) as draft:
+        try:
+            safetensors.numpy.save_file(arrays, draft, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"Cannot write {fpath}: {error}") from None
+
+
+def _as_json(value: Any) -> Any:
+    if not isinstance(value, np.generic | np.ndarray | Tensor):
+        raise ArgumentError(
+            f"aux_states can hold arrays, Tensors and JSON values, but no {type(value).__name__}."
+        )
+    return value.tolist()
+
+
+def load_states(model: Model, fpath: Path, *, weights_only: bool = False) -> dict[str, Any]:
+    """Go back to a checkpoint, and return its `aux_states`. Nothing changes unless all of it fits.
+
+    The model need not have been called, and the optimizer may be set afterwards. `weights_only`
+    leaves the optimizer and the random state alone, as fine-tuning wants.
+    """
+    header, arrays = _read(fpath)
+    weights, saved = _under("model/", arrays), None
+    if header["optimizer"] and not weights_only:
+        saved = SavedOptimizer(header["optimizer"], _nested(_under("optimizer/", arrays)), fpath)
+    random = generator.get_state()
+    try:
+        with undone_on_error(model):
+            others = [key for key in arrays if not key.startswith("model/")]
+            problems = [
+                *_create_parameters(model, header),
+                *_missing_and_extra(header["others"], others),
+            ]
+            if problems := problems or list(_misfits(model.get_states(), weights)):
+                more = f"; and {len(problems) - 10} more" if len(problems) > 10 else ""
+                raise CheckpointError(
+                    f"{fpath} does not fit this {type(model).__name__}, so nothing was loaded: "
+                    f"{'; '.join(problems[:10])}{more}."
+                )
+            if saved is not None and model._optimizer is not None:
+                saved.restore(model._optimizer)
+    finally:
+        generator.set_state(random)  # Creating the parameters drew from it.
+    model.set_states({name: Tensor.wrap(array) for name, array in weights.items()})
+    model._remembered.optimizer = saved if model._optimizer is None else None
+    if not weights_only:
+        generator.set_state(header["random"])
+    return {**header["aux"], **_under("aux/", arrays)}
+
+
+_HEADER = {"others": list, "first_calls": dict, "uncalled": list, "aux": dict, "optimizer": object}
+
+
+def _read(path: Path) -> tuple[dict[str, Any], Arrays]:
+    open(path, "rb").close()  # Its errors name the file and the cause, and safetensors' do not.
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            if "singa_lite" not in metadata:
+                raise ValueError("save_states did not write it. Give plain weights to set_states")
+            header = json.loads(metadata["singa_lite"])
+            if header["version"] > VERSION:
+                raise ValueError(f"its format {header['version']} needs a newer singa_lite")
+            if not all(isinstance(header[key], kind) for key, kind in _HEADER.items()):
+                raise ValueError("its header is damaged")
+            Generator().set_state(header["random"])
+            return header, file.get_tensors()
+    except safetensors.SafetensorError as error:
+        cause = f"it is cut short, or is no safetensors file ({error})"
+    except (KeyError, TypeError, OverflowError):
+        cause = "its header is damaged"
+    except ValueError as error:
+        cause = str(error)
+    raise CheckpointError(f"Cannot load {path}: {cause}.")
+
+
+def _under(prefix: str, arrays: Arrays) -> Arrays:
+    return {key.removeprefix(prefix): x for key, x in arrays.items() if key.startswith(prefix)}
+
+
+def _nested(arrays: Arrays) -> dict[str, Any]:
+    states: dict[str, Any] = {}
+    for key, array in arrays.items():
+        slot, slash, name = key.partition("/")
+        states[slot] = states.get(slot, {}) | {name: array} if slash else array
+    return states
+
+
+def _create_parameters(model: Model, header: dict[str, Any]) -> Iterator[str]:
+    """Initialize layers with the shapes that they saw in the saved run. Yields what goes wrong."""
+    calls, visited = header["first_calls"], set(header["uncalled"])
+    # A layer's `initialize` may make more layers.
+    while layers := {name: x for name, x in layers_of(model).items() if name not in visited}:
+        visited.update(layers)
+        for name, layer in layers.items():
+            description = calls.get(name)
+            if description and not layer._initialized:
+                _initialize(layer, *first_call.arguments(description))
+            elif _awaits_first_call(layer):
+                yield (
+                    f"the layer {name!r} can be loaded only after the model's first call"
+                    if name in calls
+                    else f"the layer {name!r} is missing"
+                )
+            elif name in calls:
+                layer._initialized = True
+
+
+def _missing_and_extra(wanted: Any, found: Any) -> Iterator[str]:
+    wanted, found = dict.fromkeys(wanted), dict.fromkeys(found)
+    yield from (f"{name!r} is missing" for name in wanted if name not in found)
+    yield from (f"{name!r} is extra" for name in found if name not in wanted)
+
+
+def _misfits(states: Mapping[str, Tensor], weights: Arrays) -> Iterator[str]:
+    yield from _missing_and_extra(states, weights)
+    for name, state in states.items():
+        saved = weights.get(name, state)
+        if saved.shape != state.shape:
+            yield f"{name!r} has shape {saved.shape}, but the model's has {state.shape}"
+        elif dtypes.is_float(saved.dtype) != dtypes.is_float(state.dtype):
+            yield f"{name!r} is {saved.dtype}, but the model's is {state.dtype}"
