@@ -9,3 +9,7 @@ class ModelError(SingaError, ValueError):
 
 class ExportError(SingaError, ValueError):
     """A model cannot be written as ONNX."""
+
+
+class InputError(ModelError):
+    """A call's arguments are not the inputs that the file declares."""

@@ -1,65 +1,151 @@
 """`to_onnx` and `save`."""
 
 import os
-import tempfile
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict, Unpack
 
-import numpy as np
 import onnx
 from onnx import helper
 
+import onnx_io.exporting.splicing
 import onnx_io.operators  # noqa: F401
 from onnx_io.errors import ExportError
-from onnx_io.exporting.recorder import Recorder
+from onnx_io.exporting.assembly import assemble
+from onnx_io.exporting.builder import NewerOpsetNeeded
+from onnx_io.exporting.checking import check_export
+from onnx_io.exporting.function import Function
+from onnx_io.exporting.recorder import Recorder, as_exported
+from onnx_io.exporting.signature import DynamicAxes, Probe, Signature
 from onnx_io.importing import ImportedModel
-from singa_lite import Tensor, layer
-from singa_lite.autograd.modes import switched
+from onnx_io.importing.contents import Contents
+from onnx_io.importing.graphs import opset_of
+from onnx_io.runtime import in_readable_version
+from onnx_io.saving import write
+from singa_lite import autograd
 
-DEFAULT_OPSET = 22
+OLDEST_OPSET = 13
+DEFAULT_OPSET = 20
+"""It has LayerNormalization and Gelu, and runtimes have read it since onnxruntime 1.17."""
+
+Examples = Sequence[Any] | Mapping[str, Any] | None
+
+
+class Options(TypedDict, total=False):
+    opset: int | None
+    input_names: Sequence[str] | None
+    output_names: Sequence[str] | None
+    dynamic_axes: DynamicAxes
+    check: bool
 
 
 def to_onnx(
-    net: Callable[..., Any], inputs: Sequence[Any] | None = None, opset: int = DEFAULT_OPSET
+    net: Callable[..., Any], inputs: Examples = None, **options: Unpack[Options]
 ) -> onnx.ModelProto:
     """A layer or a function of Tensors as an ONNX model, in inference mode.
 
-    `inputs` are examples. The first one's leading axis is the batch, which stays dynamic, as do
-    the leading axes of that size in the others. A model that was only imported needs none.
+    `inputs` lists example arguments, or maps keywords to them. A model that was only imported
+    needs none, and comes back as the same graph with its present weights. The options are:
+
+    - `opset`: from 13 up. The default is 20, or that of an imported model inside.
+    - `input_names`, `output_names`: one name for each tensor.
+    - `dynamic_axes`: such as `{"tokens": {1: "sequence"}}`, by name or position. The batch axis
+      is dynamic too, unless it is named None. False fixes every axis.
+    - `check`: whether to run the file against the model, at the examples and at other sizes.
     """
-    if isinstance(net, ImportedModel):
-        return net.with_current_weights()
-    if inputs is None:
-        raise ExportError("Exporting needs a list of example inputs, such as [x].")
-    examples = [np.asarray(net.adapt(x) if isinstance(net, layer.Layer) else x) for x in inputs]
-    with switched(exported_shape=lambda tensor: tensor.held.shape):
-        net(*map(Tensor, examples))  # Creates any parameters that are still missing.
-    recorder = Recorder(opset, net.get_states() if isinstance(net, layer.Layer) else {})
-    batch = next((x.shape[:1] for x in examples if x.ndim), None)
-    tensors = [
-        recorder.add_input(name, x, ("batch", *x.shape[1:]) if x.shape[:1] == batch else x.shape)
-        for name, x in _numbered("input", examples).items()
-    ]
-    result = recorder.run(net, tensors)
-    graph = recorder.graph(_numbered("output", [result] if isinstance(result, Tensor) else result))
-    opsets = [helper.make_opsetid("", opset)]
-    return helper.make_model_gen_version(graph, opset_imports=opsets, producer_name="singa_lite")
+    return _export(net, inputs, **options).filled()
 
 
 def save(
     net: Callable[..., Any],
     path: str | os.PathLike[str],
-    inputs: Sequence[Any] | None = None,
-    opset: int = DEFAULT_OPSET,
+    inputs: Examples = None,
+    *,
+    external_data: bool = False,
+    **options: Unpack[Options],
 ) -> None:
-    """Write `to_onnx(net, inputs)` to `path`. A failure leaves an existing file as it was."""
-    content, target = to_onnx(net, inputs, opset).SerializeToString(), Path(path).resolve()
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        draft = Path(folder, target.name)
-        draft.write_bytes(content)
-        draft.replace(target)
+    """Write `to_onnx(net, inputs, ...)` to `path`. A failure leaves an existing file as it was.
+
+    The weights go to a second file, beside it, with `external_data` or when they pass 2 GB.
+    """
+    write(_export(net, inputs, **options), path, external_data)
 
 
-def _numbered(stem: str, values: Sequence[Any]) -> dict[str, Any]:
-    return {stem if len(values) == 1 else f"{stem}_{i}": value for i, value in enumerate(values)}
+def _export(
+    net: Callable[..., Any],
+    inputs: Examples,
+    opset: int | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    dynamic_axes: DynamicAxes = None,
+    check: bool = True,
+) -> Contents:
+    is_plain = input_names is None and output_names is None and dynamic_axes is None
+    if isinstance(net, ImportedModel) and type(net).forward is ImportedModel.forward:
+        if is_plain and opset in (None, opset_of(net.runner.contents.proto)):
+            return _as_imported(net, inputs)
+        inputs = _bound(net, net.runner.inputs.examples() if inputs is None else inputs)
+    if inputs is None:
+        raise ExportError("Exporting needs a list of example inputs, such as [x].")
+    if opset is not None and not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
+        raise ExportError(
+            f"opset must be from {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}, not {opset}."
+        )
+    function = Function(net, inputs)
+    signature = Signature(function, input_names, output_names, dynamic_axes)
+    probes = signature.second_sizes() if check else None
+    if opset is None and function.imported:
+        # An imported graph keeps its nodes if the file keeps its opset.
+        opset = max(OLDEST_OPSET, *[opset_of(file.contents.proto) for file in function.imported])
+        try:
+            return _record(signature, opset, probes)
+        except NewerOpsetNeeded:
+            opset = max(opset, DEFAULT_OPSET)
+    return _record(signature, opset or DEFAULT_OPSET, probes)
+
+
+def _record(signature: Signature, opset: int, probes: list[Probe] | None) -> Contents:
+    function, examples = signature.function, signature.function.examples
+    # At size 1, an axis cannot be told from one that broadcasts.
+    ones = {name for name, n in signature.sizes.items() if n == 1}
+    larger = {name: n for probe in probes or () for name, n in probe.sizes.items() if name in ones}
+    if larger and isinstance(probe := signature.probe(larger), Probe):
+        examples = probe.inputs
+    with function.undone():
+        recorder = Recorder(opset, function.members(), function.differentiates)
+        tensors = [
+            recorder.add_input(name, x, signature.dims(position))
+            for position, (name, x) in enumerate(zip(signature.inputs, examples))
+        ]
+        recorder.builder.names.taken.update(signature.outputs)
+        with recorder.recording():
+            results = function(tensors)
+        contents = assemble(recorder, signature, results)
+    in_readable_version(contents.proto)
+    if probes is not None:
+        check_export(contents, recorder, signature, probes)
+    return contents
+
+
+def _bound(net: ImportedModel, inputs: Sequence[Any] | Mapping[str, Any]) -> dict[str, Any]:
+    declared = net.runner.inputs
+    values = declared.bind((), inputs) if isinstance(inputs, Mapping) else declared.bind(inputs, {})
+    return {name: declared.converted(name, x) for name, x in values.items()}
+
+
+def _as_imported(net: ImportedModel, inputs: Examples) -> Contents:
+    """The same graph. Examples matter if they hold a batch that it did not take, or fill a gap."""
+    runner, values = net.runner, None if inputs is None else _bound(net, inputs)
+    fitting = runner if values is None else runner.fitting(values, net.states)
+    contents = fitting.contents.copy(net.current_weights())
+    in_readable_version(contents.proto)
+    # A cut can end at a value whose rank no shape inference finds, and a file must declare it.
+    for value in contents.proto.graph.output:
+        kind = value.type
+        if kind.WhichOneof("value") in (None, "tensor_type") and not kind.tensor_type.HasField(
+            "shape"
+        ):
+            with autograd.no_grad(), as_exported():
+                y = net.inner_values(value.name, **values or runner.inputs.examples())[value.name]
+            element = helper.np_dtype_to_tensor_dtype(y.dtype)
+            kind.CopyFrom(helper.make_tensor_type_proto(element, [None] * y.ndim))
+    return contents

@@ -1,125 +1,177 @@
 """Running a function once, and writing down each operator that it calls."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
 from onnx_io.errors import ExportError
+from onnx_io.exporting.axes import AxisSize, Comparison, stated_dims
 from onnx_io.exporting.builder import Builder
-from singa_lite import Tensor, autograd
-from singa_lite.autograd.modes import Apply, observing, switched
+from onnx_io.importing.graphs import Dims, names_read
+from singa_lite import Parameter, Tensor, autograd, layer
+from singa_lite.autograd.modes import Apply, mode, observing, switched
 from singa_lite.autograd.operator import Inputs, Outputs
-from singa_lite.backend import NumpyArray, Shape
-from singa_lite.graph.trace import Cell
+from singa_lite.backend import Shape
+from singa_lite.callers import SourceLine, users_line
 
 
 class Recorder:
-    """Values are known by their arrays, which the tape's copies of a tensor share."""
+    """Values are known by their arrays, which the tape's copies of a tensor share.
 
-    def __init__(self, opset: int, states: dict[str, Tensor]) -> None:
-        self.builder = Builder(opset, self.name_of)
-        self.inputs: list[str] = []
-        self.names: dict[int, str] = {}
-        self.arrays: list[object] = []  # Keeps each id in `names` from being reused.
+    `members` are the layers and states by dotted name. If the function `differentiates`, the
+    bodies of composites are recorded as well as their names, since the gradients refer to them.
+    """
+
+    def __init__(
+        self, opset: int, members: Mapping[str, layer.Layer | Tensor], differentiates: bool
+    ) -> None:
+        self.builder, self.differentiates = Builder(opset, self.name_of), differentiates
         self.failures: dict[str, ExportError] = {}
-        for name, state in states.items():
-            state.array = state.array.view()  # type: ignore[union-attr]
-            self._name(state, self.builder.initializer(name, np.asarray(state.array)))
+        """Why a value could not be written. It matters only if an output depends on it."""
+        self.comparisons: list[Comparison] = []
+        self.reads: list[SourceLine] = []
+        """Where values that depend on the inputs went to Python, which a file cannot follow."""
+        self._names: dict[int, str] = {}
+        self._arrays: list[object] = []  # Keeps each id in `_names` from being reused.
+        self._paths: dict[int, str] = {}
+        self._sizes: dict[str, AxisSize] = {}
+        self._settled: set[str] = set()
+        self._from_inputs: set[str] = set()
+        self._nodes_followed = 0
+        for path, member in members.items():
+            if isinstance(member, Tensor):
+                member.array = np.asarray(member.array).view()  # Two states may share an array.
+                self._arrays.append(member.held)
+            self._paths[id(member.held if isinstance(member, Tensor) else member)] = path
 
-    def add_input(self, name: str, example: NumpyArray, sizes: Sequence[int | str]) -> Tensor:
-        tensor = Tensor(example)
-        self.inputs.append(self._name(tensor, self.builder.declare(name, tensor.dtype, sizes)))
+    def add_input(self, name: str, example: Tensor, dims: Dims) -> Tensor:
+        tensor = Tensor.wrap(np.asarray(example.array).view())
+        tensor.requires_grad = example.requires_grad
+        self._settle(tensor, self.builder.names.claim(name), dims)
+        self._from_inputs.add(name)
         return tensor
 
-    def run(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
-        with observing(self._observe), switched(exported_shape=self._shape_of):
-            return function(*inputs)
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        hooks = {"exported_shape": self._shape_of, "exported_read": self._notice_read}
+        with observing(self._observe), switched(**hooks):
+            yield
 
     def name_of(self, tensor: Tensor) -> str:
-        known = self.names.get(id(tensor.held))
-        return known or self._name(tensor, self.builder.constant(np.asarray(tensor.array)))
+        if known := self._names.get(id(tensor.held)):
+            return known
+        builder, array = self.builder, np.asarray(tensor.array)
+        if path := self._paths.get(id(tensor.held)):
+            name = builder.initializer(path, array)
+        elif isinstance(tensor, Parameter):
+            stem = tensor.name or "parameter"
+            name = builder.initializer(f"{builder.scope}.{stem}" if builder.scope else stem, array)
+        else:
+            name = builder.constant(array)
+        return self._settle(tensor, name, list(array.shape))
 
-    def _name(self, cell: Cell, name: str) -> str:
-        self.arrays.append(cell.held)
-        self.names[id(cell.held)] = name
+    def _settle(self, tensor: Tensor, name: str, dims: Dims) -> str:
+        """Tie the tensor's array to `name`, and give each of its varying axes a Size."""
+        self._arrays.append(tensor.held)
+        self._names[id(tensor.held)] = name
+        if name not in self._settled:
+            self._settled.add(name)
+            named = [self._axis(tensor, axis, dim) for axis, dim in enumerate(dims)]
+            self.builder.declare(name, tensor.dtype, named)
         return name
 
+    def _axis(self, tensor: Tensor, axis: int, dim: int | str | None) -> int | str:
+        n = tensor.held.shape[axis]
+        if isinstance(dim, int):
+            return n
+        if dim is None or int(self._sizes.get(dim, n)) != n:
+            dim = f"?{len(self._sizes)}"
+        if dim not in self._sizes:
+            frozen = Tensor.wrap(tensor.held)
+            size = self._sizes[dim] = AxisSize(n, lambda: _size_of(frozen, axis))
+            size.axis, size.comparisons = dim, self.comparisons
+        return dim
+
     def _shape_of(self, tensor: Tensor) -> Shape:
-        if id(tensor.held) not in self.names:
+        if (name := self._names.get(id(tensor.held))) is None:
             return tensor.held.shape
-        frozen = Tensor.wrap(tensor.held)
-        fixed = self.builder.sizes(self.name_of(tensor))
         return tuple(
-            n if known is not None else autograd.Size(n, partial(_size_of, frozen, axis))
-            for axis, (n, known) in enumerate(zip(tensor.held.shape, fixed))
+            n if isinstance(n, int) else self._sizes[n or ""] for n in self.builder.dims(name)
         )
 
+    def _notice_read(self, tensor: Tensor) -> None:
+        nodes = self.builder.graph_nodes
+        for node in nodes[self._nodes_followed :]:
+            if node.op_type != "Shape" and not self._from_inputs.isdisjoint(names_read(node)):
+                self._from_inputs.update(node.output)
+        self._nodes_followed = len(nodes)
+        name = self._names.get(id(tensor.held))
+        if name in self.failures:
+            raise self.failures[name]
+        if name in self._from_inputs:
+            self.reads.append(users_line())
+
     def _observe(self, apply: Apply, op: autograd.Operator, inputs: Inputs) -> Outputs:
-        composite = isinstance(op, autograd.Composite)
-        outputs = apply(op, inputs)
-        written = self._write(op, inputs, outputs, composite)
+        if not isinstance(op, autograd.Composite):
+            outputs = apply(op, inputs)
+            return self._named(op, inputs, outputs, self._write_or_defer(op, inputs, outputs))
+        if not self.builder.writer_of(op):
+            return apply(op, inputs)
+        if self.differentiates:
+            outputs = apply(op, inputs)
+        else:
+            with as_exported():
+                outputs = op.run(inputs)
+        try:
+            written = self._write(op, inputs, outputs)
+        except ExportError:
+            written = None
         if written is None:
-            return outputs
+            return outputs if self.differentiates else apply(op, inputs)
+        return self._named(op, inputs, outputs, written)
+
+    def _write(self, op: autograd.Operator, inputs: Inputs, outputs: Outputs) -> list[str] | None:
+        builder = self.builder
+        outer, builder.inputs, builder.outputs = (builder.inputs, builder.outputs), inputs, outputs
+        builder.scope = self._paths.get(id(mode.layer), builder.scope if mode.layer else "")
+        try:
+            written = builder.apply(op, *["" if x is None else self.name_of(x) for x in inputs])
+        finally:
+            builder.inputs, builder.outputs = outer
+        return written if written is None else [written] if isinstance(written, str) else [*written]
+
+    def _write_or_defer(self, op: autograd.Operator, inputs: Inputs, outputs: Outputs) -> list[str]:
+        try:
+            written = self._write(op, inputs, outputs) or []
+            if len(written) < len(outputs):
+                raise ExportError(f"The ONNX form of {op!r} must name its {len(outputs)} outputs.")
+        except ExportError as error:
+            written = [self.builder.names.claim("unwritable") for _ in outputs]
+            self.failures |= dict.fromkeys(written, error)
+        return written
+
+    def _named(
+        self, op: autograd.Operator, inputs: Inputs, outputs: Outputs, names: Sequence[str]
+    ) -> Outputs:
         results = []
-        for position, (y, name) in enumerate(zip(outputs, written)):
+        for position, (y, name) in enumerate(zip(outputs, names)):
             # An operator may return its input's array, which has a name already.
             fresh = Tensor.wrap(np.asarray(y.held).view(), y.edge)
-            if y.creator and not composite:
+            if y.creator and y.creator.op is op:
                 y.creator.outputs[position] = fresh.held
-            self.builder.declare(self._name(fresh, name), y.dtype, self._sizes(op, name, y))
+            dims = self.builder.dims(name)
+            dims = dims if len(dims) == y.ndim else [None] * y.ndim
+            stated = zip(dims, stated_dims(op, inputs) or dims)
+            self._settle(fresh, name, [a if isinstance(a, int) else b or a for a, b in stated])
             results.append(fresh)
         return tuple(results)
 
-    def _write(
-        self, op: autograd.Operator, inputs: Inputs, outputs: Outputs, has_body: bool
-    ) -> Sequence[str] | None:
-        builder = self.builder
-        outer, builder.inputs, builder.outputs = (builder.inputs, builder.outputs), inputs, outputs
-        try:
-            written = builder.apply(op, *["" if x is None else self.name_of(x) for x in inputs])
-            return [written] if isinstance(written, str) else written
-        except ExportError as error:
-            if has_body:
-                return None
-            # It matters only if an output turns out to depend on it.
-            names = [self.builder.fresh_name("unwritable") for _ in outputs]
-            self.failures |= dict.fromkeys(names, error)
-            return names
-        finally:
-            builder.inputs, builder.outputs = outer
 
-    def _sizes(self, op: autograd.Operator, name: str, y: Tensor) -> list[int | None]:
-        inferred = self.builder.sizes(name) if name in self.builder.types else []
-        fixed = [n is not None for n in inferred] if len(inferred) == y.ndim else [False] * y.ndim
-        if isinstance(op, autograd.Reshape | autograd.BroadcastTo):
-            fixed = [known or (type(n) is int and n > 0) for known, n in zip(fixed, op.shape)]
-        return [n if known else None for n, known in zip(y.held.shape, fixed)]
-
-    def graph(self, outputs: dict[str, Tensor]) -> onnx.GraphProto:
-        """The nodes and initializers that `outputs` need."""
-        builder = self.builder
-        for name, y in outputs.items():
-            source = self.name_of(y)
-            builder.graph_nodes.append(helper.make_node("Identity", [source], [name], name))
-            builder.types[name] = builder.types[source]
-        needed, nodes = set(outputs), []
-        for node in reversed(builder.graph_nodes):
-            if not needed.isdisjoint(node.output):
-                needed.update(node.input)
-                nodes.append(node)
-        for name in needed & self.failures.keys():
-            raise self.failures[name]
-        return helper.make_graph(
-            nodes[::-1],
-            "singa_lite",
-            [helper.make_value_info(name, builder.types[name]) for name in self.inputs],
-            [helper.make_value_info(name, builder.types[name]) for name in outputs],
-            [numpy_helper.from_array(a, n) for n, a in builder.initializers.items() if n in needed],
-        )
+def as_exported() -> Any:
+    """A context that computes as an export does, in inference mode, and records nothing."""
+    return switched(apply=None, exported_shape=lambda x: x.held.shape, exported_read=None)
 
 
 def _size_of(tensor: Tensor, axis: int) -> Tensor:

@@ -1,6 +1,6 @@
 """Reading ONNX files as Models."""
 
+from onnx_io.importing.loading import load
 from onnx_io.importing.model import ImportedModel
-from onnx_io.importing.sources import load
 
 __all__ = ["ImportedModel", "load"]

@@ -1,67 +1,112 @@
 """An ONNX graph as a Model."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, Self
 
-import onnx
-from onnx import helper, numpy_helper
+import numpy as np
 
-from onnx_io.errors import ModelError
-from onnx_io.importing.program import Program
-from singa_lite import Parameter, Tensor, autograd, dtypes, layer, model
+from onnx_io.importing.contents import Contents
+from onnx_io.importing.flow import Flow
+from onnx_io.importing.runner import Runner
+from onnx_io.importing.weights import PRODUCTS, Role
+from singa_lite import Parameter, Tensor, autograd, layer, model
+from singa_lite.autograd.modes import Apply, mode, observing, switched
+from singa_lite.autograd.operator import Inputs, Outputs
+from singa_lite.backend import NumpyArray
 from singa_lite.graph.trace import untraced
-
-_STATISTICS = {("BatchNormalization", 3), ("BatchNormalization", 4)}
 
 
 class ImportedModel(model.Model):
-    """Runs a file's nodes on our operators. Inputs go by position or by their ONNX names."""
+    """Runs a file's nodes on our operators. Inputs go by position or by their ONNX names.
 
-    def __init__(self, proto: onnx.ModelProto, outputs: Sequence[str] | None = None) -> None:
-        self.proto, graph = proto, proto.graph
-        self.program = Program(proto, outputs)
-        stored = {t.name for t in graph.initializer}
-        self.input_types = {
-            value.name: helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-            for value in graph.input
-            if value.name not in stored
-        }
-        statistics = {
-            name
-            for node in graph.node
-            for position, name in enumerate(node.input)
-            if (node.op_type, position) in _STATISTICS
-        }
+    `states` holds the parameters and BatchNorm statistics under the file's names. A layer put in
+    `adapters` under a weight's name is called on that weight, and its result used instead.
+    """
+
+    def __init__(self, contents: Contents, roles: Mapping[str, Role]) -> None:
+        self.runner = Runner(contents)
         self.states: dict[str, Tensor] = {}
+        self.adapters: dict[str, layer.Layer] = {}
+        self.batch_norm_frozen = False
         with untraced():
-            for name, tensor in self.program.stored.items():
-                array = numpy_helper.to_array(tensor)
-                if name in stored and dtypes.is_float(array.dtype) and array.ndim:
-                    self.states[name] = (Tensor if name in statistics else Parameter)(array)
+            for name, array in contents.stored().items():
+                role = roles.get(name, Role.CONSTANT)
+                if role is not Role.CONSTANT and name in self.runner.program.stored:
+                    state = (Parameter if role is Role.WEIGHT else Tensor).wrap(array)
+                    state.name, state.requires_grad = name, role is Role.WEIGHT
+                    self.states[name] = state
+                    contents.arrays.pop(name, None)
+
+    @property
+    def input_names(self) -> list[str]:
+        return list(self.runner.inputs.names)
+
+    @property
+    def output_names(self) -> list[str]:
+        return list(self.runner.program.outputs)
 
     def members(self) -> Iterator[tuple[str, layer.Layer | Tensor]]:
-        return iter(self.states.items())
+        yield from self.states.items()
+        yield from ((f"adapters.{name}", adapter) for name, adapter in self.adapters.items())
 
     def adapt(self, value: Any) -> Any:
-        return autograd.as_tensor(value)
+        """Arrays keep their dtype here, since each input is converted to its own."""
+        return Tensor(value) if isinstance(value, np.ndarray | np.generic) else value
 
-    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor | tuple[Tensor, ...]:
-        given = dict(zip(self.input_types, args)) | kwargs
-        if given.keys() != self.input_types.keys() or len(args) + len(kwargs) != len(given):
-            raise ModelError(
-                f"The model takes the inputs {list(self.input_types)}, but got {len(args)} by "
-                f"position and {list(kwargs)} by name."
-            )
-        values = {name: x.astype(self.input_types[name]) for name, x in given.items()}
-        outputs = self.program.run(values | self.states)
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        outputs = self._outputs_of(self.runner, args, kwargs)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def with_current_weights(self) -> onnx.ModelProto:
-        proto = onnx.ModelProto()
-        proto.CopyFrom(self.proto)
-        for stored in proto.graph.initializer:
-            if stored.name in self.states:
-                stored.CopyFrom(
-                    numpy_helper.from_array(self.states[stored.name].numpy(), stored.name)
-                )
-        return proto
+    def inner_values(self, names: Sequence[str], /, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """The graph's values `names` for these inputs. Gradients flow through them."""
+        wanted = [names] if isinstance(names, str) else list(names)
+        with switched(layer=self):
+            return dict(zip(wanted, self._outputs_of(self.runner.ending_at(wanted), args, kwargs)))
+
+    def freeze_batch_norm(self, frozen: bool = True) -> Self:
+        """Have BatchNorm use its stored statistics, and leave them alone, in training too."""
+        self.batch_norm_frozen = frozen
+        return self
+
+    def matmul_weights(self) -> dict[str, Tensor]:
+        """The matrices among the parameters that feed a MatMul or a Gemm."""
+        flow = Flow(self.runner.contents.proto)
+        return {
+            name: state
+            for name, state in self.states.items()
+            if isinstance(state, Parameter) and state.ndim == 2
+            if any(node.op_type in PRODUCTS and i < 2 for node, i in flow.uses(name))
+        }
+
+    def current_weights(self) -> dict[str, NumpyArray]:
+        """The states as a file would hold them now, with any adapters merged in."""
+        weights = self.states | {name: self._merged(name) for name in self.adapters}
+        return {name: np.asarray(x.array) for name, x in weights.items()}
+
+    def _outputs_of(
+        self, runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Any, ...]:
+        values = runner.inputs.bind(args, kwargs)
+        runner = runner.fitting(values, self.states)
+        adapted = {
+            name: self._merged(name) if mode.exported_shape else adapter(self.states[name])
+            for name, adapter in self.adapters.items()
+        }
+        with observing(_with_stored_statistics) if self.batch_norm_frozen else nullcontext():
+            return runner(self.states | adapted | values)
+
+    def _merged(self, name: str) -> Tensor:
+        """The adapted weight as one tensor, which an export stores under the weight's name."""
+        with autograd.no_grad(), switched(apply=None, exported_shape=lambda x: x.held.shape):
+            merged = Parameter(self.adapters[name](self.states[name]), self.states[name].dtype)
+        merged.name = name
+        return merged
+
+
+def _with_stored_statistics(apply: Apply, op: autograd.Operator, inputs: Inputs) -> Outputs:
+    if not (isinstance(op, autograd.BatchNorm) and op.training):
+        return apply(op, inputs)
+    statistics = [x for x in inputs[3:] if x is not None]
+    return *apply(replace(op, training=False), inputs), *statistics

@@ -1,29 +1,158 @@
-"""From whatever holds an ONNX model to an ImportedModel."""
+"""Reading whatever holds an ONNX model, and saying what is wrong with one that cannot be read."""
 
+import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import IO
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from onnx_io.errors import ModelError
-from onnx_io.importing.model import ImportedModel
+from onnx_io.importing.contents import Contents, decoded, hollow, is_large
+from onnx_io.importing.graphs import all_graphs, all_nodes, make_names_unique
+from onnx_io.importing.stored import is_constant
+from onnx_io.importing.structure import check_and_sort
+from singa_lite.backend import NumpyArray
 
 Source = str | os.PathLike[str] | bytes | IO[bytes] | onnx.ModelProto
 
+_PYTORCH = (
+    "is a PyTorch checkpoint or another zip or pickle file, not ONNX. Export the model with "
+    "torch.onnx.export first."
+)
+_OTHER_FORMATS = {
+    b"version https://git-lfs": (
+        "is a Git LFS pointer, not the model that it stands for. Fetch that with `git lfs pull`."
+    ),
+    b"PK\x03\x04": _PYTORCH,
+    **{bytes([0x80, protocol]): _PYTORCH for protocol in range(2, 6)},
+    b"<": "is a web page, not ONNX. Download the raw file instead.",
+}
 
-def load(source: Source, outputs: Sequence[str] | None = None) -> ImportedModel:
-    """A trainable Model, in eval mode. `outputs` cuts the graph at the values so named."""
-    return ImportedModel(read(source), outputs).eval()
+
+def read(source: Source) -> Contents:
+    """The model, with its external data, sorted nodes and a name of its own for every value."""
+    path = path_of(source)
+    contents = _parse(source, path)
+    with blamed_on(source):
+        make_names_unique(contents.proto.graph)
+        check_and_sort(contents.proto.graph)
+        _take_out_arrays(contents, path)
+    return contents.copy()  # Protobuf frees a message's memory only all at once.
 
 
-def read(source: Source) -> onnx.ModelProto:
-    if isinstance(source, onnx.ModelProto):
-        return source
+def path_of(source: Source) -> Path | None:
+    name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
+    return Path(name) if isinstance(name, str | os.PathLike) else None
+
+
+@contextmanager
+def blamed_on(source: Source) -> Iterator[None]:
+    """Start the message of any ModelError with the file's name."""
     try:
-        if isinstance(source, bytes):
-            return onnx.load_model_from_string(source)
-        return onnx.load_model(source, format="protobuf")
-    except DecodeError as error:
-        raise ModelError(f"{source!r:.100} is not an ONNX model: {error}") from None
+        yield
+    except ModelError as error:
+        if path := path_of(source):
+            error.args = (f"{path}: {error}",)
+        raise
+
+
+def _parse(source: Source, path: Path | None) -> Contents:
+    if isinstance(source, onnx.ModelProto):
+        return Contents(source).copy()
+    if isinstance(source, str | os.PathLike):
+        content = Path(source).read_bytes()
+    elif isinstance(source, bytes | bytearray | memoryview):
+        content = bytes(source)
+    elif hasattr(source, "read") and not isinstance(source, io.TextIOBase):
+        content = source.read()
+    else:
+        raise TypeError(
+            "A model is read from a path, bytes, a file opened with 'rb' or a ModelProto, but got "
+            f"{type(source).__name__}."
+        )
+    subject = path or "The data"
+    if not content:
+        raise ModelError(f"{subject} is empty. Download or export the model again.")
+    for start, complaint in _OTHER_FORMATS.items():
+        if content.startswith(start):
+            raise ModelError(f"{subject} {complaint}")
+    try:
+        proto = onnx.load_model_from_string(content)
+    except DecodeError:
+        proto = onnx.ModelProto()
+    # The opsets come last, so a file that ends between two fields lacks them.
+    if not proto.HasField("graph") or not proto.opset_import:
+        raise ModelError(
+            f"{subject} is truncated, damaged or not ONNX: its {len(content):,} bytes hold no "
+            "whole model. Download or export it again."
+        )
+    return Contents(proto)
+
+
+def _take_out_arrays(contents: Contents, path: Path | None) -> None:
+    model = contents.proto
+    graphs = all_graphs(model.graph)
+    stored = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+    nodes = all_nodes(model.graph.node)
+    stored |= {node.output[0]: node.attribute[0].t for node in nodes if is_constant(node)}
+    for name, tensor in stored.items():
+        if is_large(tensor.dims):
+            contents.arrays[name] = _values(tensor, name, path)
+            hollow(tensor, contents.arrays[name])
+    nodes += [node for function in model.functions for node in all_nodes(function.node)]
+    for tensor in (*stored.values(), *[a.t for node in nodes for a in node.attribute]):
+        _bring_in(tensor, path)
+
+
+def _values(tensor: onnx.TensorProto, name: str, path: Path | None) -> NumpyArray:
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        external, tensor = tensor, onnx.TensorProto()  # This one's memory can be freed alone.
+        tensor.CopyFrom(external)
+        _bring_in(tensor, path)
+    return decoded(tensor, name)
+
+
+def _bring_in(tensor: onnx.TensorProto, path: Path | None) -> None:
+    if tensor.data_location != onnx.TensorProto.EXTERNAL:
+        return
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    subject = f"The tensor {tensor.name!r} is stored in {entries.get('location', '')!r}"
+    file = _data_file(entries.get("location", ""), path, subject)
+    size = file.stat().st_size
+    try:
+        offset = int(entries.get("offset", 0))
+        length = int(entries.get("length", size - offset))
+    except ValueError:
+        raise ModelError(f"{subject}, at an offset or length that is no number.") from None
+    if not 0 <= offset <= offset + length <= size:
+        raise ModelError(
+            f"{subject} at bytes {offset:,} to {offset + length:,}, but that external data file "
+            f"has {size:,}. It is truncated, or belongs to another model."
+        )
+    with file.open("rb") as stream:
+        stream.seek(offset)
+        tensor.raw_data = stream.read(length)
+    tensor.ClearField("data_location")
+    tensor.ClearField("external_data")
+
+
+def _data_file(location: str, path: Path | None, subject: str) -> Path:
+    if path is None:
+        raise ModelError(f"{subject}. Load the model by its path, so that external data is found.")
+    # A download cache makes both files links into one other folder.
+    folders = [path.parent.resolve(), path.resolve().parent]
+    files = [] if "\0" in location else [Path(os.path.realpath(f / location)) for f in folders]
+    inside = [file for file in files if any(map(file.is_relative_to, folders))]
+    if not inside:
+        raise ModelError(
+            f"{subject}, which is outside the model's folder. External data is only read from "
+            f"inside {folders[0]}."
+        )
+    for file in inside:
+        if os.path.isfile(file):
+            return file
+    raise ModelError(f"{subject}, but that external data is missing. Put it in {folders[0]}.")

@@ -4,6 +4,7 @@ from onnx_io.operators import (
     activations,
     attention,
     elementwise,
+    gradients,
     layout,
     networks,
     normalization,
@@ -11,12 +12,14 @@ from onnx_io.operators import (
     reductions,
     resize,
     selection,
+    sizes,
 )
 
 __all__ = [
     "activations",
     "attention",
     "elementwise",
+    "gradients",
     "layout",
     "networks",
     "normalization",
@@ -24,4 +27,5 @@ __all__ = [
     "reductions",
     "resize",
     "selection",
+    "sizes",
 ]

@@ -25,6 +25,8 @@ class _Mode(threading.local):
     """Stands in for running an operator while something observes."""
     exported_shape: Callable[[Tensor], Shape] | None = None
     """Set while exporting: gives shapes in which the sizes that may vary are `Size`s."""
+    exported_read: Callable[[Tensor], object] | None = None
+    """Set while exporting: told of each tensor whose values go to Python or NumPy."""
     layer: Any = None
     """The innermost layer that is running."""
     value_reads = 0

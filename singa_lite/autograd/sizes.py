@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,6 +27,18 @@ def _arithmetic(function: Callable[[Any, Any], Any], swapped: bool = False) -> A
     return method
 
 
+def _fractional(function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
+    """A float cannot remember its source, so the result is a 0-d tensor."""
+
+    def method(size: Size, other: Any) -> Any:
+        if not isinstance(other, int | float):
+            return NotImplemented
+        tensor = as_tensor(size)
+        return function(other, tensor) if swapped else function(tensor, other)
+
+    return method
+
+
 class Size(int):
     """The length of an axis that may vary. It exists only while exporting."""
 
@@ -38,7 +49,7 @@ class Size(int):
         size.source = source
         return size
 
-    @cached_property
+    @property
     def tensor(self) -> Tensor:
         """This size as a 0-d int64 tensor, computed by operators."""
         return self.source()
@@ -52,6 +63,12 @@ class Size(int):
     __mod__, __rmod__ = _arithmetic(operator.mod), _arithmetic(operator.mod, swapped=True)
     __floordiv__ = _arithmetic(operator.floordiv)
     __rfloordiv__ = _arithmetic(operator.floordiv, swapped=True)
+    __truediv__ = _fractional(operator.truediv)
+    __rtruediv__ = _fractional(operator.truediv, swapped=True)
+
+    def __pow__(self, exponent: Any) -> Any:  # type: ignore[override]
+        whole = isinstance(exponent, int) and exponent >= 0
+        return (_arithmetic if whole else _fractional)(operator.pow)(self, exponent)
 
 
 class ShapeOf(Builtin):

@@ -101,6 +101,8 @@ class Tensor(Cell):
     def numpy(self) -> NumpyArray:
         """A copy of the values, which later training leaves alone."""
         mode.value_reads += 1
+        if mode.exported_read:
+            mode.exported_read(self)
         outside_any_trace = active.trace is None and self.owner is None
         return np.array(self.held if outside_any_trace else self.array, order="C")
 

@@ -51,7 +51,8 @@ class Compiled:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments: list[Any] = []
         form = trees.flatten((args, kwargs), arguments)
-        if active.trace or mode.apply or (self._eager_while and self._eager_while()):
+        observed = active.trace or mode.apply or mode.exported_shape
+        if observed or (self._eager_while and self._eager_while()):
             return self._run_eagerly(form, arguments)
         key = (form, mode.recording, is_training(), *_signature(arguments))
         replays = self._replays.pop(key, [])

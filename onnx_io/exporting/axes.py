@@ -1,0 +1,74 @@
+"""The sizes of axes that may vary, as the exported function sees them."""
+
+import operator
+import sys
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from onnx_io.importing.graphs import Dims
+from singa_lite import autograd
+from singa_lite.autograd.operator import Inputs
+from singa_lite.callers import SourceLine, users_line
+
+
+class Comparison(NamedTuple):
+    """The user's code compared an axis with a number, and may have branched on the answer."""
+
+    axis: str
+    other_side: int
+    """A size that would have given the other answer."""
+    line: SourceLine
+
+
+def _noticed(compare: Callable[[Any, Any], bool]) -> Any:
+    def method(self: "AxisSize", other: Any) -> Any:
+        if not isinstance(other, int | float):
+            return NotImplemented
+        number = int(other) if isinstance(other, int) else other
+        answer, caller, line = compare(int(self), number), sys._getframe(1), users_line()
+        if line == (caller.f_code.co_filename, caller.f_lineno) and abs(number) < sys.maxsize:
+            nearby = range(max(int(number) - 1, 1), int(number) + 2)
+            flips = [n for n in nearby if compare(n, number) != answer]
+            self.comparisons += [Comparison(self.axis, n, line) for n in flips[:1]]
+        return answer
+
+    return method
+
+
+class AxisSize(autograd.Size):
+    """The size of the axis that is named `axis` in the file."""
+
+    axis: str
+    comparisons: list[Comparison]
+
+    __lt__, __le__ = _noticed(operator.lt), _noticed(operator.le)
+    __gt__, __ge__ = _noticed(operator.gt), _noticed(operator.ge)
+    __eq__, __ne__ = _noticed(operator.eq), _noticed(operator.ne)
+    __hash__ = int.__hash__
+
+
+def stated_dims(op: autograd.Operator, inputs: Inputs) -> Dims | None:
+    """What an operator's fields say of its result, where ONNX sees a shape computed at run time."""
+    if isinstance(op, autograd.Arange):
+        counts_from_zero = _dim(op.start) == 0 and _dim(op.delta) == 1
+        return [_dim(op.limit)] if counts_from_zero else None
+    if not isinstance(op, autograd.Reshape | autograd.BroadcastTo) or inputs[0] is None:
+        return None
+    dims = [_dim(n) for n in op.shape]
+    if -1 in dims:
+        before, after = (
+            Counter(dim for dim in map(_dim, shape) if not isinstance(dim, int))
+            for shape in (inputs[0].shape, op.shape)
+        )
+        # What is left over is fixed if the varying sizes cancel. The recorder fills in how much.
+        dims[dims.index(-1)] = (
+            1 if before == after and None not in after and 0 not in dims else None
+        )
+    return dims
+
+
+def _dim(size: int) -> int | str | None:
+    if isinstance(size, autograd.Size):
+        return size.axis if isinstance(size, AxisSize) else None
+    return size

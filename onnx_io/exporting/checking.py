@@ -1,0 +1,92 @@
+"""Making sure that a file does what its model does, before anyone is told that it was saved."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnx_io.errors import ExportError, ModelError
+from onnx_io.exporting.recorder import Recorder
+from onnx_io.exporting.signature import Probe, Signature
+from onnx_io.importing import load
+from onnx_io.importing.contents import Contents
+from onnx_io.runtime import Run, difference, onnxruntime_for, serialized, tolerance_for
+
+_MOST_PROBE_BYTES = 2**23
+
+
+def check_export(
+    contents: Contents, recorder: Recorder, signature: Signature, probes: Sequence[Probe]
+) -> None:
+    """Compare at the examples, at the `probes`, and on the other side of each size comparison."""
+    if recorder.reads:
+        raise ExportError(
+            f"The model hands a value that depends on its inputs to Python at {recorder.reads[0]} "
+            "(by if, item() or numpy()), and a file would keep what the example gave. Choose "
+            "with autograd.where instead. If the value has no bearing on the result, as in a "
+            "print or an assert, pass check=False."
+        )
+    function, tolerance = signature.function, tolerance_for(contents)
+    trials = [(Probe({}, function.examples, function.expected), "")]
+    trials += [(probe, "") for probe in probes]
+    example_bytes = sum(x.size * x.dtype.itemsize for x in function.examples)
+    for axis, size, line in dict.fromkeys(recorder.comparisons):
+        n = signature.sizes.get(axis)
+        affordable = n and (size <= 2 * n or example_bytes * size / n <= _MOST_PROBE_BYTES)
+        if affordable and isinstance(probe := signature.probe({axis: size}), Probe):
+            trials.append((probe, f" at {line}"))
+    with serialized(contents) as model:
+        try:
+            onnx.checker.check_model(model, full_check=True)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            raise ExportError(f"The file would not be valid ONNX: {error}") from None
+        if run := _runtime(model):
+            for probe, place in trials:
+                if problem := _problem(run, signature, probe, tolerance):
+                    raise ExportError(_explained(problem, signature, probe, place))
+
+
+def _runtime(model: bytes | str) -> Run | None:
+    """onnxruntime lacks some dtypes and the newest opsets. Nobody runs a private operator."""
+    try:
+        return onnxruntime_for(model)
+    except Exception:  # Its errors have no common base.
+        try:
+            net = load(model)
+        except ModelError:
+            return None
+
+    def run(inputs: Mapping[str, Any]) -> Sequence[Any]:
+        return list(net.inner_values(net.output_names, **inputs).values())
+
+    return run
+
+
+def _problem(run: Run, signature: Signature, probe: Probe, tolerance: float) -> str | None:
+    try:
+        results = run({name: x.numpy() for name, x in zip(signature.inputs, probe.inputs)})
+    except Exception as error:
+        return f"it fails with {str(error).strip()!r}"
+    if len(results) != len(probe.expected):
+        return f"it has {len(results)} outputs instead of {len(probe.expected)}"
+    for name, got, want in zip(signature.outputs, results, probe.expected):
+        if found := difference(np.asarray(got), want, tolerance):
+            return f"its output {name!r} {found}"
+    return None
+
+
+def _explained(problem: str, signature: Signature, probe: Probe, place: str) -> str:
+    changed = probe.sizes or {name: 1 for name, n in signature.sizes.items() if n == 1}
+    if not changed:
+        return (
+            f"The file does not match the model on the examples: {problem}. A model that gives "
+            "another result on each call, or an operator with a wrong ONNX form, does that."
+        )
+    name, size = next(iter(changed.items()))
+    return (
+        f"The axis {name!r} cannot be dynamic: at size {size} the file does not match the model, "
+        f"since {problem}. The model uses that size as a Python number{place}, as if, for, range, "
+        "len and NumPy do, and a file keeps the one that it saw. Compute with x.shape[i] and "
+        f"operators such as where and arange, or fix the axis with {signature.fixing(name)}."
+    )

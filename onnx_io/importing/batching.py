@@ -1,0 +1,166 @@
+"""Making a file that was exported at batch size one take any batch."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from onnx_io.errors import InputError
+from onnx_io.importing.contents import Contents, decoded
+from onnx_io.importing.flow import Flow
+from onnx_io.importing.graphs import keep_only, names_in, refill, rename
+from onnx_io.importing.inputs import Inputs
+from onnx_io.importing.stored import stored_tensors
+from singa_lite import Tensor
+from singa_lite.backend import NumpyArray
+from singa_lite.dtypes import is_float
+from singa_lite.errors import SingaError
+
+Evaluate = Callable[[Contents, Mapping[str, NumpyArray]], Sequence[NumpyArray]]
+_PROBE = 3
+
+
+def batched_inputs(inputs: Inputs, values: Mapping[str, Any]) -> tuple[str, ...]:
+    """The inputs that hold a batch, if the file declares a single sample for any of them."""
+    leading = {
+        name: (dims[0], x.shape[0])
+        for name, x in values.items()
+        if isinstance(x, Tensor) and (dims := inputs.dims[name])
+    }
+    # While exporting, a size of 1 may stand for any.
+    sizes = {int(n) for want, n in leading.values() if want == 1 and (type(n) is not int or n != 1)}
+    if len(sizes) > 1:
+        given = {name: int(n) for name, (want, n) in leading.items() if want == 1}
+        raise InputError(f"The inputs need one batch size, but got {given}.")
+    return tuple(
+        name
+        for name, (want, n) in leading.items()
+        if n in sizes
+        and (want == 1 or not isinstance(want, int))
+        and (n != 1 or type(n) is not int)
+    )
+
+
+def for_any_batch(
+    contents: Contents,
+    inputs: Inputs,
+    values: Mapping[str, Tensor],
+    batched: Collection[str],
+    evaluate: Evaluate,
+) -> Contents:
+    """A graph that gives for a batch what this one gives for each sample, stacked.
+
+    It has rewritten shapes if a random batch confirms them, and otherwise loops over the samples.
+    """
+    rng = np.random.default_rng(0)
+    shapes = {name: x.held.shape for name, x in values.items()}
+    shapes |= {name: (_PROBE, *shapes[name][1:]) for name in batched}
+    batch = {name: inputs.example(name, shape, rng) for name, shape in shapes.items()}
+    samples = [batch | {name: batch[name][i : i + 1] for name in batched} for i in range(_PROBE)]
+    results = list(zip(*[evaluate(contents, sample) for sample in samples]))
+    has_axis = [ys[0].shape[:1] == (1,) for ys in results]
+    for candidate in _with_free_reshapes(contents) if all(has_axis) else ():
+        try:
+            if _confirms(evaluate(candidate, batch), results):
+                return _declared_batched(candidate, batched, has_axis)
+        except SingaError:
+            continue
+    return _declared_batched(_sample_by_sample(contents, batched, has_axis), batched, has_axis)
+
+
+def _confirms(together: Sequence[NumpyArray], apart: Sequence[Sequence[NumpyArray]]) -> bool:
+    """Outputs that are the same for every sample would hide a rewrite that mixes samples up."""
+    tells_samples_apart = False
+    for got, samples in zip(together, apart):
+        if any(y.shape != (1, *got.shape[1:]) for y in samples) or len(got) != len(samples):
+            return False
+        want = np.concatenate(samples)
+        if is_float(want.dtype) and want.size:
+            want, got = np.nan_to_num(want.astype(float)), np.nan_to_num(got.astype(float))
+            noise, spread = 2e-5 * np.abs(want).max(), np.ptp(want, axis=0).max()
+            tells_samples_apart |= spread > 100 * noise
+            if np.abs(got - want).max() > noise:
+                return False
+        elif not np.array_equal(got, want):
+            return False
+    return tells_samples_apart
+
+
+def _with_free_reshapes(contents: Contents) -> Iterator[Contents]:
+    """Guess that the batch is a target's leading axis, and then that it is its first 1."""
+    stored, varying = stored_tensors(contents.proto.graph), Flow(contents.proto).varying
+    for leading in True, False:
+        candidate = contents.copy()
+        names = names_in(candidate.proto.graph)
+        for node in candidate.proto.graph.node:
+            if node.op_type != "Reshape" or len(node.input) != 2 or node.input[0] not in varying:
+                continue
+            name = node.input[1]
+            if name not in stored or not (target := decoded(stored[name], name).ravel().tolist()):
+                continue
+            if -1 not in target:
+                target[0 if leading or 1 not in target else target.index(1)] = -1
+            elif target[0] == 1:
+                target[0] = 0
+            node.input[1] = candidate.store(names.claim(name), np.array(target, np.int64))
+            keep_only(node.attribute, lambda attribute: attribute.name != "allowzero")
+        yield candidate
+
+
+def _sample_by_sample(
+    contents: Contents, batched: Collection[str], has_axis: Sequence[bool]
+) -> Contents:
+    """The graph as the body of a Loop, in operators that every opset spells alike."""
+    looped = contents.copy()
+    graph = looped.proto.graph
+    names, outputs = names_in(graph), [value.name for value in graph.output]
+    body = onnx.GraphProto(name="one_sample", node=graph.node)
+    made = {name for node in graph.node for name in node.output}
+    inner = {name: names.claim(f"{name}_sample") for name in (*batched, *made & set(outputs))}
+    rename(body, inner)
+
+    def add(nodes: list[onnx.NodeProto], op_type: str, *inputs: str) -> str:
+        output = names.claim(f"batch_{op_type}")
+        nodes.append(helper.make_node(op_type, inputs, [output]))
+        return output
+
+    zero = looped.store(names.claim("batch_axis"), np.array(0, np.int64))
+    one = looped.store(names.claim("batch_one"), np.array([1], np.int64))
+    index, going = names.claim("batch_index"), names.claim("batch_going")
+    nodes: list[onnx.NodeProto] = []
+    position = add(nodes, "Reshape", index, one)
+    nodes += [helper.make_node("Gather", [name, position], [inner[name]]) for name in batched]
+    nodes += body.node
+    results = [add(nodes, "Identity", going)] + [
+        add(nodes, "Gather", inner.get(y, y), zero)
+        if axis
+        else add(nodes, "Identity", inner.get(y, y))
+        for y, axis in zip(outputs, has_axis)
+    ]
+    refill(body.node, nodes)
+    body.input.append(helper.make_tensor_value_info(index, onnx.TensorProto.INT64, []))
+    body.input.append(helper.make_tensor_value_info(going, onnx.TensorProto.BOOL, []))
+    body.output.extend(onnx.ValueInfoProto(name=name) for name in results)
+
+    nodes = []
+    count = add(nodes, "Gather", add(nodes, "Shape", next(iter(batched))), zero)
+    for value in graph.output:
+        value.name = value.name if value.name in made else names.claim(value.name)
+    stacked = [value.name for value in graph.output]
+    refill(graph.node, [*nodes, helper.make_node("Loop", [count, ""], stacked, body=body)])
+    return looped
+
+
+def _declared_batched(
+    contents: Contents, batched: Collection[str], has_axis: Sequence[bool]
+) -> Contents:
+    graph = contents.proto.graph
+    del graph.value_info[:]
+    inputs = [(value, True) for value in graph.input if value.name in batched]
+    for value, replaces in (*inputs, *zip(graph.output, has_axis)):
+        if value.type.tensor_type.HasField("shape"):
+            dims = value.type.tensor_type.shape.dim
+            refill(dims, [onnx.TensorShapeProto.Dimension(dim_param="batch"), *dims[replaces:]])
+    return contents

@@ -1,0 +1,78 @@
+"""Evaluating a file's graph, and the variants of it that calls turn out to need."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnx_io.importing.batching import batched_inputs, for_any_batch
+from onnx_io.importing.contents import Contents
+from onnx_io.importing.cutting import cut
+from onnx_io.importing.inputs import Inputs
+from onnx_io.importing.program import Observer, Program
+from singa_lite import Tensor, autograd, layer
+from singa_lite.autograd.modes import mode, switched
+from singa_lite.backend import NumpyArray
+from singa_lite.graph.trace import untraced
+
+
+class Runner:
+    """Its slots keep graph mode from walking all this on every call.
+
+    `contents` may lack the values of weights, since every call brings the current ones.
+    """
+
+    __slots__ = ("_variants", "contents", "inputs", "program")
+
+    def __init__(self, contents: Contents) -> None:
+        self.contents, self.program = contents, Program(contents.proto)
+        self.inputs = Inputs(contents.proto.graph, self.program.inputs)
+        self._variants: dict[object, Runner] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runner, (self.contents,)
+
+    def ending_at(self, outputs: Sequence[str]) -> "Runner":
+        key = ("cut", *outputs)
+        if key not in self._variants:
+            self._variants[key] = Runner(cut(self.contents, outputs))
+        return self._variants[key]
+
+    def fitting(self, values: Mapping[str, Any], states: Mapping[str, Tensor]) -> "Runner":
+        """This runner, or one for any batch if `values` hold more samples than the file takes."""
+        batched = batched_inputs(self.inputs, values)
+        if not batched:
+            return self
+
+        def evaluate(contents: Contents, arrays: Mapping[str, NumpyArray]) -> list[NumpyArray]:
+            runner = self if contents is self.contents else Runner(contents)
+            given = {name: Tensor(array) for name, array in arrays.items()}
+            return [y.numpy() for y in runner.run({**states, **given})]
+
+        if (key := ("batch", *batched)) not in self._variants:
+            aside = {"apply": None, "exported_shape": None, "layer": layer.Layer().eval()}
+            with untraced(), autograd.no_grad(), switched(**aside):
+                contents = for_any_batch(self.contents, self.inputs, values, batched, evaluate)
+            self._variants[key] = Runner(contents)
+        return self._variants[key]
+
+    def run(self, values: Mapping[str, Any], observe: Observer | None = None) -> tuple[Any, ...]:
+        """The outputs, given the inputs and the weights by name."""
+        constants = {name: Tensor.wrap(array) for name, array in self.contents.arrays.items()}
+        converted = {name: self.inputs.converted(name, x) for name, x in values.items()}
+        return self.program.run(constants | converted, observe)
+
+    def __call__(self, values: Mapping[str, Any]) -> tuple[Any, ...]:
+        if mode.exported_shape is None:
+            return self.run(values)
+        return ImportedGraph(self, tuple(values)).apply(*values.values())
+
+
+@dataclass(frozen=True, repr=False)
+class ImportedGraph(autograd.Composite):
+    """A whole file as one operator on the values `names`, so that export can copy its nodes."""
+
+    runner: Runner
+    names: tuple[str, ...]
+
+    def forward(self, *values: Tensor) -> tuple[Tensor, ...]:
+        return self.runner.run(dict(zip(self.names, values)))

@@ -1,0 +1,155 @@
+"""Telling a file's weights from its other floats, which ONNX stores alike."""
+
+import math
+import re
+from collections.abc import Mapping
+from enum import Enum
+
+import numpy as np
+
+from onnx_io.importing.contents import Contents
+from onnx_io.importing.flow import Flow, Use, is_setting
+from onnx_io.importing.graphs import all_graphs, all_nodes, keep_only, names_in, readers_of
+from singa_lite.backend import NumpyArray
+from singa_lite.dtypes import is_float
+
+
+class Role(Enum):
+    WEIGHT = "weight"
+    STATISTIC = "statistic"
+    CONSTANT = "constant"
+
+
+PRODUCTS = {"MatMul", "Gemm", "FusedMatMul", "FusedGemm"}
+_LINEAR = PRODUCTS | {"Conv", "ConvTranspose", "Einsum"}
+_LAYERS = _LINEAR | {
+    "BatchNormalization", "BiasGelu", "DeformConv", "EmbedLayerNormalization", "FastGelu",
+    "FusedConv", "GroupNormalization", "GRU", "InstanceNormalization", "LayerNormalization", "LSTM",
+    "PRelu", "RMSNormalization", "RNN", "SimplifiedLayerNormalization", "SkipLayerNormalization",
+    "SkipSimplifiedLayerNormalization",
+}  # fmt: skip
+"""Whatever these read from the file is a weight, save for the slots in the next two sets."""
+_STATISTICS = {("BatchNormalization", 3), ("BatchNormalization", 4)}
+_INITIAL_STATES = {("RNN", 5), ("GRU", 5), ("LSTM", 5), ("LSTM", 6)}
+
+_PARAMETER_NAME = re.compile(r"\.(weight|bias)$")
+_WEIGHT_WORDS = re.compile(r"gamma|beta|lambda|layer_?scale|token|embed|weight|bias", re.IGNORECASE)
+_CONSTANT_WORDS = re.compile(r"(^|[._/])(mean|std|var|variance|mask|eps|epsilon|inv_freq)$")
+
+
+def roles_of(flow: Flow, stored: Mapping[str, NumpyArray]) -> dict[str, Role]:
+    """The role of each stored float tensor."""
+    return {name: _role(name, x, flow) for name, x in stored.items() if is_float(x.dtype)}
+
+
+def _role(name: str, values: NumpyArray, flow: Flow) -> Role:
+    uses = flow.uses(name)
+    if any(use.slot in _STATISTICS for use in uses):
+        return Role.STATISTIC
+    uses = [use for use in uses if not is_setting(*use)]
+    if values.size and values.ndim and any(_feeds_layer(use, values, flow) for use in uses):
+        return Role.WEIGHT
+    is_weight = name in flow.influential and _looks_learned(name, values, uses, flow)
+    return Role.WEIGHT if is_weight else Role.CONSTANT
+
+
+def _feeds_layer(use: Use, values: NumpyArray, flow: Flow) -> bool:
+    node = use.node
+    if node.op_type == "Add":
+        products = [n for x in use.partners for n in flow.makers[x] if n.op_type in _LINEAR]
+        is_bias = any(not flow.varying.issuperset(product.input[:2]) for product in products)
+        return is_bias and max(values.shape) == values.size and not _has_huge(values)
+    if node.op_type == "InstanceNormalization" and "Reshape" in flow.made_by(node.input[0]):
+        return not is_uniform(values)  # PyTorch spells GroupNorm so, with the real weights later.
+    if node.op_type == "Attention" and node.domain == "com.microsoft":
+        return use.position in (1, 2)
+    if node.op_type in PRODUCTS and flow.varying.isdisjoint(use.partners):
+        return False  # Such as rotary frequencies times positions. The values may yet decide.
+    return node.op_type in _LAYERS and use.slot not in _INITIAL_STATES
+
+
+def _looks_learned(name: str, values: NumpyArray, uses: list[Use], flow: Flow) -> bool:
+    """For a tensor in plain arithmetic, where weights, masks, scales and tables all turn up."""
+    if not values.size or _is_mask(values):
+        return False
+    if _PARAMETER_NAME.search(name):
+        return True
+    if values.size == 1 or _CONSTANT_WORDS.search(name) or _is_sinusoid(values):
+        return False
+    if uses and all(_normalises(use, flow) for use in uses):
+        return False
+    if is_uniform(values) and not _WEIGHT_WORDS.search(name):
+        return any(_starts_neutral(use, values.flat[0], flow) for use in uses)
+    return True
+
+
+def _normalises(use: Use, flow: Flow) -> bool:
+    """Whether it is the mean or the deviation in (x - mean) / deviation, or a quantizer's scale."""
+    if use.slot == ("Sub", 1):
+        divisions = [
+            node for node, i in flow.next_uses(use.node) if (node.op_type, i) == ("Div", 0)
+        ]
+        return any(flow.varying.isdisjoint(node.input[1:]) for node in divisions)
+    quantizes = any("DynamicQuantizeLinear" in flow.made_by(x) for x in use.partners)
+    return use.slot == ("Div", 1) or quantizes
+
+
+def _starts_neutral(use: Use, value: float, flow: Flow) -> bool:
+    """Whether it is an untrained gain or shift. Zeros before a softmax are an empty mask."""
+    if use.node.op_type == "Add":
+        return value == 0 and all(u.node.op_type != "Softmax" for u in flow.next_uses(use.node))
+    return value == 1 and use.node.op_type == "Mul"
+
+
+def is_uniform(values: NumpyArray) -> bool:
+    return bool(values.size and (values == values.flat[0]).all())
+
+
+def _has_huge(values: NumpyArray) -> bool:
+    return bool(values.min() <= -1e4)
+
+
+def _is_mask(values: NumpyArray) -> bool:
+    low, high = values.min(), values.max()
+    on_and_off = (low == 0 and high == 1) or (low <= -100 and high == 0)
+    return _has_huge(values) or bool(on_and_off and ((values == low) | (values == high)).all())
+
+
+def _is_sinusoid(values: NumpyArray) -> bool:
+    """Whether it is a table of sines or cosines with a row for each position, counted from 0."""
+    table = values.squeeze()
+    if table.ndim != 2:
+        return False
+    waves = [[wave(position) for position in range(len(table))] for wave in (math.sin, math.cos)]
+    return any(np.allclose(table[:, 0].astype(float), wave, atol=5e-3) for wave in waves)
+
+
+def separate_equal_weights(contents: Contents) -> None:
+    """Undo exporters' merging of unrelated tensors that are filled with the same one value.
+
+    Untrained scales, shifts and statistics are such. PyTorch's older exporter leaves an Identity
+    node with the lost name, and its newer one has all the readers share one initializer.
+    """
+    graph, stored = contents.proto.graph, contents.stored()
+    uniform = {name: x for name, x in stored.items() if x.ndim and is_uniform(x)}
+    roles = roles_of(Flow(contents.proto), uniform)
+    merged = {name: uniform[name] for name, role in roles.items() if role is not Role.CONSTANT}
+    results = {value.name for inner in all_graphs(graph) for value in inner.output}
+    aliases = set()
+    for node in all_nodes(graph.node):
+        if node.op_type == "Identity" and len(node.input) == len(node.output) == 1:
+            source, alias = node.input[0], node.output[0]
+            if source in merged and alias not in results:
+                merged[alias] = merged[source]
+                aliases.add(contents.store(alias, merged[source]))
+    for inner in reversed(all_graphs(graph)):
+        keep_only(inner.node, lambda node: aliases.isdisjoint(node.output))
+
+    names, readers = names_in(graph), readers_of(all_nodes(graph.node))
+    for name, values in merged.items():
+        tracks = any(Use(*use).slot in _STATISTICS for use in readers[name])
+        if tracks or contents.proto.producer_name == "pytorch":
+            for node, position in [use for use in readers[name] if not is_setting(*use) or tracks][
+                1:
+            ]:
+                node.input[position] = contents.store(names.claim(name), values)

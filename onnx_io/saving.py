@@ -1,0 +1,66 @@
+"""Writing a model to disk, whole or not at all."""
+
+import os
+import re
+from pathlib import Path
+
+import onnx
+from onnx import numpy_helper
+
+from onnx_io.importing.contents import Contents, fill, is_large, writable_tensors
+from singa_lite.files import replacing
+
+PROTOBUF_LIMIT = 2**31 - 2**20
+"""The most bytes that fit in one file, less a margin for the framing of each tensor."""
+_ALIGNMENT = 4096  # Runtimes can map a tensor into memory if it starts on a page.
+
+
+def fits_in_one_file(contents: Contents) -> bool:
+    weights = sum(array.nbytes for array in contents.arrays.values())
+    return bool(contents.proto.ByteSize() + weights < PROTOBUF_LIMIT)
+
+
+def write(contents: Contents, path: str | os.PathLike[str], external_data: bool = False) -> None:
+    """Weights go to a second file if `external_data` says so, or if they must."""
+    target = Path(path).resolve()
+    # New data gets a new name, so that the old model stays whole until the new one replaces it.
+    pattern = re.compile(rf"{re.escape(target.name)}(\.\d+)?\.data")
+    earlier = {file for file in target.parent.glob("*.data") if pattern.fullmatch(file.name)}
+    names = (f"{target.name}{f'.{n}' if n else ''}.data" for n in range(len(earlier) + 1))
+    data = next(file for name in names if (file := target.with_name(name)) not in earlier)
+    superseded = earlier & _data_files(target) if earlier else set()
+    try:
+        with replacing(target) as draft:
+            apart = external_data or not fits_in_one_file(contents)
+            proto = _write_data(contents, data) if apart else contents.filled()
+            draft.write_bytes(proto.SerializeToString())
+    except Exception:
+        data.unlink(missing_ok=True)
+        raise
+    for file in superseded:
+        file.unlink()
+
+
+def _write_data(contents: Contents, data: Path) -> onnx.ModelProto:
+    """Write the large tensors to `data`, and return the model that points at them."""
+    proto = contents.copy().proto
+    with replacing(data) as draft, draft.open("wb") as file:
+        for name, tensor in writable_tensors(proto.graph, contents.arrays):
+            array = contents.arrays[name]
+            if not is_large(array.shape) or array.dtype.kind == "O":
+                fill(tensor, array)
+                continue
+            whole = numpy_helper.from_array(array)
+            offset = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
+            place = {"location": data.name, "offset": offset, "length": file.write(whole.raw_data)}
+            tensor.data_type, tensor.dims[:] = whole.data_type, whole.dims
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))
+    return proto
+
+
+def _data_files(model: Path) -> set[Path]:
+    """The files beside `model` that it mentions, found without needing it to be valid."""
+    content = model.read_bytes() if model.is_file() else b""
+    return {file for file in model.parent.glob("*.data") if file.name.encode() in content}
