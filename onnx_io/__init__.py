@@ -1,7 +1,20 @@
 """ONNX models in and out of singa_lite."""
 
+from onnx_io import backend, limits
 from onnx_io.errors import ExportError, InputError, ModelError
 from onnx_io.exporting import save, to_onnx
 from onnx_io.importing import ImportedModel, load
+from onnx_io.table import reads as register_operator
 
-__all__ = ["ExportError", "ImportedModel", "InputError", "ModelError", "load", "save", "to_onnx"]
+__all__ = [
+    "ExportError",
+    "ImportedModel",
+    "InputError",
+    "ModelError",
+    "backend",
+    "limits",
+    "load",
+    "register_operator",
+    "save",
+    "to_onnx",
+]

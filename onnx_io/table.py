@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from singa_lite import Tensor
 from singa_lite.autograd import Operator
 
@@ -21,19 +23,31 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    """What a reader is told besides its inputs. Omitted attributes have ONNX's defaults."""
+    """What a reader is told besides its inputs. `node["axis"]` is an attribute, or None.
+
+    Omitted attributes have ONNX's defaults. A subgraph is a function of its inputs.
+    """
 
     op_type: str
     attributes: dict[str, Any]
-    output_count: int
     opset: int
+    wanted: tuple[bool, ...]
+    """For each output, whether anything reads it. Trailing ones that are not may be left out."""
+    training: bool | None = None
+    """For Dropout and BatchNormalization, the model's mode. None leaves it to the file."""
+
+    @property
+    def output_count(self) -> int:
+        return len(self.wanted)
 
     def __getitem__(self, name: str) -> Any:
         return self.attributes.get(name)
 
 
 Reader = Callable[..., Any]
-"""(node, *inputs) to the output or outputs. An omitted input is None."""
+"""(node, *inputs) to a Tensor, or a tuple of outputs. An omitted input is None, as is an empty
+optional, and a sequence is a list. NotImplementedError passes the node on to its function body or
+to another runtime."""
 Writer = Callable[..., str | Sequence[str] | None]
 """(builder, op, *input names) to the output's name or names. An omitted input has an empty name.
 For a composite it may return None, to have the body written out."""
@@ -43,10 +57,19 @@ WRITERS: dict[type[Operator], dict[int, Writer]] = defaultdict(dict)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def reads(*op_types: str, since: int = 1) -> Callable[[Function], Function]:
+def qualified(domain: str, op_type: str) -> str:
+    return f"{domain}.{op_type}" if domain else op_type
+
+
+def reads(*op_types: str, domain: str = "", since: int = 1) -> Callable[[Function], Function]:
+    """Decorate `reader(node, *inputs)` to have it evaluate `op_types`, from opset `since` on.
+
+    It takes and returns Tensors, so whatever it computes with our operators has a gradient.
+    """
+
     def register(reader: Function) -> Function:
         for op_type in op_types:
-            READERS[op_type][since] = reader
+            READERS[qualified(domain, op_type)][since] = reader
         return reader
 
     return register
@@ -116,3 +139,18 @@ def setting(x: Tensor | None) -> Any:
     """An input's value as an operator's field: a number, a tuple, or None if it was omitted."""
     value = None if x is None else x.tolist()
     return tuple(value) if isinstance(value, list) else value
+
+
+def number(x: Tensor | None, default: Any = None) -> Any:
+    """The one element of an input that ONNX treats as a scalar, whatever its rank."""
+    return default if x is None else x.item()
+
+
+def integers(x: Tensor | None) -> Any:
+    """An input that ONNX treats as a list of sizes or axes, which exporters also write as 0-d."""
+    return None if x is None else tuple(x.numpy().ravel().tolist())
+
+
+def is_constant(x: Tensor) -> bool:
+    """Whether reading x's value would cost neither a gradient nor graph mode."""
+    return not x.requires_grad and isinstance(x.array, np.ndarray)

@@ -1,32 +1,14 @@
 """An ONNX graph, ready to be evaluated on our operators."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import onnx
-from onnx import numpy_helper
 
-import onnx_io.operators  # noqa: F401
-from onnx_io.attributes import attributes_of
 from onnx_io.errors import ModelError
-from onnx_io.importing.stored import is_constant, stored_tensors
-from onnx_io.table import READERS, Node, Reader, at_opset
-from singa_lite import Tensor
-from singa_lite.backend import NumpyArray
-
-Observer = Callable[[onnx.NodeProto, dict[str, Any]], object]
-"""Called with each node of the main graph, and its outputs by name."""
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    source: onnx.NodeProto
-    reader: Reader
-    node: Node
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    last_uses: tuple[str, ...]
+from onnx_io.importing.blocks import Block, Observer, Run
+from onnx_io.importing.linking import Linker, Place, check_defined, opsets_of
+from onnx_io.importing.quantized import Barrier
 
 
 class Program:
@@ -36,52 +18,56 @@ class Program:
     the stored tensors that they read, keyed as by `stored_tensors`.
     """
 
-    __slots__ = ("_arrays", "_steps", "inputs", "outputs", "stored")
+    __slots__ = ("_block", "_quantized", "inputs", "outputs", "stored")
 
     def __init__(self, model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> None:
-        graph = model.graph
-        self.outputs = tuple(outputs or [value.name for value in graph.output])
-        self._steps, needed = _steps(model, self.outputs)
-        self.stored = {name: t for name, t in stored_tensors(graph).items() if name in needed}
-        self.inputs = tuple(v.name for v in graph.input if v.name in needed - self.stored.keys())
-        self._arrays: dict[str, NumpyArray] = {}
+        linker, block = _link(model, outputs)
+        if linker.unknown:
+            raise ModelError(
+                f"These operators are not supported: {', '.join(map(repr, sorted(linker.unknown)))}"
+                ". You can define them with onnx_io.register_operator."
+            )
+        check_defined(block, "The graph")
+        used = {*block.outputs, *[name for step in block.steps for name in step.last_uses]}
+        self.inputs = tuple(name for name in block.inputs if name in used)
+        self.outputs, self.stored = block.outputs, linker.stored
+        self._block, self._quantized = block, linker.has_quantized
 
-    def run(self, values: Mapping[str, Any], observe: Observer | None = None) -> tuple[Any, ...]:
-        """The outputs, given the inputs and any stored tensors to replace, all by name."""
-        known = {name: self._constant(name) for name in self.stored if name not in values}
-        known |= values
-        for step in self._steps:
-            result = step.reader(step.node, *[known[n] if n else None for n in step.inputs])
-            made = dict(zip(step.outputs, [result] if isinstance(result, Tensor) else result))
-            known |= made
-            if observe:
-                observe(step.source, made)
-            for name in step.last_uses:
-                del known[name]
-        return tuple(known[name] for name in self.outputs)
+    def run(
+        self,
+        values: Mapping[str, Any],
+        observe: Observer | None = None,
+        training: Collection[str] | None = None,
+    ) -> tuple[Any, ...]:
+        """The outputs, given the inputs and any stored tensors to replace, all by name.
 
-    def _constant(self, name: str) -> Tensor:
-        """A new Tensor on every run, which is what lets graph mode fold it."""
-        if name not in self._arrays:
-            self._arrays[name] = numpy_helper.to_array(self.stored[name])
-        return Tensor.wrap(self._arrays[name])
+        `training` lists which of "BatchNormalization" and "Dropout" are in training mode. None
+        leaves that to the file.
+        """
+        if missing := [name for name in self.inputs if name not in values]:
+            raise ModelError(f"The inputs {missing} are missing.")
+        run = Run(values, training, Barrier(values.values()) if self._quantized else None)
+        return self._block.evaluate({name: values[name] for name in self.inputs}, run, observe)
 
 
-def _steps(model: onnx.ModelProto, outputs: Sequence[str]) -> tuple[tuple[Step, ...], set[str]]:
-    opset = max((entry.version for entry in model.opset_import if not entry.domain), default=1)
-    needed, steps, unknown = set(outputs), [], set()
-    for node in reversed(model.graph.node):
-        if needed.isdisjoint(node.output) or is_constant(node):
-            continue
-        last_uses = tuple(set(filter(None, node.input)) - needed)
-        needed.update(last_uses)
-        reader = None if node.domain else at_opset(READERS[node.op_type], opset)
-        if reader is None:
-            unknown.add(node.op_type)
-            continue
-        attributes = attributes_of(node, onnx.defs.get_schema(node.op_type, opset))
-        described = Node(node.op_type, attributes, len(node.output), opset)
-        steps.append(Step(node, reader, described, (*node.input,), (*node.output,), last_uses))
-    if unknown:
-        raise ModelError(f"These operators are not supported: {', '.join(sorted(unknown))}.")
-    return tuple(reversed(steps)), needed
+class Survey(NamedTuple):
+    unknown: set[str]
+    """The operators that keep the model from loading."""
+    handed_over: set[str]
+    """Those that another runtime evaluates, with no gradient."""
+    quantized: bool
+
+
+def survey(model: onnx.ModelProto) -> Survey:
+    linker, _ = _link(model, None)
+    return Survey(linker.unknown, linker.handed_over, linker.has_quantized)
+
+
+def _link(model: onnx.ModelProto, outputs: Sequence[str] | None) -> tuple[Linker, Block]:
+    opsets, newest = opsets_of(model.opset_import), onnx.defs.onnx_opset_version()
+    if opsets.get("", 0) > newest:
+        raise ModelError(
+            f"The file has opset {opsets['']}, but onnx stops at {newest}. Upgrade it."
+        )
+    linker = Linker(model)
+    return linker, linker.link(model.graph, Place(opsets), outputs or ())

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnx_io.importing.batching import batched_inputs, for_any_batch
+from onnx_io.importing.blocks import SWITCHED, Observer
 from onnx_io.importing.contents import Contents
 from onnx_io.importing.cutting import cut
 from onnx_io.importing.inputs import Inputs
-from onnx_io.importing.program import Observer, Program
+from onnx_io.importing.program import Program
 from singa_lite import Tensor, autograd, layer
-from singa_lite.autograd.modes import mode, switched
+from singa_lite.autograd.modes import is_training, mode, switched
 from singa_lite.backend import NumpyArray
 from singa_lite.graph.trace import untraced
 
@@ -59,7 +60,7 @@ class Runner:
         """The outputs, given the inputs and the weights by name."""
         constants = {name: Tensor.wrap(array) for name, array in self.contents.arrays.items()}
         converted = {name: self.inputs.converted(name, x) for name, x in values.items()}
-        return self.program.run(constants | converted, observe)
+        return self.program.run(constants | converted, observe, SWITCHED if is_training() else ())
 
     def __call__(self, values: Mapping[str, Any]) -> tuple[Any, ...]:
         if mode.exported_shape is None:

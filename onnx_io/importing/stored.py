@@ -8,6 +8,8 @@ import onnx
 from onnx import numpy_helper
 
 from onnx_io.attributes import attribute_value
+from onnx_io.errors import ModelError
+from onnx_io.limits import check_size
 
 _LITERAL_DTYPES = {"float": np.float32, "int": np.int64, "string": object}
 
@@ -18,9 +20,13 @@ def stored_tensors(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
     The protos are the graph's own, so writing to one changes the graph. Only a sparse tensor and
     a Constant spelled as a plain number or list come back as copies.
     """
-    found = list(_walk(graph, ""))
-    uses = Counter(name for _, name, _ in found)
-    return {scope + name if uses[name] > 1 else name: tensor for scope, name, tensor in found}
+    shared = shared_names(graph)
+    return {scope + name if name in shared else name: t for scope, name, t in _walk(graph, "")}
+
+
+def shared_names(graph: onnx.GraphProto) -> set[str]:
+    uses = Counter(name for _, name, _ in _walk(graph, ""))
+    return {name for name, count in uses.items() if count > 1}
 
 
 def _walk(graph: onnx.GraphProto, scope: str) -> Iterator[tuple[str, str, onnx.TensorProto]]:
@@ -47,8 +53,13 @@ def inner_scope(scope: str, node: onnx.NodeProto, role: str) -> str:
     return f"{scope}{next(filter(None, node.output), node.name)}/{role}/"
 
 
+def domain_of(proto: onnx.NodeProto | onnx.FunctionProto | onnx.OperatorSetIdProto) -> str:
+    """The standard domain has two spellings. This gives the empty one."""
+    return "" if proto.domain == "ai.onnx" else proto.domain
+
+
 def is_constant(node: onnx.NodeProto) -> bool:
-    standard = node.op_type == "Constant" and node.domain in ("", "ai.onnx")
+    standard = node.op_type == "Constant" and not domain_of(node)
     return standard and len(node.attribute) == len(node.output) == 1
 
 
@@ -63,8 +74,11 @@ def _constant(attribute: onnx.AttributeProto) -> onnx.TensorProto:
 
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     values, indices = map(numpy_helper.to_array, (sparse.values, sparse.indices))
+    check_size(sparse.dims, values.dtype)
     dense = np.zeros(tuple(sparse.dims), values.dtype)
-    dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)] = (
-        values
-    )
+    try:
+        flat = indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
+        dense.flat[flat] = values
+    except (IndexError, TypeError, ValueError) as error:
+        raise ModelError(f"The sparse tensor {sparse.values.name!r} is broken: {error}") from None
     return numpy_helper.from_array(dense, sparse.values.name)

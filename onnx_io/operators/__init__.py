@@ -1,31 +1,7 @@
 """The rows of the table, a file per family. Importing this package registers them."""
 
-from onnx_io.operators import (
-    activations,
-    attention,
-    elementwise,
-    gradients,
-    layout,
-    networks,
-    normalization,
-    recurrent,
-    reductions,
-    resize,
-    selection,
-    sizes,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "activations",
-    "attention",
-    "elementwise",
-    "gradients",
-    "layout",
-    "networks",
-    "normalization",
-    "recurrent",
-    "reductions",
-    "resize",
-    "selection",
-    "sizes",
-]
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from functools import reduce
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from onnx import helper
-
-from onnx_io.table import Mapping, Node, add, reads, writes
-from singa_lite import Tensor, dtypes
+from onnx_io.operators.casts import converted
+from onnx_io.table import Mapping, Node, add, is_constant, reads, writes
+from singa_lite import Tensor, backend, dtypes
 from singa_lite import autograd as ag
 
 if TYPE_CHECKING:
@@ -41,25 +41,79 @@ def write_logic(builder: Builder, op: ag.Operator, *inputs: str) -> str:
     return builder.node(prefix + _LOGIC[type(op)], *inputs)
 
 
-@reads("Max", "Min")
-def read_extreme(node: Node, *xs: Tensor) -> Tensor:
-    return reduce(ag.maximum if node.op_type == "Max" else ag.minimum, xs)
+@reads("Identity")
+def read_identity(node: Node, value: Any) -> tuple[Any]:
+    """It passes sequences and optionals too."""
+    return (value,)
+
+
+@reads("Greater", "GreaterOrEqual")
+def read_greater(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    return a > b if node.op_type == "Greater" else a >= b
+
+
+@reads("Max", "Min", "Sum")
+def read_combined(node: Node, *xs: Tensor) -> Tensor:
+    return reduce({"Max": ag.maximum, "Min": ag.minimum, "Sum": ag.add}[node.op_type], xs)
+
+
+@reads("Mean")
+def read_mean(node: Node, *xs: Tensor) -> Tensor:
+    return reduce(ag.add, xs) / len(xs)
+
+
+@reads("Reciprocal")
+def read_reciprocal(node: Node, x: Tensor) -> Tensor:
+    return 1 / x
+
+
+@reads("IsNaN")
+def read_is_nan(node: Node, x: Tensor) -> Tensor:
+    return ~ag.equal(x, x)
+
+
+@reads("IsInf")
+def read_is_inf(node: Node, x: Tensor) -> Tensor:
+    x = x if dtypes.is_float(x.dtype) else converted(x, dtypes.float32)
+    above = ag.equal(x, math.inf) & bool(node["detect_positive"])
+    return above | ag.equal(x, -math.inf) & bool(node["detect_negative"])
+
+
+@reads("BitShift")
+def read_bit_shift(node: Node, x: Tensor, bits: Tensor) -> Tensor:
+    shift = {"LEFT": backend.left_shift, "RIGHT": backend.right_shift}[node["direction"]]
+    width = 8 * x.dtype.itemsize
+    fits = (bits >= 0) & (bits < width)
+    shifted = Tensor.wrap(shift(x.array, ag.where(fits, bits, 0).array))
+    sign_only = -(x < 0).astype(x.dtype) if node["direction"] == "RIGHT" else 0
+    return ag.where(fits, shifted, sign_only)
 
 
 @reads("Div")
 def read_div(node: Node, a: Tensor, b: Tensor) -> Tensor:
-    """ONNX's integer division rounds towards zero."""
-    return a / b if dtypes.is_float(a.dtype) else abs(a) // abs(b) * ag.sign(a) * ag.sign(b)
-
-
-@reads("Pow")
-def read_pow(node: Node, a: Tensor, b: Tensor) -> Tensor:
-    return (a**b).astype(a.dtype)
+    """ONNX's integer division rounds towards zero, and Python's down."""
+    if dtypes.is_float(a.dtype):
+        return a / b
+    return a // b + (~ag.equal(a % b, 0) & ~ag.equal(a < 0, b < 0))
 
 
 @reads("Mod")
 def read_mod(node: Node, a: Tensor, b: Tensor) -> Tensor:
-    return abs(a) % abs(b) * ag.sign(a) if node["fmod"] else a % b
+    """With `fmod`, the remainder has the sign of a."""
+    if not node["fmod"]:
+        return a % b
+    return a % ag.where(ag.equal(a < 0, b < 0), b, -b)
+
+
+@reads("Pow")
+def read_pow(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    if is_constant(b) and b.size == 1 and b.ndim <= a.ndim and b.item() in (2, 3):
+        return reduce(ag.mul, [a] * int(b))  # The general power is many times slower.
+    if dtypes.is_float(a.dtype):
+        return (a**b).astype(a.dtype)
+    if dtypes.is_float(b.dtype):
+        return (a.astype(dtypes.float64) ** b).astype(a.dtype)
+    return ag.where((b < 0) & (abs(a) > 1), 0, a ** abs(b)).astype(a.dtype)
 
 
 @writes(ag.Mod)
@@ -74,16 +128,6 @@ def write_floor_div(builder: Builder, op: ag.Operator, a: str, b: str) -> str:
     if dtypes.is_integer(builder.dtype(a)):
         return builder.node("Div", builder.node("Sub", a, builder.node("Mod", a, b)), b)
     return builder.node("Floor", builder.node("Div", a, b))
-
-
-@reads("Cast")
-def read_cast(node: Node, x: Tensor) -> Tensor:
-    return x.astype(helper.tensor_dtype_to_np_dtype(node["to"]))
-
-
-@writes(ag.Cast)
-def write_cast(builder: Builder, op: ag.Cast, x: str) -> str:
-    return builder.node("Cast", x, to=helper.np_dtype_to_tensor_dtype(op.to))
 
 
 @writes(ag.UndefinedGrad, ag.DelayedError, ag.Dropout)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnx_io.table import Mapping, Node, add, reads, setting, writes
-from singa_lite import Tensor, backend
+from onnx_io.limits import check_size
+from onnx_io.table import Mapping, Node, add, integers, is_constant, reads, writes
+from singa_lite import Tensor, backend, dtypes
 from singa_lite import autograd as ag
 
 if TYPE_CHECKING:
@@ -21,7 +23,6 @@ add(
     Mapping(ag.NonZero, "NonZero"),
     Mapping(ag.Reshape, "Reshape", since=5, as_inputs={"shape": 1}),
     Mapping(ag.BroadcastTo, "Expand", as_inputs={"shape": 1}),
-    Mapping(ag.Arange, "Range", as_inputs={"start": 0, "limit": 1, "delta": 2}),
     Mapping(ag.ShapeOf, "Shape"),
     Mapping(ag.Squeeze, "Squeeze"),
     Mapping(ag.Squeeze, "Squeeze", since=13, as_inputs={"axes": 1}),
@@ -35,17 +36,43 @@ add(
 
 @reads("Expand")
 def read_expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
-    return x.broadcast_to(backend.broadcast_shapes(x.shape, setting(shape)))
+    return x.broadcast_to(backend.broadcast_shapes(x.shape, integers(shape)))
 
 
 @reads("Shape")
 def read_shape(node: Node, x: Tensor) -> Tensor:
-    return ag.ShapeOf()(x)[node["start"] : node["end"]]
+    return Tensor(list(x.shape[node["start"] : node["end"]]), dtypes.int64)
+
+
+@reads("Size")
+def read_size(node: Node, x: Tensor) -> Tensor:
+    return Tensor(x.size, dtypes.int64)
+
+
+@reads("Reshape", since=5)
+def read_reshape(node: Node, x: Tensor, shape: Tensor) -> Tensor:
+    return ag.Reshape(integers(shape), bool(node["allowzero"]))(x)
+
+
+@reads("Squeeze", since=13)
+def read_squeeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    return ag.squeeze(x, integers(axes))
+
+
+@reads("Unsqueeze", since=13)
+def read_unsqueeze(node: Node, x: Tensor, axes: Tensor) -> Tensor:
+    return ag.unsqueeze(x, integers(axes))
 
 
 @reads("Slice", since=10)
+@reads("Slice")
 def read_slice(node: Node, x: Tensor, *bounds: Tensor | None) -> Tensor:
-    return ag.slice(x, *map(setting, bounds))
+    given: list[Any] = [*map(integers, bounds)] or [node["starts"], node["ends"], node["axes"]]
+    starts, ends, axes, steps = (given + [None] * 2)[:4]
+    axes = range(len(starts)) if axes is None else axes
+    # Python gives nothing for a backward slice that starts before the front; ONNX gives the first.
+    starts = [max(start, -x.shape[axis]) for start, axis in zip(starts, axes, strict=True)]
+    return ag.slice(x, starts, ends, axes, steps)
 
 
 @writes(ag.Slice, since=10)
@@ -61,21 +88,37 @@ def write_transpose(builder: Builder, op: ag.Transpose, x: str) -> str:
 
 
 @reads("Split", since=13)
+@reads("Split")
 def read_split(node: Node, x: Tensor, sizes: Tensor | None = None) -> Sequence[Tensor]:
     length, count = x.shape[node["axis"]], node.output_count
     most = -(-length // count)
-    return x.split(
-        setting(sizes) or [*[most] * (count - 1), length - most * (count - 1)], node["axis"]
-    )
+    even = [*[most] * (count - 1), length - most * (count - 1)]
+    return x.split(node["split"] or integers(sizes) or even, node["axis"])
 
 
-@reads("Pad", since=11)
+@reads("Pad", since=2)
 def read_pad(
-    node: Node, x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Tensor | None = None
+    node: Node,
+    x: Tensor,
+    pads: Tensor | None = None,
+    value: Tensor | None = None,
+    axes: Tensor | None = None,
 ) -> Tensor:
     widths = np.zeros((2, x.ndim), np.int64)
-    widths[:, setting(axes) or slice(None)] = pads.numpy().reshape(2, -1)
-    return ag.pad(x, node["mode"], widths.ravel().tolist(), 0 if value is None else value.item())
+    chosen = slice(None) if axes is None else list(integers(axes))
+    widths[:, chosen] = np.reshape(node["pads"] or integers(pads), (2, -1))
+    check_size(
+        [n + max(a, 0) + max(b, 0) for n, (a, b) in zip(x.shape, widths.T.tolist())], x.dtype
+    )
+    if node["mode"] == "constant":  # A crop may reach into what the other end adds.
+        excess = np.minimum(widths + x.shape, 0)
+        widths += excess[::-1] - excess
+    pad: Callable[..., Tensor] = partial(ag.pad, mode=node["mode"], pads=widths.ravel().tolist())
+    if value is None or not value.size:
+        return pad(x, constant="" if x.dtype == object else node["value"] or 0)
+    if is_constant(value):
+        return pad(x, constant=value.item())
+    return ag.where(pad(Tensor(True).broadcast_to(x.shape)), pad(x), value.reshape(()))
 
 
 @writes(ag.Pad, since=11)

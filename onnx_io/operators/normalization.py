@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,7 +11,6 @@ import numpy as np
 from onnx_io.table import Mapping, Node, add, reads, writes
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
-from singa_lite.autograd.modes import is_training
 from singa_lite.autograd.normalization import widened
 
 if TYPE_CHECKING:
@@ -24,23 +23,6 @@ add(
     Mapping(ag.RMSNorm, "RMSNormalization", since=23),
     Mapping(ag.LRN, "LRN"),
 )
-
-
-@reads("BatchNormalization")
-def read_batch_norm(node: Node, x: Tensor, *values: Tensor) -> Tensor | Sequence[Tensor]:
-    op = ag.BatchNorm(node["epsilon"], node["momentum"], training=is_training(), unbiased=True)
-    # Before opset 9, `spatial=0` gives every position statistics of its own.
-    by_position = x.ndim == 1 or (node["spatial"] == 0 and values[0].ndim > 1)
-    rows = ag.flatten(x) if by_position else x
-    values = tuple(t.reshape(-1) for t in values) if by_position else values
-    if not node["training_mode"] and node.output_count == 1:
-        y = op.tracking(rows, *values)
-        return y.reshape(x.shape) if by_position else y
-    y, *statistics = replace(op, training=True, unbiased=False).apply(rows, *values)
-    if node.output_count > 3:  # Before opset 14 the batch's own statistics follow.
-        batch = ag.Standardize((0, *range(2, rows.ndim)), op.epsilon).apply(rows)[1:]
-        statistics += [t.flatten() for t in batch]
-    return y.reshape(x.shape), *statistics
 
 
 @writes(ag.BatchNorm)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from onnx_io.table import Mapping, Node, add, reads, setting, writes
-from singa_lite import Tensor
+from onnx_io.operators.axes import flipped, padded
+from onnx_io.table import Mapping, Node, add, integers, number, reads, writes
+from singa_lite import Tensor, backend, dtypes
 from singa_lite import autograd as ag
+from singa_lite.autograd.normalization import widened
 from singa_lite.autograd.reductions import Reduce
+from singa_lite.backend import Shape
 
 if TYPE_CHECKING:
     from onnx_io.exporting.builder import Builder
@@ -17,11 +22,86 @@ _REDUCTIONS = [ag.ReduceSum, ag.ReduceMean, ag.ReduceProd, ag.ReduceMax, ag.Redu
 add(Mapping(ag.ArgMax, "ArgMax"))
 
 
-@reads(*[operator.__name__ for operator in _REDUCTIONS])
+def _axes(node: Node, x: Tensor, axes: Tensor | None) -> Shape:
+    """No axes means all of them, unless the node says that it means none."""
+    chosen = node["axes"] or integers(axes) or (() if node["noop_with_empty_axes"] else None)
+    return backend.normalize_axes(chosen and tuple({*chosen}), x.ndim)
+
+
+@reads("ReduceSum", "ReduceProd", "ReduceMean", "ReduceMax", "ReduceMin")
 def read_reduce(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
-    chosen = node["axes"] or setting(axes) or (() if node["noop_with_empty_axes"] else None)
-    op: Reduce = getattr(ag, node.op_type)(chosen, bool(node["keepdims"]))
-    return op(x).astype(x.dtype)
+    op: Reduce = getattr(ag, node.op_type)(_axes(node, x, axes), bool(node["keepdims"]))
+    if isinstance(op, ag.ReduceMax):
+        neutral = dtypes.extremes(x.dtype)[isinstance(op, ag.ReduceMin)]
+        return op(_nonempty(x, op.axes or (), neutral))
+    exact = isinstance(op, ag.ReduceMean) and dtypes.is_integer(x.dtype)
+    return op(x.astype(dtypes.float64) if exact else x).astype(x.dtype)
+
+
+def _nonempty(x: Tensor, axes: Shape, neutral: float) -> Tensor:
+    for axis in axes:
+        x = padded(x, axis, 0, x.shape[axis] == 0, neutral)
+    return x
+
+
+def lp_norm(x: Tensor, p: float, axes: Shape, keepdims: bool) -> Tensor:
+    """Where all of x is zero the root has no slope, and the gradient is taken to be zero."""
+    wide = _wide(x)
+    total = (wide * wide if p == 2 else abs(wide) ** p).sum(axes, keepdims)
+    positive = ag.where(total == 0, 1, total)
+    return ag.where(total == 0, 0, positive.sqrt() if p == 2 else positive ** (1 / p)).astype(
+        x.dtype
+    )
+
+
+def _log_sum_exp(x: Tensor, axes: Shape, keepdims: bool) -> Tensor:
+    peak = _nonempty(x.detach(), axes, 0).max(axes, keepdims=True)
+    shift = ag.where(abs(peak) < math.inf, peak, 0)
+    y = (x - shift).exp().sum(axes, keepdims).log()
+    return y + shift.reshape(y.shape)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return widened(x) if dtypes.is_float(x.dtype) else x.astype(dtypes.float64)
+
+
+_FORMULAS: dict[str, Callable[[Tensor, Shape, bool], Tensor]] = {
+    "ReduceL1": lambda x, *how: abs(x).sum(*how),
+    "ReduceL2": lambda x, *how: lp_norm(x, 2, *how),
+    "ReduceLogSum": lambda x, *how: _wide(x).sum(*how).log(),
+    "ReduceLogSumExp": lambda x, *how: _log_sum_exp(_wide(x), *how),
+    "ReduceSumSquare": lambda x, *how: (x * x).sum(*how),
+}
+
+
+@reads(*_FORMULAS)
+def read_formula(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    return _FORMULAS[node.op_type](x, _axes(node, x, axes), bool(node["keepdims"])).astype(x.dtype)
+
+
+@reads("ArgMax", "ArgMin")
+def read_arg_extreme(node: Node, x: Tensor) -> Tensor:
+    if node.op_type == "ArgMin":  # Negating would leave the lowest integer the lowest.
+        x = -x if dtypes.is_float(x.dtype) else ~x
+    op = ag.ArgMax(node["axis"], bool(node["keepdims"]))
+    if not node["select_last_index"]:
+        return op(x)
+    return x.shape[op.axis] - 1 - op(flipped(x, op.axis))
+
+
+@reads("CumProd")
+def read_cumulative_product(node: Node, x: Tensor, axis: Tensor) -> Tensor:
+    """By doubling the reach of each product, so that no gradient has to divide by a zero."""
+    along, sign = number(axis), -1 if node["reverse"] else 1
+
+    def shifted(y: Tensor, by: int) -> Tensor:
+        return padded(y, along, sign * by, -sign * by, value=1)
+
+    length = x.shape[along]
+    y = shifted(x, min(length, 1)) if node["exclusive"] else x
+    for level in range(max(length - 1, 0).bit_length()):
+        y = y * shifted(y, 2**level)
+    return y
 
 
 @writes(*_REDUCTIONS)

@@ -1,0 +1,41 @@
+"""How much a file may ask for. Each limit is far above any real model, and can be assigned."""
+
+import math
+from collections.abc import Iterable
+
+from onnx_io.errors import ModelError
+from singa_lite.dtypes import DType
+
+MAX_NESTING = 64
+"""Subgraphs and function calls inside one another."""
+MAX_EXPANDED_NODES = 2_000_000
+"""Nodes in the model once every function call is replaced by its body."""
+MAX_TENSOR_BYTES = 2**34
+"""The size of any one tensor."""
+
+
+def check_size(shape: Iterable[int], dtype: DType) -> None:
+    sizes = tuple(shape)
+    if min(sizes, default=0) < 0:
+        raise ModelError(f"A tensor cannot have the shape {sizes}.")
+    if math.prod(sizes) * dtype.itemsize > MAX_TENSOR_BYTES:
+        raise ModelError(
+            f"A {dtype} tensor of shape {sizes} would pass the limit of {MAX_TENSOR_BYTES:,} "
+            "bytes. If you trust the file, raise onnx_io.limits.MAX_TENSOR_BYTES."
+        )
+
+
+def check_nesting(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise ModelError(
+            f"Subgraphs and functions nest more than {MAX_NESTING} deep, or a function calls "
+            "itself. If you trust the file, raise onnx_io.limits.MAX_NESTING."
+        )
+
+
+def check_node_count(count: int) -> None:
+    if count > MAX_EXPANDED_NODES:
+        raise ModelError(
+            f"With its functions expanded, the model has over {MAX_EXPANDED_NODES:,} nodes. "
+            "If you trust the file, raise onnx_io.limits.MAX_EXPANDED_NODES."
+        )

@@ -1,0 +1,85 @@
+"""Tensors made from shapes and numbers, random ones included."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from onnx_io.limits import check_size
+from onnx_io.operators.axes import positions
+from onnx_io.operators.casts import dtype_of, on_host
+from onnx_io.table import Mapping, Node, add, integers, number, reads
+from singa_lite import Tensor, dtypes
+from singa_lite import autograd as ag
+from singa_lite.backend import Shape
+
+add(Mapping(ag.Arange, "Range", as_inputs={"start": 0, "limit": 1, "delta": 2}))
+
+
+@reads("ConstantOfShape")
+def read_constant_of_shape(node: Node, shape: Tensor) -> Tensor:
+    value = np.zeros((), dtypes.float32) if node["value"] is None else node["value"].reshape(())
+    return Tensor(value).broadcast_to(integers(shape))
+
+
+@reads("Range")
+def read_range(node: Node, *inputs: Tensor) -> Tensor:
+    first, last, step = map(number, inputs)
+    count = max(
+        -((first - last) // step) if type(step) is int else math.ceil((last - first) / step), 0
+    )
+    start, _, delta = (x.reshape(()) for x in inputs)
+    if start.dtype.itemsize < 4 and dtypes.is_float(start.dtype):
+        start, delta = start.astype(dtypes.float32), delta.astype(dtypes.float32)
+    return (start + positions(count) * delta).astype(inputs[0].dtype)
+
+
+@reads("EyeLike")
+def read_eye_like(node: Node, x: Tensor) -> Tensor:
+    rows, columns = x.shape
+    eye: Tensor = positions(rows, 0, 2) + node["k"] == positions(columns, 1, 2)
+    return eye.astype(dtype_of(node["dtype"], x.dtype))
+
+
+def uniform(node: Node, shape: Shape) -> Tensor:
+    """Draws from [0, 1). A node with a `seed` has a stream of its own, which starts at loading."""
+    check_size(shape, dtypes.float64)
+    if node["seed"] is None:
+        return ag.RandomUniform(shape)()
+    stream = node.attributes.setdefault("stream", np.random.RandomState(int(node["seed"]) % 2**32))
+    return on_host(lambda: stream.random(shape).astype(dtypes.float32))
+
+
+def _shape_and_dtype(node: Node, like: Tensor | None) -> tuple[Any, dtypes.DType]:
+    if like is None:
+        return node["shape"], dtype_of(node["dtype"])
+    return like.shape, dtype_of(node["dtype"], like.dtype)
+
+
+@reads("RandomUniform", "RandomUniformLike")
+def read_uniform(node: Node, like: Tensor | None = None) -> Tensor:
+    shape, dtype = _shape_and_dtype(node, like)
+    y: Tensor = uniform(node, shape) * (node["high"] - node["low"]) + node["low"]
+    return y.astype(dtype)
+
+
+@reads("RandomNormal", "RandomNormalLike")
+def read_normal(node: Node, like: Tensor | None = None) -> Tensor:
+    """By the Box-Muller transform."""
+    shape, dtype = _shape_and_dtype(node, like)
+    radial, angular = uniform(node, (2, *shape))
+    standard = (-2 * (1 - radial).log()).sqrt() * ag.cos(2 * math.pi * angular)
+    return (standard * float(node["scale"]) + float(node["mean"])).astype(dtype)
+
+
+@reads("Bernoulli")
+def read_bernoulli(node: Node, p: Tensor) -> Tensor:
+    return (uniform(node, p.shape) < p).astype(dtype_of(node["dtype"], p.dtype))
+
+
+@reads("Multinomial")
+def read_multinomial(node: Node, logits: Tensor) -> Tensor:
+    """The largest logit after adding Gumbel noise is a draw from their softmax."""
+    batch, classes = logits.shape
+    noise = -(-uniform(node, (batch, node["sample_size"], classes)).log()).log()
+    return (logits.unsqueeze(1) + noise).argmax(2).astype(dtype_of(node["dtype"]))

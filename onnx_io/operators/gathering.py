@@ -1,0 +1,107 @@
+"""Reading and writing positions that come from data."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnx_io.errors import ModelError
+from onnx_io.operators.axes import filled, moved_axis, positions
+from onnx_io.table import Node, reads
+from singa_lite import Tensor, backend
+from singa_lite import autograd as ag
+
+
+def _as_rows(x: Tensor, indices: Tensor, batch_rank: int = 0) -> tuple[Tensor, Tensor]:
+    """x with its indexed axes merged into one, and the row there that each index tuple names."""
+    depth = batch_rank + indices.shape[-1]
+    if depth > x.ndim or x.shape[:batch_rank] != indices.shape[:batch_rank]:
+        raise ModelError(f"Indices of shape {indices.shape} do not fit data of shape {x.shape}.")
+    rows = ag.as_tensor(0).broadcast_to(indices.shape[:-1])
+    for axis, n in enumerate(x.shape[:depth]):
+        if axis < batch_rank:
+            index = positions(n, axis, rows.ndim)
+        else:
+            within = ag.CheckBounds(-n, n, f"Axis {axis} of {x.shape} needs indices")
+            index = within(indices[..., axis - batch_rank])
+        rows = rows * n + index
+    return x.reshape(math.prod(x.shape[:depth]), *x.shape[depth:]), rows
+
+
+@reads("GatherND")
+def read_gather_nd(node: Node, x: Tensor, indices: Tensor) -> Tensor:
+    return ag.Gather()(*_as_rows(x, indices, node["batch_dims"] or 0))
+
+
+@reads("ScatterND")
+def read_scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    table, rows = _as_rows(x, indices)
+    reduction = node["reduction"] or "none"
+    if reduction in ("none", "add"):
+        return ag.Scatter(add=reduction == "add")(table, rows, updates).reshape(x.shape)
+    each = rows.reshape(rows.size, *[1] * (table.ndim - 1)).broadcast_to(
+        rows.size, *table.shape[1:]
+    )
+    return ag.ScatterElements(0, reduction)(table, each, updates.reshape(each.shape)).reshape(
+        x.shape
+    )
+
+
+@reads("TensorScatter")
+def read_tensor_scatter(
+    node: Node, cache: Tensor, update: Tensor, starts: Tensor | None = None
+) -> Tensor:
+    table, update = moved_axis(cache, node["axis"], 1), moved_axis(update, node["axis"], 1)
+    batch, length = table.shape[:2]
+    steps = positions(update.shape[1], 1, 2) + (0 if starts is None else starts.reshape(batch, 1))
+    if node["mode"] == "circular":
+        steps = steps % length
+    written = ag.replace_at(table, (positions(batch, 0, 2), steps), update)
+    return moved_axis(written, 1, node["axis"])
+
+
+@reads("ReverseSequence")
+def read_reverse_sequence(node: Node, x: Tensor, lengths: Tensor) -> Tensor:
+    by_sample = moved_axis(x, node["batch_axis"], 0)
+    batch, longest = by_sample.shape[:2]
+    ends = ag.CheckBounds(0, longest + 1, "ReverseSequence needs lengths")(
+        lengths.reshape(batch, 1)
+    )
+    steps = positions(longest, 1, 2)
+    y = by_sample[positions(batch, 0, 2), ag.where(steps < ends, ends - 1 - steps, steps)]
+    return moved_axis(y, 0, node["batch_axis"])
+
+
+@reads("Trilu")
+def read_trilu(node: Node, x: Tensor, k: Tensor | None = None) -> Tensor:
+    above = positions(x.shape[-1], 1, 2) - positions(x.shape[-2], 0, 2)
+    diagonal = 0 if k is None else k.reshape(())
+    return ag.Where()(
+        above >= diagonal if node["upper"] else above <= diagonal, x, filled(0, x, ())
+    )
+
+
+def _along_axis(node: Node, x: Tensor) -> tuple[Tensor, int]:
+    """Without an axis, these operators work on the flattened tensor."""
+    if node["axis"] is None:
+        return x.flatten(), 0
+    return x, backend.normalize_axis(node["axis"], x.ndim)
+
+
+@reads("Compress")
+def read_compress(node: Node, x: Tensor, condition: Tensor) -> Tensor:
+    x, axis = _along_axis(node, x)
+    return ag.gather(x, axis, ag.NonZero()(condition[: x.shape[axis]])[0])
+
+
+@reads("Unique")
+def read_unique(node: Node, x: Tensor) -> Sequence[Tensor]:
+    """The gradient goes to the first of equal values."""
+    x, axis = _along_axis(node, x)
+    values = x.numpy()
+    # Ranks stand in for the values, since NumPy cannot compare slices of every dtype.
+    ranks = np.unique(values, return_inverse=True)[1].reshape(values.shape)
+    _, first, inverse, counts = np.unique(ranks, True, True, True, axis)
+    order = np.arange(len(first)) if node["sorted"] else np.argsort(first)
+    found = first[order], np.argsort(order)[inverse.ravel()], counts[order]
+    return ag.gather(x, axis, found[0]), *[Tensor(array, np.int64) for array in found]

@@ -1,0 +1,73 @@
+"""Pooling, and its inverse MaxUnpool."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from onnx_io.operators.axes import filled, positions
+from onnx_io.operators.convolution import checked_window, window_of
+from onnx_io.operators.reductions import lp_norm
+from onnx_io.table import Mapping, Node, add, integers, reads
+from singa_lite import Tensor
+from singa_lite import autograd as ag
+from singa_lite.autograd.sliding import settings_of
+
+add(
+    Mapping(ag.MaxPool, "MaxPool"),
+    Mapping(ag.AveragePool, "AveragePool"),
+    Mapping(ag.GlobalAveragePool, "GlobalAveragePool"),
+)
+
+
+def _settings(node: Node, x: Tensor) -> dict[str, Any]:
+    window = checked_window(node, node["kernel_shape"], x)
+    rounds_up = bool(node["ceil_mode"])
+    return {"kernel_shape": window.kernel, "ceil_mode": rounds_up, **settings_of(window)}
+
+
+@reads("AveragePool")
+def read_average_pool(node: Node, x: Tensor) -> Tensor:
+    return ag.AveragePool(**_settings(node, x), count_include_pad=bool(node["count_include_pad"]))(
+        x
+    )
+
+
+@reads("MaxPool")
+def read_max_pool(node: Node, x: Tensor) -> Sequence[Tensor]:
+    op = ag.MaxPool(**_settings(node, x))
+    y = op(x)
+    if not any(node.wanted[1:]):
+        return (y,)
+    unfold, spatial = op.unfold(x), range(2, x.ndim)
+    places, taps = positions(x.size), unfold.window.tap_axes
+    seen = ag.Unfold(unfold.window, x.size)(places.reshape(x.shape))
+    first = ag.where(unfold(x.detach()) < y.unsqueeze(taps), x.size, seen).min(taps)
+    if node["storage_order"]:  # The first spatial axis runs fastest.
+        by_column = places.reshape(*x.shape[:2], *x.shape[:1:-1]).transpose(0, 1, *spatial[::-1])
+        first = by_column.flatten()[first]
+    return y, first
+
+
+@reads("MaxUnpool")
+def read_max_unpool(node: Node, x: Tensor, indices: Tensor, shape: Tensor | None = None) -> Tensor:
+    window = window_of(node, node["kernel_shape"], x.shape)
+    terms = zip(x.shape[2:], window.strides, window.kernel, window.padded_size((0,) * window.rank))
+    natural = (*x.shape[:2], *[(n - 1) * stride + k - pads for n, stride, k, pads in terms])
+    sizes = integers(shape) or natural
+    return ag.Scatter()(filled(0, x, (math.prod(sizes),)), indices, x).reshape(sizes)
+
+
+@reads("LpPool")
+def read_lp_pool(node: Node, x: Tensor) -> Tensor:
+    window = ag.MaxPool(**_settings(node, x)).pooling_window(x.shape)
+    return lp_norm(ag.Unfold(window)(x), node["p"], window.tap_axes, keepdims=False)
+
+
+@reads("GlobalLpPool")
+def read_global_lp_pool(node: Node, x: Tensor) -> Tensor:
+    return lp_norm(x, node["p"], tuple(range(2, x.ndim)), keepdims=True)
+
+
+@reads("GlobalMaxPool")
+def read_global_max_pool(node: Node, x: Tensor) -> Tensor:
+    return x.max(range(2, x.ndim), keepdims=True)
