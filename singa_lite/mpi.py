@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import time
 from functools import cache
 from typing import Any, TypeVar
 
@@ -104,6 +105,7 @@ def _abort_after_uncaught_exceptions() -> None:
             report(*exception)
             sys.stdout.flush()
             sys.stderr.flush()
+            time.sleep(0.5)  # An abort discards the output that mpiexec has yet to forward.
         finally:
             MPI.COMM_WORLD.Abort(1)
 

@@ -196,6 +196,11 @@ def is_killed(folder):
     failing(folder, lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
+def raises_before_mpi_starts(folder):
+    if "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
+        raise FileNotFoundError("no data here")
+
+
 def has_more_batches(folder):
     net = fresh(Net, opt.SGD())
     net.fit([(X, Y)] * (1 + net.optimizer.global_rank), use_graph=False)

@@ -104,6 +104,7 @@ def test_a_failure_on_one_rank_ends_the_job_and_leaves_a_whole_checkpoint(job, m
 @pytest.mark.parametrize(
     ("job", "message"),
     [
+        ("raises_before_mpi_starts", "FileNotFoundError: no data here"),
         ("has_more_batches", "different numbers of batches"),
         ("trains_other_parameters", "not training the same parameters"),
     ],

@@ -1,7 +1,9 @@
 """Data-parallel training over MPI."""
 
+import atexit
 import math
 import os
+import signal
 import sys
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -29,13 +31,20 @@ from singa_lite.world import World
 __all__ = ["DistOpt"]
 
 BUCKET_SIZE = 2**21
-_LAUNCHERS = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
+_LAUNCHED = not os.environ.keys().isdisjoint(("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"))
+
+
+@atexit.register
+def _end_the_job_after_an_early_failure() -> None:
+    """Before MPI has started, MPICH's mpiexec ends the other ranks only for a death by signal."""
+    if _LAUNCHED and worlds.joined is worlds.ALONE and hasattr(sys, "last_value"):
+        sys.stdout.flush()
+        signal.raise_signal(signal.SIGTERM)
 
 
 def _join() -> World:
     """The MPI job that this process is part of, if it is part of one."""
-    launched = "mpi4py.MPI" in sys.modules or any(name in os.environ for name in _LAUNCHERS)
-    if launched and worlds.joined is worlds.ALONE:
+    if (_LAUNCHED or "mpi4py.MPI" in sys.modules) and worlds.joined is worlds.ALONE:
         try:
             from singa_lite.mpi import MpiWorld
         except ImportError as error:
