@@ -4,12 +4,16 @@ from singa_lite.autograd.activations import *
 from singa_lite.autograd.arithmetic import *
 from singa_lite.autograd.attention import *
 from singa_lite.autograd.blocks import *
+from singa_lite.autograd.checking import *
 from singa_lite.autograd.contraction import *
 from singa_lite.autograd.convolution import *
 from singa_lite.autograd.distances import *
+from singa_lite.autograd.drawing import *
 from singa_lite.autograd.engine import *
+from singa_lite.autograd.functional import *
 from singa_lite.autograd.gradient_flow import *
 from singa_lite.autograd.indexing import *
+from singa_lite.autograd.inspection import *
 from singa_lite.autograd.logic import *
 from singa_lite.autograd.losses import *
 from singa_lite.autograd.modes import *
@@ -20,6 +24,7 @@ from singa_lite.autograd.pooling import *
 from singa_lite.autograd.probabilities import *
 from singa_lite.autograd.products import *
 from singa_lite.autograd.randomness import *
+from singa_lite.autograd.recomputation import *
 from singa_lite.autograd.recurrent import *
 from singa_lite.autograd.reductions import *
 from singa_lite.autograd.resampling import *

@@ -70,7 +70,7 @@ def accumulating(
     for (node, _), gradient in Pass(
         _seeds(outputs, grad_outputs), retain_graph, create_graph, targets, retains=True
     ):
-        if isinstance(node, Leaf) and (leaf := node.tensor()) is not None:
+        if (leaf := _trainable(node)) is not None:
             watch(node)
             with switched(recording=create_graph):
                 _accumulate(leaf, gradient)
@@ -89,7 +89,7 @@ def backward(y: Tensors, dy: Any = None, **options: Any) -> Iterator[tuple[Tenso
     return (
         (leaf, _own(gradient))
         for (node, _), gradient in Pass(_seeds(y, dy), **options)
-        if gradient is not None and isinstance(node, Leaf) and (leaf := node.tensor()) is not None
+        if gradient is not None and (leaf := _trainable(node)) is not None
     )
 
 
@@ -214,6 +214,12 @@ def retain(tensor: Tensor, node: Node) -> None:
 
     if not node.hooks_at(when):
         node.add_hook(when, keep)
+
+
+def _trainable(node: Node) -> Tensor | None:
+    """The leaf at `node`, unless it has been freed or frozen since the forward pass."""
+    leaf = node.tensor() if isinstance(node, Leaf) else None
+    return leaf if leaf is not None and leaf.requires_grad else None
 
 
 def _accumulate(tensor: Tensor, gradient: Tensor | None) -> None:

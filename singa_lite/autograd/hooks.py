@@ -32,8 +32,8 @@ def _wrapped(arrays: Sequence[Array | None]) -> Grads:
     return [None if x is None else Tensor.wrap(x) for x in arrays]
 
 
-def _private(gradients: Grads) -> tuple[Tensor | None, ...]:
-    """One gradient may serve several inputs, so a hook that writes in place gets its own."""
+def private(gradients: Grads) -> tuple[Tensor | None, ...]:
+    """One gradient may serve several inputs, so users' code, which may write, gets its own."""
     return tuple(None if g is None else Tensor.wrap(g.array, g.edge) for g in gradients)
 
 
@@ -41,7 +41,7 @@ def run_tensor_hooks(node: Node, position: int, gradient: Tensor | None) -> Tens
     hooks = node.hooks_at(position)
 
     def chain(gradient: Tensor | None) -> Grads:
-        (gradient,) = _private([gradient])
+        (gradient,) = private([gradient])
         for hook in hooks:
             if (replacement := hook(gradient)) is not None:
                 gradient = _checked(hook, gradient, replacement)
@@ -55,9 +55,9 @@ def run_node_hooks(node: Node, when: str, gradients: Grads, *context: Grads) -> 
     hooks, count, has_context = node.hooks_at(when), len(gradients), bool(context)
 
     def chain(*tensors: Tensor | None) -> Grads:
-        current = _private(tensors[:count])
+        current = private(tensors[:count])
         for hook in hooks:
-            replacements = hook(current, *[_private(tensors[count:])] * has_context)
+            replacements = hook(current, *[private(tensors[count:])] * has_context)
             if replacements is None:
                 continue
             if not isinstance(replacements, tuple):

@@ -23,6 +23,10 @@ class _Mode(threading.local):
     recording = True
     apply: Apply | None = None
     """Stands in for running an operator while something observes."""
+    differentiate: Callable[..., Any] | None = None
+    """Likewise for a backward rule: given `(run, call, gradients)`, it returns `run()`."""
+    profile: Any = None
+    """The `Profile` that is being taken, to which compiled code adds its kernels."""
     exported_shape: Callable[[Tensor], Shape] | None = None
     """Set while exporting: gives shapes in which the sizes that may vary are `Size`s."""
     exported_read: Callable[[Tensor], object] | None = None

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from singa_lite import dtypes
-from singa_lite.autograd.modes import mode
+from singa_lite.autograd.modes import mode, no_grad
 from singa_lite.autograd.tape import Call, Unkept
 from singa_lite.autograd.tensor import SCALARS, Tensor, as_tensor
 from singa_lite.backend import Array, NumpyArray
@@ -97,7 +97,9 @@ class Operator:
 
     def _forward_untrusted(self, *arrays: NumpyArray | None) -> list[Array]:
         """Tensors share arrays, so users' code may neither write to ours nor hand us its own."""
-        result = self.forward(*[x if x is None else np.broadcast_to(x, x.shape) for x in arrays])
+        frozen = [x if x is None else np.broadcast_to(x, x.shape) for x in arrays]
+        with no_grad():
+            result = self.forward(*frozen)
         return [Tensor(y).held for y in (result if isinstance(result, tuple | list) else [result])]
 
     def _kept(

@@ -1,12 +1,13 @@
 """Calling one operator's `backward`, and checking what it returns."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from singa_lite.autograd.gradient_flow import forbid_second_derivative
-from singa_lite.autograd.hooks import run_users_code
+from singa_lite.autograd.hooks import private, run_users_code
 from singa_lite.autograd.modes import mode
 from singa_lite.autograd.operator import Grads, output_of
 from singa_lite.autograd.tape import Call, Edge, Unkept
@@ -17,9 +18,18 @@ from singa_lite.graph.trace import obstruct
 
 def input_gradients(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Grads:
     """The gradient for each input of `call` that has an edge in `wanted`, and None for the rest."""
-    op, count = call.op, len(call.outputs)
     if all(gradient is None for gradient in arrived):
         return [None] * len(wanted)
+    if mode.differentiate is None:
+        return _run_rule(call, arrived, wanted)
+    gradients: Grads = mode.differentiate(partial(_run_rule, call, arrived, wanted), call, arrived)
+    return gradients
+
+
+def _run_rule(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Grads:
+    op, count = call.op, len(call.outputs)
+    if call.refill is not None:
+        call.refill()
     if call.released:
         raise GradientError(
             f"An earlier backward pass freed the values that {op!r} saved. "
@@ -56,7 +66,7 @@ def _call_users(call: Call, dys: Grads, ys: Grads, xs: Grads) -> Grads:
     if mode.recording:
         obstruct("differentiates twice through a NumPy operator")
         reads = mode.value_reads
-        results = _call_backward(call, dys, ys, xs)
+        results = _call_backward(call, private(dys), ys, xs)
         if reads == mode.value_reads and not any(isinstance(g, np.ndarray) for g in results):
             return _tensors(results)
         return forbid_second_derivative(call.op, _tensors(results), [*dys, *xs])

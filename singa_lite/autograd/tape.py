@@ -72,7 +72,7 @@ class Leaf(Node):
 class Call(Node):
     """One call of `op`, with what its `backward` needs. It is what `Tensor.creator` gives."""
 
-    __slots__ = ("inputs", "op", "outputs", "released")
+    __slots__ = ("inputs", "op", "outputs", "refill", "released")
 
     def __init__(
         self,
@@ -83,6 +83,8 @@ class Call(Node):
     ) -> None:
         super().__init__(edges)
         self.op, self.inputs, self.outputs, self.released = op, inputs, outputs, False
+        self.refill: Callable[[], None] | None = None
+        """Brings back the saved values, if `checkpoint` dropped them."""
 
     def release(self) -> None:
         """Drop the saved values. A call that saved none can be walked again."""
