@@ -10,12 +10,14 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from singa_lite import Tensor
-from singa_lite.autograd import Operator
+from singa_lite.autograd import Operator, Size
+from singa_lite.autograd.modes import mode
 
 if TYPE_CHECKING:
     from onnx_io.exporting.builder import Builder
@@ -137,18 +139,26 @@ def add(*rows: Mapping) -> None:
 
 def setting(x: Tensor | None) -> Any:
     """An input's value as an operator's field: a number, a tuple, or None if it was omitted."""
-    value = None if x is None else x.tolist()
-    return tuple(value) if isinstance(value, list) else value
+    if x is None:
+        return None
+    return integers(x) if x.ndim == 1 else number(x) if x.ndim == 0 else tuple(x.tolist())
 
 
 def number(x: Tensor | None, default: Any = None) -> Any:
     """The one element of an input that ONNX treats as a scalar, whatever its rank."""
-    return default if x is None else x.item()
+    return default if x is None else _still_varying(x, [x.item()])[0]
 
 
 def integers(x: Tensor | None) -> Any:
     """An input that ONNX treats as a list of sizes or axes, which exporters also write as 0-d."""
-    return None if x is None else tuple(x.numpy().ravel().tolist())
+    return None if x is None else _still_varying(x, x.numpy().ravel().tolist())
+
+
+def _still_varying(x: Tensor, values: list[Any]) -> tuple[Any, ...]:
+    """While exporting, integers that were computed from the inputs' shapes come back as Sizes."""
+    if not (x.dtype == np.int64 and mode.exported_read and mode.exported_read(x)):
+        return tuple(values)
+    return tuple(Size(n, partial(x.flatten().__getitem__, i)) for i, n in enumerate(values))
 
 
 def is_constant(x: Tensor) -> bool:

@@ -14,6 +14,7 @@ from onnx_io.exporting.assembly import assemble
 from onnx_io.exporting.builder import NewerOpsetNeeded
 from onnx_io.exporting.checking import check_export
 from onnx_io.exporting.function import Function
+from onnx_io.exporting.inference import set_inference_mode
 from onnx_io.exporting.recorder import Recorder, as_exported
 from onnx_io.exporting.signature import DynamicAxes, Probe, Signature
 from onnx_io.importing import ImportedModel
@@ -137,6 +138,7 @@ def _as_imported(net: ImportedModel, inputs: Examples) -> Contents:
     runner, values = net.runner, None if inputs is None else _bound(net, inputs)
     fitting = runner if values is None else runner.fitting(values, net.states)
     contents = fitting.contents.copy(net.current_weights())
+    set_inference_mode(contents.proto)
     in_readable_version(contents.proto)
     # A cut can end at a value whose rank no shape inference finds, and a file must declare it.
     for value in contents.proto.graph.output:

@@ -39,6 +39,7 @@ class Recorder:
         self._sizes: dict[str, AxisSize] = {}
         self._settled: set[str] = set()
         self._from_inputs: set[str] = set()
+        self._from_shapes: set[str] = set()
         self._nodes_followed = 0
         for path, member in members.items():
             if isinstance(member, Tensor):
@@ -101,17 +102,22 @@ class Recorder:
             n if isinstance(n, int) else self._sizes[n or ""] for n in self.builder.dims(name)
         )
 
-    def _notice_read(self, tensor: Tensor) -> None:
+    def _notice_read(self, tensor: Tensor) -> bool:
         nodes = self.builder.graph_nodes
         for node in nodes[self._nodes_followed :]:
-            if node.op_type != "Shape" and not self._from_inputs.isdisjoint(names_read(node)):
-                self._from_inputs.update(node.output)
+            if node.op_type == "Shape":
+                self._from_shapes.update(node.output)
+                continue
+            for dependents in self._from_inputs, self._from_shapes:
+                if not dependents.isdisjoint(names_read(node)):
+                    dependents.update(node.output)
         self._nodes_followed = len(nodes)
         name = self._names.get(id(tensor.held))
         if name in self.failures:
             raise self.failures[name]
         if name in self._from_inputs:
             self.reads.append(users_line())
+        return name in self._from_shapes
 
     def _observe(self, apply: Apply, op: autograd.Operator, inputs: Inputs) -> Outputs:
         if not isinstance(op, autograd.Composite):

@@ -5,6 +5,7 @@ from onnx import helper, inliner, version_converter
 
 from onnx_io.errors import ExportError
 from onnx_io.exporting.builder import Builder
+from onnx_io.exporting.inference import set_inference_mode
 from onnx_io.importing.contents import Contents
 from onnx_io.importing.graphs import (
     Dims,
@@ -61,6 +62,7 @@ def write_imported_graph(builder: Builder, op: ImportedGraph, *inputs: str) -> l
 def _with_weights_as_inputs(contents: Contents, weights: set[str]) -> onnx.ModelProto:
     model = contents.copy().proto
     graph = model.graph
+    set_inference_mode(model)
     prune(graph)
     stored = {name: x for name, x in stored_tensors(graph).items() if name in weights}
     defaults = set(stored_names(graph))

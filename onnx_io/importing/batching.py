@@ -128,12 +128,13 @@ def _sample_by_sample(
 
     zero = looped.store(names.claim("batch_axis"), np.array(0, np.int64))
     one = looped.store(names.claim("batch_one"), np.array([1], np.int64))
-    index, going = names.claim("batch_index"), names.claim("batch_going")
+    # Before opset 11, a Loop must carry at least one value.
+    index, going, carried = (names.claim(f"batch_{x}") for x in ("index", "going", "carried"))
     nodes: list[onnx.NodeProto] = []
     position = add(nodes, "Reshape", index, one)
     nodes += [helper.make_node("Gather", [name, position], [inner[name]]) for name in batched]
     nodes += body.node
-    results = [add(nodes, "Identity", going)] + [
+    results = [add(nodes, "Identity", going), add(nodes, "Identity", carried)] + [
         add(nodes, "Gather", inner.get(y, y), zero)
         if axis
         else add(nodes, "Identity", inner.get(y, y))
@@ -142,14 +143,15 @@ def _sample_by_sample(
     refill(body.node, nodes)
     body.input.append(helper.make_tensor_value_info(index, onnx.TensorProto.INT64, []))
     body.input.append(helper.make_tensor_value_info(going, onnx.TensorProto.BOOL, []))
+    body.input.append(helper.make_tensor_value_info(carried, onnx.TensorProto.INT64, []))
     body.output.extend(onnx.ValueInfoProto(name=name) for name in results)
 
     nodes = []
     count = add(nodes, "Gather", add(nodes, "Shape", next(iter(batched))), zero)
     for value in graph.output:
         value.name = value.name if value.name in made else names.claim(value.name)
-    stacked = [value.name for value in graph.output]
-    refill(graph.node, [*nodes, helper.make_node("Loop", [count, ""], stacked, body=body)])
+    stacked = [names.claim("batch_unused"), *[value.name for value in graph.output]]
+    refill(graph.node, [*nodes, helper.make_node("Loop", [count, "", zero], stacked, body=body)])
     return looped
 
 

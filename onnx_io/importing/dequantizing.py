@@ -14,11 +14,11 @@ from onnx import helper
 
 from onnx_io.attributes import attribute_value
 from onnx_io.errors import ModelError
+from onnx_io.importing.blocks import describe
 from onnx_io.importing.contents import Contents
 from onnx_io.importing.graphs import (
     all_graphs,
     all_nodes,
-    describe,
     names_in,
     opset_of,
     prune,
@@ -82,7 +82,7 @@ class _Rewriter:
 
     def constant(self, node: Node, name: str) -> NumpyArray:
         if name not in self.stored:
-            raise ModelError(f"Cannot dequantize the {describe(node)}: {name!r} is not stored.")
+            raise ModelError(f"Cannot dequantize {describe(node)}: {name!r} is not stored.")
         return self.stored[name]
 
     def operand(self, node: Node, x: str, scale: str, zero: str, axis: int, block: int = 0) -> str:
@@ -124,7 +124,7 @@ class _Rewriter:
     def only_reader(self, node: Node, name: str, op_type: str) -> Node:
         readers = [reader for reader, _ in self.readers[name]]
         if [reader.op_type for reader in readers] != [op_type]:
-            raise ModelError(f"Cannot dequantize the {describe(node)}: no scale follows it.")
+            raise ModelError(f"Cannot dequantize {describe(node)}: no scale follows it.")
         return readers[0]
 
 
@@ -174,7 +174,7 @@ def _integer_product(self: _Rewriter, node: Node) -> None:
     rescale = self.only_reader(node, cast.output[0], "Mul")
     scales = self.makers.get(rescale.input[rescale.input[0] == cast.output[0]])
     if scales is None or scales.op_type != "Mul":
-        raise ModelError(f"Cannot dequantize the {describe(node)}: no scale follows it.")
+        raise ModelError(f"Cannot dequantize {describe(node)}: no scale follows it.")
     x_scale, w_scale = scales.input
     if w in self.stored and w_scale not in self.stored:
         x_scale, w_scale = w_scale, x_scale
@@ -218,7 +218,7 @@ def _linear_unary(self: _Rewriter, node: Node) -> None:
     attributes = _attributes(node)
     attributes.pop("opset", None)
     if attributes.pop("channels_last", 0):
-        raise ModelError(f"Cannot dequantize the {describe(node)}: its channels come last.")
+        raise ModelError(f"Cannot dequantize {describe(node)}: its channels come last.")
     operand = self.operand(node, x, x_scale, x_zero, 1)
     y = self.add(node.op_type.removeprefix("QLinear"), [operand], **attributes)
     self.saturate(node, y, scale, zero)
@@ -236,7 +236,7 @@ def _packed_product(self: _Rewriter, node: Node) -> None:
     settings = {attribute.name: attribute.i for attribute in node.attribute}
     rows, columns, bits = settings["K"], settings["N"], settings.get("bits", 4)
     if groups:
-        raise ModelError(f"Cannot dequantize the {describe(node)}: its rows are reordered.")
+        raise ModelError(f"Cannot dequantize {describe(node)}: its rows are reordered.")
 
     def unpacked(name: str) -> NumpyArray:
         packed = self.constant(node, name).reshape(columns, -1)

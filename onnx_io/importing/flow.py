@@ -65,6 +65,14 @@ class Flow:
             if not self._rearranges(*use)
         ]
 
+    def downstream_of(self, names: Iterable[str]) -> set[str]:
+        """The values from which a gradient could reach one of `names`."""
+
+        def onward(name: str) -> list[str]:
+            return [y for use in self.readers[name] if not is_setting(*use) for y in use[0].output]
+
+        return _reached(names, onward)
+
     def made_by(self, name: str) -> set[str]:
         return {node.op_type for node in self.makers[name]}
 

@@ -146,7 +146,3 @@ def readers_of(nodes: Iterable[onnx.NodeProto]) -> dict[str, list[tuple[onnx.Nod
         for position, name in enumerate(node.input):
             readers[name].append((node, position))
     return readers
-
-
-def describe(node: onnx.NodeProto) -> str:
-    return f"{node.op_type} node {node.name or next(iter(node.output), '')!r}"

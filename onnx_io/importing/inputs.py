@@ -112,7 +112,10 @@ def _as_declared(name: str, value: Any, kind: onnx.TypeProto) -> Any:
         return value
     if dtype.kind == "O":
         return Tensor(np.asarray(value, object))
-    tensor = value if isinstance(value, Tensor) else Tensor(np.asarray(value))
+    try:
+        tensor = value if isinstance(value, Tensor) else Tensor(np.asarray(value))
+    except ValueError as error:
+        raise ShapeError(f"The input {name!r} needs {dtype} in one shape: {error}") from None
     drops_fractions = dtypes.is_float(tensor.dtype) and dtype.kind in "iu" and tensor.held.size
     if tensor.dtype.kind in "OUS" or drops_fractions:
         raise DTypeError(

@@ -1,19 +1,17 @@
 """An ONNX graph as a Model."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
+from onnx_io.importing.blocks import SWITCHED
 from onnx_io.importing.contents import Contents
 from onnx_io.importing.flow import Flow
-from onnx_io.importing.runner import Runner
+from onnx_io.importing.runner import ImportedGraph, Runner
 from onnx_io.importing.weights import PRODUCTS, Role
 from singa_lite import Parameter, Tensor, autograd, layer, model
-from singa_lite.autograd.modes import Apply, mode, observing, switched
-from singa_lite.autograd.operator import Inputs, Outputs
+from singa_lite.autograd.modes import mode, switched
 from singa_lite.backend import NumpyArray
 from singa_lite.graph.trace import untraced
 
@@ -90,12 +88,12 @@ class ImportedModel(model.Model):
     ) -> tuple[Any, ...]:
         values = runner.inputs.bind(args, kwargs)
         runner = runner.fitting(values, self.states)
-        adapted = {
-            name: self._merged(name) if mode.exported_shape else adapter(self.states[name])
-            for name, adapter in self.adapters.items()
-        }
-        with observing(_with_stored_statistics) if self.batch_norm_frozen else nullcontext():
-            return runner(self.states | adapted | values)
+        if mode.exported_shape:
+            values = self.states | {name: self._merged(name) for name in self.adapters} | values
+            return ImportedGraph(runner, tuple(values)).apply(*values.values())
+        adapted = {name: adapter(self.states[name]) for name, adapter in self.adapters.items()}
+        switched_on = {"Dropout"} if self.batch_norm_frozen else SWITCHED
+        return runner.run(self.states | adapted | values, switched_on if self.training else ())
 
     def _merged(self, name: str) -> Tensor:
         """The adapted weight as one tensor, which an export stores under the weight's name."""
@@ -103,10 +101,3 @@ class ImportedModel(model.Model):
             merged = Parameter(self.adapters[name](self.states[name]), self.states[name].dtype)
         merged.name = name
         return merged
-
-
-def _with_stored_statistics(apply: Apply, op: autograd.Operator, inputs: Inputs) -> Outputs:
-    if not (isinstance(op, autograd.BatchNorm) and op.training):
-        return apply(op, inputs)
-    statistics = [x for x in inputs[3:] if x is not None]
-    return *apply(replace(op, training=False), inputs), *statistics

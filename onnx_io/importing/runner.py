@@ -1,17 +1,17 @@
 """Evaluating a file's graph, and the variants of it that calls turn out to need."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from onnx_io.importing.batching import batched_inputs, for_any_batch
-from onnx_io.importing.blocks import SWITCHED, Observer
+from onnx_io.importing.blocks import Observer
 from onnx_io.importing.contents import Contents
 from onnx_io.importing.cutting import cut
 from onnx_io.importing.inputs import Inputs
 from onnx_io.importing.program import Program
-from singa_lite import Tensor, autograd, layer
-from singa_lite.autograd.modes import is_training, mode, switched
+from singa_lite import Tensor, autograd
+from singa_lite.autograd.modes import switched
 from singa_lite.backend import NumpyArray
 from singa_lite.graph.trace import untraced
 
@@ -50,22 +50,22 @@ class Runner:
             return [y.numpy() for y in runner.run({**states, **given})]
 
         if (key := ("batch", *batched)) not in self._variants:
-            aside = {"apply": None, "exported_shape": None, "layer": layer.Layer().eval()}
+            aside = {"apply": None, "exported_shape": None, "exported_read": None}
             with untraced(), autograd.no_grad(), switched(**aside):
                 contents = for_any_batch(self.contents, self.inputs, values, batched, evaluate)
             self._variants[key] = Runner(contents)
         return self._variants[key]
 
-    def run(self, values: Mapping[str, Any], observe: Observer | None = None) -> tuple[Any, ...]:
-        """The outputs, given the inputs and the weights by name."""
+    def run(
+        self,
+        values: Mapping[str, Any],
+        training: Collection[str] | None = (),
+        observe: Observer | None = None,
+    ) -> tuple[Any, ...]:
+        """The outputs, given the inputs and the weights by name. The rest is as for a Program."""
         constants = {name: Tensor.wrap(array) for name, array in self.contents.arrays.items()}
         converted = {name: self.inputs.converted(name, x) for name, x in values.items()}
-        return self.program.run(constants | converted, observe, SWITCHED if is_training() else ())
-
-    def __call__(self, values: Mapping[str, Any]) -> tuple[Any, ...]:
-        if mode.exported_shape is None:
-            return self.run(values)
-        return ImportedGraph(self, tuple(values)).apply(*values.values())
+        return self.program.run(constants | converted, observe, training)
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from onnx_io.errors import ModelError
 from onnx_io.importing.contents import Contents, decoded, hollow, is_large
@@ -38,6 +38,7 @@ def read(source: Source) -> Contents:
     path = path_of(source)
     contents = _parse(source, path)
     with blamed_on(source):
+        _check_text(contents.proto)
         make_names_unique(contents.proto.graph)
         check_and_sort(contents.proto.graph)
         _take_out_arrays(contents, path)
@@ -91,6 +92,24 @@ def _parse(source: Source, path: Path | None) -> Contents:
             "whole model. Download or export it again."
         )
     return Contents(proto)
+
+
+def _check_text(message: Message) -> None:
+    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    if isinstance(message, onnx.TensorProto):  # Listing its fields would copy its values.
+        fields = message.DESCRIPTOR.fields_by_name
+        present = [(fields[name], getattr(message, name)) for name in ("name", "external_data")]
+    else:
+        present = message.ListFields()
+    for field, value in present:
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name != "doc_string":
+            for item in value if field.is_repeated else [value]:
+                if isinstance(item, bytes):
+                    raise ModelError(
+                        f"The file is damaged: the {field.name} {item!r:.60} is no text."
+                    )
+                if field.type == field.TYPE_MESSAGE:
+                    _check_text(item)
 
 
 def _take_out_arrays(contents: Contents, path: Path | None) -> None:

@@ -7,7 +7,8 @@ from graphlib import CycleError, TopologicalSorter
 import onnx
 
 from onnx_io.errors import ModelError
-from onnx_io.importing.graphs import describe, names_defined, names_read, refill
+from onnx_io.importing.blocks import describe
+from onnx_io.importing.graphs import names_defined, names_read, refill
 from onnx_io.importing.stored import subgraphs_of
 
 

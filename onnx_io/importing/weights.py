@@ -37,6 +37,7 @@ _WEIGHT_WORDS = re.compile(r"gamma|beta|lambda|layer_?scale|token|embed|weight|b
 _CONSTANT_WORDS = re.compile(r"(^|[._/])(mean|std|var|variance|mask|eps|epsilon|inv_freq)$")
 
 
+@np.errstate(all="ignore")
 def roles_of(flow: Flow, stored: Mapping[str, NumpyArray]) -> dict[str, Role]:
     """The role of each stored float tensor."""
     return {name: _role(name, x, flow) for name, x in stored.items() if is_float(x.dtype)}

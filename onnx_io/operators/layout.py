@@ -41,12 +41,13 @@ def read_expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
 
 @reads("Shape")
 def read_shape(node: Node, x: Tensor) -> Tensor:
-    return Tensor(list(x.shape[node["start"] : node["end"]]), dtypes.int64)
+    shape = ag.ShapeOf()(x)
+    return shape[node["start"] : node["end"]] if node["start"] or node["end"] is not None else shape
 
 
 @reads("Size")
 def read_size(node: Node, x: Tensor) -> Tensor:
-    return Tensor(x.size, dtypes.int64)
+    return ag.as_tensor(x.size, like=dtypes.int64)
 
 
 @reads("Reshape", since=5)

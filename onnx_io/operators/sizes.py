@@ -30,6 +30,15 @@ def _is_same(a: int, b: int) -> bool:
     return a is b or (type(a) is type(b) is int and a == b)
 
 
+@writes(ag.RandomUniform)
+def write_random_uniform(builder: Builder, op: ag.RandomUniform) -> str:
+    """With a seed of its own it always gives the same values, which ONNX can only store."""
+    if op.seed is not None and not any(isinstance(n, ag.Size) for n in op.shape):
+        return builder.constant(builder.outputs[0].array)
+    zeros = builder.node("ConstantOfShape", builder.setting(op.shape))
+    return builder.node("RandomUniformLike", zeros, seed=op.seed)
+
+
 @writes(ag.MaxPool, ag.AveragePool, since=13)
 def write_pool(builder: Builder, op: ag.MaxPool | ag.AveragePool, x: str) -> Any:
     """Before opset 22, shape inference counts a last window that starts in the padding."""

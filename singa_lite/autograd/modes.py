@@ -29,8 +29,9 @@ class _Mode(threading.local):
     """The `Profile` that is being taken, to which compiled code adds its kernels."""
     exported_shape: Callable[[Tensor], Shape] | None = None
     """Set while exporting: gives shapes in which the sizes that may vary are `Size`s."""
-    exported_read: Callable[[Tensor], object] | None = None
-    """Set while exporting: told of each tensor whose values go to Python or NumPy."""
+    exported_read: Callable[[Tensor], bool] | None = None
+    """Set while exporting: told of each tensor whose values go to Python or NumPy. It answers
+    whether they depend on the shapes of the inputs."""
     layer: Any = None
     """The innermost layer that is running."""
     value_reads = 0

@@ -11,7 +11,7 @@ import numpy as np
 
 from singa_lite import backend
 from singa_lite.autograd.logic import where
-from singa_lite.autograd.modes import is_training
+from singa_lite.autograd.modes import is_training, mode
 from singa_lite.autograd.operator import Builtin, Composite
 from singa_lite.autograd.tensor import Tensor, as_tensor
 from singa_lite.backend import Array, Shape
@@ -99,7 +99,7 @@ class Dropout(Composite):
     def forward(self, x: Tensor) -> Tensor:
         if not 0 <= self.ratio <= 1:
             raise ArgumentError(f"needs a ratio from 0 to 1, but got {self.ratio}.")
-        if self.ratio == 0:
+        if self.ratio == 0 or mode.exported_shape:  # A file is always in inference mode.
             return x
         kept = RandomUniform(x.shape, self.seed)() >= self.ratio
         return where(kept, x * (1 / (1 - self.ratio) if self.ratio < 1 else 0.0), 0)

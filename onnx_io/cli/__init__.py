@@ -1,0 +1,41 @@
+"""The `singa-lite` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from onnx_io.cli.inspecting import inspect_file
+from onnx_io.cli.report import printable
+from onnx_io.cli.verifying import verify_file
+from singa_lite.errors import SingaError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return the exit status: 0, or 1 if the file has a problem."""
+    options = vars(_parser().parse_args(arguments))
+    try:
+        report = options.pop("command")(**options)
+    except (SingaError, OSError) as error:
+        print(printable(f"singa-lite: {error}"), file=sys.stderr)
+        return 1
+    print(report)
+    return int(report.has_problems)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="singa-lite", description="Examine an ONNX file.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    inspect = commands.add_parser("inspect", help="show what it holds, and what blocks training")
+    inspect.set_defaults(command=inspect_file)
+    inspect.add_argument("--nodes", action="store_true", help="list the nodes and their outputs")
+
+    verify = commands.add_parser("verify", help="compare with onnxruntime, node by node")
+    verify.set_defaults(command=verify_file)
+    verify.add_argument("--inputs", type=Path, help="an .npz file of inputs (default: random)")
+    verify.add_argument("--tolerance", type=float, help="as a share of a tensor's largest value")
+
+    for command in inspect, verify:
+        command.add_argument("file", type=Path, metavar="FILE")
+    return parser

@@ -1,0 +1,99 @@
+import numpy as np
+import onnx
+import pytest
+
+from onnx_io.cli import main
+from onnx_io.table import READERS
+from tests.onnx_models import parse, random
+
+PORTS = "(float[n, 4] x) => (float[n, 4] y)"
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    def run(command, proto, *options):
+        onnx.save(proto, tmp_path / "net.onnx")
+        status = main([command, str(tmp_path / "net.onnx"), *options])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def dense():
+    body = "h = MatMul(x, w)  [squash] s = Tanh(h)  [last] y = Mul(s, half)"
+    return parse(f"{PORTS} {{ {body} }}", w=(4, 4), half=np.float32(0.5))
+
+
+class TestInspect:
+    def test_a_sound_file(self, run):
+        status, text = run("inspect", dense(), "--nodes")
+        rows = [line.split() for line in text.splitlines()]
+        assert status == 0 and "16 values in 1 tensors" in text and "Problems" not in text
+        for row in "x float32 (n, 4)", "Tanh 1", "w float32 (4, 4)", "squash Tanh s":
+            assert row.split() in rows
+
+    def test_lists_all_obstacles_at_once(self, run):
+        body = "h = MatMul(x, w)  a = ai.onnx.ml.Normalizer(h)  b = Foo(a)  y = Bar(b)"
+        status, text = run(
+            "inspect", parse(f"{PORTS} {{ {body} }}", 17, '"ai.onnx.ml": 1', w=(4, 4))
+        )
+        assert status == 1 and "Bar, Foo are unknown" in text
+        assert "No gradient passes through ai.onnx.ml.Normalizer" in text
+
+    def test_a_quantized_file(self, run):
+        body = "w = DequantizeLinear(q, scale)  y = MatMul(x, w)"
+        proto = parse(f"{PORTS} {{ {body} }}", q=np.ones((4, 4), np.int8), scale=np.float32(2))
+        status, text = run("inspect", proto)
+        assert status == 1 and "dequantize=True" in text
+
+    def test_notes_what_the_exporter_lost(self, run):
+        text = """(float[1, 2, 3] x) => (float[1, 2, 3] y) {
+            c = Conv(x, w, weight_bias)  h = MatMul(c, table)  y = MatMul(h, head)
+        }"""
+        stored = {
+            "w": (2, 2, 1),
+            "weight_bias": (2,),
+            "table": random(3, 5),
+            "head": random(3, 5).T,
+        }
+        status, text = run("inspect", parse(text, **stored))
+        assert status == 0
+        for note in "BatchNorm was folded", "'table' and 'head' hold the same", "batch size one":
+            assert note in text
+
+    def test_names_cannot_steer_the_terminal(self, run):
+        proto = dense()
+        proto.graph.input[0].name = proto.graph.node[0].input[0] = "\x1b[2J\nProblems"
+        _, text = run("inspect", proto)
+        assert "\x1b" not in text and r"\x1b[2J\nProblems" in text
+
+
+class TestVerify:
+    def test_a_sound_file(self, run):
+        status, text = run("verify", dense())
+        assert status == 0 and "matches onnxruntime" in text
+
+    def test_names_the_first_node_that_differs(self, run, monkeypatch):
+        monkeypatch.setitem(READERS, "Tanh", {1: lambda node, x: x})
+        status, text = run("verify", dense())
+        assert status == 1 and "first node that differs is Tanh node 'squash'" in text
+
+    def test_with_given_inputs(self, run, tmp_path):
+        np.savez(tmp_path / "inputs.npz", x=random(7, 4))
+        status, text = run("verify", dense(), "--inputs", str(tmp_path / "inputs.npz"))
+        assert status == 0 and "(7, 4)" in text
+        status, text = run("verify", dense(), "--inputs", str(tmp_path / "net.onnx"))
+        assert status == 1 and "no .npz file" in text
+
+    def test_random_operators_do_not_count_as_differences(self, run):
+        status, _ = run("verify", parse(f"{PORTS} {{ r = RandomNormalLike(x)  y = Add(x, r) }}"))
+        assert status == 0
+
+
+@pytest.mark.parametrize("command", ["inspect", "verify"])
+def test_a_bad_file_gets_one_line(command, tmp_path, capsys):
+    (tmp_path / "empty.onnx").touch()
+    for name in "empty.onnx", "absent.onnx":
+        assert main([command, str(tmp_path / name)]) == 1
+        (line,) = capsys.readouterr().err.splitlines()
+        assert name in line

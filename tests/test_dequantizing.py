@@ -1,0 +1,92 @@
+"""onnxruntime's quantizer makes the files, and its results are the oracle."""
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime import quantization
+from onnxruntime.quantization import QuantFormat, QuantType
+
+import onnx_io
+from singa_lite import autograd
+from singa_lite.errors import GradientError
+from tests.checks import assert_close, run_in_onnxruntime
+from tests.onnx_models import op_types, parse, random, trained
+
+X = random(16, 2, 6, 6)
+WEIGHTS = {"w": (4, 2, 3, 3), "b": (4,), "v": (4, 8), "u": (3, 8), "c": (3,)}
+
+
+def network():
+    return parse(
+        """(float[n, 2, 6, 6] x) => (float[n, 3] y) {
+            a = Conv(x, w, b)  r = Relu(a)  p = MaxPool<kernel_shape = [2, 2]>(r)
+            g = GlobalAveragePool(p)  f = Flatten(g)  m = MatMul(f, v)  s = Sigmoid(m)
+            t = Add(s, m)  y = Gemm<transB = 1>(t, u, c)
+        }""",
+        **{name: random(*shape, seed=3) / 3 for name, shape in WEIGHTS.items()},
+    )
+
+
+class Samples(quantization.CalibrationDataReader):
+    def __init__(self):
+        self.rest = iter([{"x": X}])
+
+    def get_next(self):
+        return next(self.rest, None)
+
+
+def static(form):
+    return lambda *paths, **options: quantization.quantize_static(
+        *paths, Samples(), quant_format=form, activation_type=QuantType.QUInt8, **options
+    )
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize(
+    "quantize",
+    [quantization.quantize_dynamic, static(QuantFormat.QDQ), static(QuantFormat.QOperator)],
+    ids=["dynamic", "qdq", "operators"],
+)
+def test_runs_as_it_is_and_trains_once_dequantized(quantize, per_channel, tmp_path):
+    onnx.save(network(), tmp_path / "float.onnx")
+    path = tmp_path / "quantized.onnx"
+    quantize(tmp_path / "float.onnx", path, per_channel=per_channel, reduce_range=True)
+    want = run_in_onnxruntime(onnx.load(path), [X])[0]
+
+    y = onnx_io.load(path)(X)
+    assert_close(y, want, 0.01)
+    with pytest.raises(GradientError, match="dequantize=True"):
+        y.sum().backward()
+
+    net = onnx_io.load(path, dequantize=True)
+    assert sorted(p.size for p in net.get_params().values()) == [3, 4, 24, 32, 72]
+    assert_close(net(X), want, 0.03)
+    gradients = autograd.grad(net(X).sum(), list(net.get_params().values()))
+    assert all(gradient.numpy().any() for gradient in gradients)
+    saved = onnx_io.to_onnx(trained(net, X))
+    onnx.checker.check_model(saved, full_check=True)
+    assert not [op for op in op_types(saved) if "Q" in op or "Integer" in op]
+    assert_close(run_in_onnxruntime(saved, [X]), net(X))
+
+
+def test_an_embedding_that_is_looked_up_before_it_is_dequantized():
+    text = """(int64[n] ids) => (float[n, 4] y) {
+        rows = Gather(table_quantized, ids)  y = DequantizeLinear(rows, scale, zero)
+    }"""
+    table = np.arange(20, dtype=np.uint8).reshape(5, 4)
+    proto = parse(text, table_quantized=table, scale=np.float32(0.5), zero=np.uint8(3))
+    net, ids = onnx_io.load(proto, dequantize=True), np.array([4, 0])
+    assert list(net.get_params()) == ["table"]
+    assert_close(net(ids), run_in_onnxruntime(proto, [ids]))
+
+
+@pytest.mark.parametrize("zero", ["", ", zero"])
+def test_four_bit_blocks(zero):
+    text = f"""(float[n, 40] x) => (float[n, 3] y) {{
+        y = com.microsoft.MatMulNBits<K = 40, N = 3, bits = 4, block_size = 16>(x, w, scale{zero})
+    }}"""
+    rng = np.random.default_rng(0)
+    stored = {"w": (3, 3, 8), "zero": (3, 2)}
+    stored = {name: rng.integers(256, size=shape, dtype=np.uint8) for name, shape in stored.items()}
+    proto, x = parse(text, domains='"com.microsoft": 1', scale=(3, 3), **stored), random(2, 40)
+    assert_close(onnx_io.load(proto, dequantize=True)(x), run_in_onnxruntime(proto, [x]))

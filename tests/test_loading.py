@@ -1,0 +1,184 @@
+import io
+import pickle
+import zipfile
+
+import numpy as np
+import onnx
+import pytest
+
+import onnx_io
+from onnx_io import ModelError
+from singa_lite.errors import SingaError
+from tests.checks import assert_close
+from tests.onnx_models import initializers, parse, random
+
+X, IDS = random(2, 40), np.array([1, 0])
+
+
+def dense():
+    text = """(float[n, 40] x, int64[k] ids) => (float[k, 40] y) {
+        h = MatMul(x, w)  s = Add(h, b)  y = Gather(s, ids)
+    }"""
+    return parse(text, w=(40, 40), b=(40,))
+
+
+def assert_works(net, x=X, ids=IDS):
+    stored = initializers(dense())
+    assert_close(net(x, ids), (X @ stored["w"] + stored["b"])[IDS])
+
+
+@pytest.fixture
+def external(tmp_path):
+    path = tmp_path / "modèle à part" / "net.ONNX"
+    path.parent.mkdir()
+    onnx.save(dense(), path, save_as_external_data=True, location="weights", size_threshold=0)
+    return path
+
+
+def relocate(path, **entries):
+    proto = onnx.load(path, load_external_data=False)
+    for entry in proto.graph.initializer[0].external_data:
+        entry.value = entries.get(entry.key, entry.value)
+    path.write_bytes(proto.SerializeToString())
+
+
+class TestSources:
+    def test_every_kind(self, external):
+        content = dense().SerializeToString()
+        with external.open("rb") as file:
+            for source in dense(), content, io.BytesIO(content), external, str(external), file:
+                assert_works(onnx_io.load(source))
+
+    def test_the_callers_proto_is_left_alone(self):
+        proto = dense()
+        onnx_io.load(proto, outputs=["h"])
+        assert proto == dense()
+
+    def test_nodes_may_come_in_any_order(self):
+        proto = dense()
+        proto.graph.node.reverse()
+        assert_works(onnx_io.load(proto))
+
+    def test_a_download_cache_of_links(self, external, tmp_path):
+        for name in external.name, "weights":
+            (tmp_path / name).symlink_to(
+                (external.parent / name).rename(external.parent / name[::-1])
+            )
+        assert_works(onnx_io.load(tmp_path / external.name))
+
+
+def zipped():
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr("archive/data.pkl", b"")
+    return buffer.getvalue()
+
+
+class TestBadFiles:
+    @pytest.mark.parametrize(
+        "content, message",
+        [
+            (b"", "is empty"),
+            (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
+            (zipped(), "PyTorch checkpoint"),
+            (pickle.dumps({}, 2), "PyTorch checkpoint"),
+            (b"<!DOCTYPE html>", "web page"),
+            (b"some text", "not ONNX"),
+        ],
+    )
+    def test_other_formats(self, content, message, tmp_path):
+        (tmp_path / "bad.onnx").write_bytes(content)
+        with pytest.raises(ModelError, match=f"bad.onnx.*{message}"):
+            onnx_io.load(tmp_path / "bad.onnx")
+
+    def test_truncated_anywhere(self):
+        content = parse(
+            "(float[2] x) => (float[2] y) { y = Mul(x, w) }", w=(2,)
+        ).SerializeToString()
+        for length in range(1, len(content)):
+            with pytest.raises(ModelError, match="truncated"):
+                onnx_io.load(content[:length])
+
+    def test_any_byte_damaged(self):
+        text = (
+            "(float[2, 2] x) => (float[2, 2] y) { t = Transpose<perm = [1, 0]>(w) y = Mul(x, t) }"
+        )
+        content, refused = parse(text, w=(2, 2)).SerializeToString(), 0
+        for position in range(len(content)):
+            for byte in 0, 1, 0x7F, 0xFF:
+                try:
+                    onnx_io.load(content[:position] + bytes([byte]) + content[position + 1 :])(
+                        X[:, :2]
+                    )
+                except SingaError:
+                    refused += 1
+        assert refused > len(content)
+
+    @pytest.mark.parametrize(
+        "body, message",
+        [
+            ("a = Add(x, y)  y = Relu(a)", "cycle.*Add.*Relu"),
+            ("y = Add(x, y)", "cycle"),
+            ("y = Add(x, ghost)", "'ghost' is undefined.*Add"),
+            ("a = Relu(x)", "'y' is undefined"),
+            ("y = Relu(x)  y = Neg(x)", "'y' is defined 2 times"),
+            ("a = Foo(x)  y = Bar(a)", "Bar.*Foo"),
+        ],
+    )
+    def test_bad_graphs(self, body, message):
+        with pytest.raises(ModelError, match=message):
+            onnx_io.load(parse(f"(float[2] x) => (float[2] y) {{ {body} }}"))
+
+
+class TestExternalData:
+    def test_missing(self, external):
+        (external.parent / "weights").unlink()
+        with pytest.raises(ModelError, match=r"net.ONNX.*'weights'.*missing"):
+            onnx_io.load(external)
+
+    def test_needs_a_path(self, external):
+        with pytest.raises(ModelError, match="by its path"):
+            onnx_io.load(external.read_bytes())
+
+    @pytest.mark.parametrize("entries", [{"offset": "-1"}, {"length": "99999"}, {"offset": "x"}])
+    def test_out_of_range(self, external, entries):
+        relocate(external, **entries)
+        with pytest.raises(ModelError, match=r"'weights'.*(truncated|no number)"):
+            onnx_io.load(external)
+
+    @pytest.mark.parametrize("way", ["relative", "absolute", "link"])
+    def test_outside_the_folder(self, external, tmp_path, way):
+        outside = tmp_path / "outside"
+        outside.write_bytes((external.parent / "weights").read_bytes())
+        (external.parent / "link").symlink_to(outside)
+        locations = {"relative": "../outside", "absolute": str(outside), "link": "link"}
+        relocate(external, location=locations[way])
+        with pytest.raises(ModelError, match="outside the model's folder"):
+            onnx_io.load(external)
+
+
+class TestInputs:
+    def test_ordinary_ones_just_work(self):
+        net = onnx_io.load(dense())
+        assert_works(net, X.tolist(), IDS.tolist())
+        assert_works(net, X.astype(np.float64), IDS.astype(np.int32))
+        assert_works(net, np.asfortranarray(X), np.broadcast_to(IDS, 2))
+        assert net(ids=[], x=X).shape == (0, 40)
+
+    @pytest.mark.parametrize(
+        "args, kwargs, message",
+        [
+            ([X], {}, r"takes the inputs \['x', 'ids'\], but got no \['ids'\]"),
+            ([X, IDS, IDS], {}, "got 3 arguments"),
+            ([X], {"id": IDS}, r"no input 'id'. Its inputs are \['x', 'ids'\]"),
+            ([X], {"x": X}, "'x' was given both"),
+            ([X[0], IDS], {}, r"'x' needs 2 axes, as in \(n, 40\), but got shape \(40,\)"),
+            ([X[:, :7], IDS], {}, r"'x' needs size 40 on axis 1.*\(2, 7\)"),
+            ([X, IDS / 2], {}, "'ids' needs int64, but got float64"),
+            ([None, IDS], {}, "'x' needs float32"),
+            ([[[1], [2, 3]], IDS], {}, "'x' needs float32"),
+            ([X, IDS + 5], {}, "from -2 to 1, but got 6"),
+        ],
+    )
+    def test_wrong_ones_are_named(self, args, kwargs, message):
+        with pytest.raises(SingaError, match=message):
+            onnx_io.load(dense())(*args, **kwargs)
