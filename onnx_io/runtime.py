@@ -63,9 +63,12 @@ def tolerance_for(contents: Contents) -> float:
     elements = [tensor.data_type for tensor in graph.initializer]
     elements += [value.type.tensor_type.elem_type for value in graph.input]
     elements += [a.i for node in nodes if node.op_type == "Cast" for a in node.attribute]
-    # One value that rounds the other way moves all that follow by a whole step.
-    rounds = any("Quantize" in node.op_type for node in nodes) or any(e in halves for e in elements)
-    return 0.1 if rounds else 1e-3
+    return 0.05 if any(element in halves for element in elements) else 1e-3
+
+
+def rounds_activations(contents: Contents) -> bool:
+    """If so, one value that rounds the other way can move all that follow by many steps."""
+    return any("Quantize" in node.op_type for node in all_nodes(contents.proto.graph.node))
 
 
 def difference(got: NumpyArray, want: NumpyArray, tolerance: float) -> str | None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
@@ -28,17 +29,18 @@ def write(contents: Contents, path: str | os.PathLike[str], external_data: bool 
     earlier = {file for file in target.parent.glob("*.data") if pattern.fullmatch(file.name)}
     names = (f"{target.name}{f'.{n}' if n else ''}.data" for n in range(len(earlier) + 1))
     data = next(file for name in names if (file := target.with_name(name)) not in earlier)
-    superseded = earlier & _data_files(target) if earlier else set()
+    ours = _mentioned(earlier, [target]) | {data}
     try:
         with replacing(target) as draft:
             apart = external_data or not fits_in_one_file(contents)
             proto = _write_data(contents, data) if apart else contents.filled()
             draft.write_bytes(proto.SerializeToString())
-    except Exception:
-        data.unlink(missing_ok=True)
-        raise
-    for file in superseded:
-        file.unlink()
+    finally:
+        # What is left over is the old data or, after a failure, the new. A copy may still need it.
+        copies = (file for file in target.parent.glob("*.onnx*") if file.suffix != ".data")
+        ours -= _mentioned(ours, [target])
+        for file in ours - _mentioned(ours, copies):
+            file.unlink(missing_ok=True)
 
 
 def _write_data(contents: Contents, data: Path) -> onnx.ModelProto:
@@ -60,7 +62,8 @@ def _write_data(contents: Contents, data: Path) -> onnx.ModelProto:
     return proto
 
 
-def _data_files(model: Path) -> set[Path]:
-    """The files beside `model` that it mentions, found without needing it to be valid."""
-    content = model.read_bytes() if model.is_file() else b""
-    return {file for file in model.parent.glob("*.data") if file.name.encode() in content}
+def _mentioned(files: set[Path], models: Iterable[Path]) -> set[Path]:
+    """Those of the data `files` that exist and that one of the `models` refers to."""
+    existing = {file for file in files if file.exists()}
+    contents = (model.read_bytes() for model in models if existing and model.is_file())
+    return {file for content in contents for file in existing if file.name.encode() in content}

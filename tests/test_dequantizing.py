@@ -7,7 +7,7 @@ from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
 import onnx_io
-from singa_lite import autograd
+from singa_lite import autograd, layer
 from singa_lite.errors import GradientError
 from tests.checks import assert_close, run_in_onnxruntime
 from tests.onnx_models import op_types, parse, random, trained
@@ -55,6 +55,8 @@ def test_runs_as_it_is_and_trains_once_dequantized(quantize, per_channel, tmp_pa
 
     y = onnx_io.load(path)(X)
     assert_close(y, want, 0.01)
+    larger = layer.Sequential(onnx_io.load(path), layer.Linear(2))
+    assert_close(run_in_onnxruntime(onnx_io.to_onnx(larger, [X]), [X]), larger(X), 0.01)
     with pytest.raises(GradientError, match="dequantize=True"):
         y.sum().backward()
 

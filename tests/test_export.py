@@ -75,14 +75,16 @@ class TestFile:
 
             def forward(self, x):
                 self.calls += 1
+                self.last = x
                 return x + autograd.RandomUniform(x.shape)()
 
         net = Counting()
+        net(first := Tensor(random(1, 3)))
         singa_lite.seed(0)
         want = autograd.RandomUniform((3,))()
         singa_lite.seed(0)
         onnx_io.to_onnx(net, [random(2, 3)])
-        assert net.calls.item() == 0
+        assert net.calls.item() == 1 and net.last is first
         assert_close(autograd.RandomUniform((3,))(), want, tolerance=0)
 
     def test_stores_tied_weights_once_and_equal_ones_apart(self):

@@ -13,6 +13,7 @@ from tests.onnx_models import initializers, op_types, parse, random, trained
 
 F = np.float32
 ONES, ZEROS = np.ones(4, F), np.zeros(4, F)
+GRID = np.arange(48, dtype=F).reshape(4, 1, 3, 4) + 0.5
 ROWS = "(float[n, 3, 4] x) => (float[n, ?, ?] y)"
 
 
@@ -98,6 +99,7 @@ class TestWhichWeightsTrain:
             ("y = Mul(x, a)", {"a": ONES / 8}),
             ("h = Sub(x, a)  y = Div(h, b)", {"a": (3, 1), "b": (3, 1)}),
             ("y = Mul(x, a)", {"a": np.cos(np.arange(3)[:, None] / [1, 4, 16, 64]).astype(F)}),
+            ("h = Add(x, a)  y = ReduceSum<keepdims = 0>(h, b)", {"a": GRID, "b": [0]}),
             ("y = Clip(x, a, b)", {"a": F(0), "b": F(6)}),
             ('y = Resize(x, "", a)', {"a": np.array([1, 1.5, 2], F)}),
             ("s = Cast<to = 7>(a)  y = Reshape(x, s)", {"a": np.array([0, 4, 3], F)}),

@@ -42,7 +42,7 @@ def test_trains_saves_and_runs_at_another_batch_size(name, tmp_path):
     net, arrays = trainable(name), FILES[name].inputs(1)
     parameters = net.get_params()
     y = net(*arrays)
-    target = y.numpy() + y.numpy().std() * floats(*y.shape)
+    target = y.numpy() / 2
     loss = autograd.mse_loss(y, target)
     gradients = autograd.grad(loss, list(parameters.values()), allow_unused=True)
     # Piper's durations are rounded up, so nothing of its duration predictor has a gradient.

@@ -201,6 +201,13 @@ class TestFiles:
             assert_file_runs_like(path, net, x)
             assert len(contents_of(tmp_path)) == 2 + external_data
 
+    def test_a_copy_of_the_old_model_keeps_its_data(self, tmp_path):
+        path, net, x = tmp_path / "net.onnx", onnx_io.load(encoder()), random(2, 3, 40)
+        onnx_io.save(net, path, external_data=True)
+        (tmp_path / "net.onnx.backup").write_bytes(path.read_bytes())
+        onnx_io.save(trained(onnx_io.load(path), x), path)
+        assert_file_runs_like(tmp_path / "net.onnx.backup", net, x)
+
     @pytest.mark.parametrize("fails_at", [1, 2])
     def test_a_full_disk_changes_nothing(self, tmp_path, monkeypatch, fails_at):
         path, net = tmp_path / "net.onnx", onnx_io.load(encoder())

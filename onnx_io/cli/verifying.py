@@ -20,6 +20,7 @@ from onnx_io.runtime import (
     in_readable_version,
     is_random,
     onnxruntime_for,
+    rounds_activations,
     serialized,
     tolerance_for,
 )
@@ -38,7 +39,7 @@ def verify_file(file: Path, inputs: Path | None = None, tolerance: float | None 
         arrays = {name: runner.inputs.converted(name, x).numpy() for name, x in values.items()}
         expected = _values_in_onnxruntime(contents, arrays, are_made_up=inputs is None)
         problems = _differing_nodes(runner, values, expected, tolerance)[:1]
-        if not problems:
+        if not problems and not rounds_activations(contents):
             overall = tolerance_for(contents) if tolerance is None else tolerance
             results = zip(runner.program.outputs, runner.run(values, None))
             problems = [p for y, got in results for p in _differences(y, got, expected[y], overall)]

@@ -1,6 +1,7 @@
 """Making sure that a file does what its model does, before anyone is told that it was saved."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,15 @@ from onnx_io.exporting.recorder import Recorder
 from onnx_io.exporting.signature import Probe, Signature
 from onnx_io.importing import load
 from onnx_io.importing.contents import Contents
-from onnx_io.runtime import Run, difference, onnxruntime_for, serialized, tolerance_for
+from onnx_io.runtime import (
+    Run,
+    difference,
+    onnxruntime_for,
+    rounds_activations,
+    serialized,
+    tolerance_for,
+)
+from singa_lite import autograd
 
 _MOST_PROBE_BYTES = 2**23
 
@@ -41,24 +50,26 @@ def check_export(
             onnx.checker.check_model(model, full_check=True)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
             raise ExportError(f"The file would not be valid ONNX: {error}") from None
-        if run := _runtime(model):
+        if run := _runtime(model, rounds_activations(contents)):
             for probe, place in trials:
                 if problem := _problem(run, signature, probe, tolerance):
                     raise ExportError(_explained(problem, signature, probe, place))
 
 
-def _runtime(model: bytes | str) -> Run | None:
-    """onnxruntime lacks some dtypes and the newest opsets. Nobody runs a private operator."""
+def _runtime(model: bytes | str, must_round_alike: bool) -> Run | None:
+    """onnxruntime, or else our importer, or None for a file with a private operator."""
+    if not must_round_alike:
+        with suppress(Exception):  # It lacks some dtypes and opsets, and its errors have no base.
+            return onnxruntime_for(model)
     try:
-        return onnxruntime_for(model)
-    except Exception:  # Its errors have no common base.
-        try:
-            net = load(model)
-        except ModelError:
-            return None
+        net = load(model)
+    except ModelError:
+        return None
 
     def run(inputs: Mapping[str, Any]) -> Sequence[Any]:
-        return list(net.inner_values(net.output_names, **inputs).values())
+        with autograd.no_grad():
+            results = net(**inputs)
+        return results if isinstance(results, tuple) else [results]
 
     return run
 

@@ -73,14 +73,20 @@ class Function:
 
     @contextmanager
     def undone(self) -> Iterator[None]:
-        """Afterwards, put back the states, the gradients and the random stream."""
-        tensors = [x for x in self.members().values() if isinstance(x, Tensor)]
+        """Afterwards, put back the attributes, states and gradients, and the random stream."""
+        members = self.members().values()
+        ready = [x for x in members if isinstance(x, layer.Layer) and x._initialized]
+        attributes = [(vars(x), dict(vars(x))) for x in ready]
+        tensors = [x for x in members if isinstance(x, Tensor)]
         arrays = [(cell, cell.array) for cell in (generator.state, *tensors)]
         gradients = [(x, x.grad) for x in tensors]
         try:
             with switched(layer=None):
                 yield
         finally:
+            for live, before in attributes:
+                live.clear()
+                live.update(before)
             for cell, array in arrays:
                 cell.array = array
             for x, gradient in gradients:

@@ -72,13 +72,20 @@ def decoded(tensor: onnx.TensorProto, name: str) -> NumpyArray:
 
 
 def fill(tensor: onnx.TensorProto, array: NumpyArray) -> None:
-    tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+    _overwrite(tensor, numpy_helper.from_array(array))
 
 
 def hollow(tensor: onnx.TensorProto, array: NumpyArray) -> None:
     """Leave the tensor its name, dtype and shape, and no values."""
     element = helper.np_dtype_to_tensor_dtype(array.dtype)
-    tensor.CopyFrom(onnx.TensorProto(name=tensor.name, dims=array.shape, data_type=element))
+    _overwrite(tensor, onnx.TensorProto(dims=array.shape, data_type=element))
+
+
+def _overwrite(tensor: onnx.TensorProto, values: onnx.TensorProto) -> None:
+    for kind in tensor.DESCRIPTOR.fields:
+        if kind.name not in ("name", "doc_string", "metadata_props"):
+            tensor.ClearField(kind.name)
+    tensor.MergeFrom(values)
 
 
 def writable_tensors(
@@ -93,5 +100,6 @@ def writable_tensors(
         yield from ((tensor.name, tensor) for tensor in inner.initializer if tensor.name in names)
         for node in inner.node:
             if is_constant(node) and node.output[0] in names:
-                node.attribute[0].CopyFrom(helper.make_attribute("value", onnx.TensorProto()))
+                if node.attribute[0].type != onnx.AttributeProto.TENSOR:
+                    node.attribute[0].CopyFrom(helper.make_attribute("value", onnx.TensorProto()))
                 yield node.output[0], node.attribute[0].t

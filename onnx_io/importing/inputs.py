@@ -9,6 +9,7 @@ from onnx import helper
 
 from onnx_io.errors import InputError
 from onnx_io.importing.graphs import dims_of, free_inputs
+from onnx_io.limits import check_size
 from singa_lite import Tensor, dtypes
 from singa_lite.backend import NumpyArray, Shape
 from singa_lite.errors import DTypeError, ShapeError
@@ -74,6 +75,7 @@ class Inputs:
         dtype = dtype_of(self.types[name])
         if dtype is None or dtype.kind == "O":
             raise InputError(f"No example can be made up for the input {name!r}. Give the inputs.")
+        check_size(shape, dtype)
         values = rng.standard_normal(shape) if dtypes.is_float(dtype) else rng.integers(0, 2, shape)
         return np.asarray(values).astype(dtype)
 

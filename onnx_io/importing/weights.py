@@ -50,8 +50,9 @@ def _role(name: str, values: NumpyArray, flow: Flow) -> Role:
     uses = [use for use in uses if not is_setting(*use)]
     if values.size and values.ndim and any(_feeds_layer(use, values, flow) for use in uses):
         return Role.WEIGHT
-    is_weight = name in flow.influential and _looks_learned(name, values, uses, flow)
-    return Role.WEIGHT if is_weight else Role.CONSTANT
+    # A few floats that reach no output's gradient are most likely sizes or Resize factors.
+    matters = name in flow.influential or (bool(uses) and values.size > 8)
+    return Role.WEIGHT if matters and _looks_learned(name, values, uses, flow) else Role.CONSTANT
 
 
 def _feeds_layer(use: Use, values: NumpyArray, flow: Flow) -> bool:
@@ -75,8 +76,10 @@ def _looks_learned(name: str, values: NumpyArray, uses: list[Use], flow: Flow) -
         return False
     if _PARAMETER_NAME.search(name):
         return True
-    if values.size == 1 or _CONSTANT_WORDS.search(name) or _is_sinusoid(values):
+    if values.size == 1 or _CONSTANT_WORDS.search(name) or _is_grid(values):
         return False
+    if any(use.node.op_type == "Mul" for use in uses) and _is_sinusoid(values):
+        return False  # A rotary table. One that is added is a position embedding, and may train.
     if uses and all(_normalises(use, flow) for use in uses):
         return False
     if is_uniform(values) and not _WEIGHT_WORDS.search(name):
@@ -114,6 +117,11 @@ def _is_mask(values: NumpyArray) -> bool:
     low, high = values.min(), values.max()
     on_and_off = (low == 0 and high == 1) or (low <= -100 and high == 0)
     return _has_huge(values) or bool(on_and_off and ((values == low) | (values == high)).all())
+
+
+def _is_grid(values: NumpyArray) -> bool:
+    """Whether it is coordinates, like a detector's anchors. No training ends on round numbers."""
+    return values.size > 32 and not is_uniform(values) and not (values * 2 % 1).any()
 
 
 def _is_sinusoid(values: NumpyArray) -> bool:
