@@ -77,6 +77,9 @@ class TestAtEveryWidth:
             ((3, 17, 9, 8), 17, 17, Window((3, 3), (1, 1), (1, 1), (1, 1, 1, 1))),
             ((3, 17, 9, 8), 17, 17, Window((3, 3), (2, 2), (1, 1), (1, 1, 1, 1))),
             ((1, 3, 5, 4, 3), 17, 1, Window((2, 3, 1), (1, 2, 1), (1, 1, 1), (1, 1, 0, 0, 1, 0))),
+            ((3, 65, 17, 15), 65, 1, Window((3, 3), (1, 1), (1, 1), (1, 0, 3, 1))),
+            ((1, 128, 16, 20), 48, 1, Window((3, 3), (1, 1), (1, 1), (1, 1, 1, 1))),
+            ((17, 32, 18, 18), 32, 1, Window((3, 3), (1, 1), (1, 1), (0, 0, 0, 0))),
             ((17, 3, 17, 17), 3, 1, Window((3, 3), (1, 1), (1, 1), (1, 1, 1, 1))),
         ],
     )
@@ -92,8 +95,8 @@ class TestAtEveryWidth:
 
         w = floats(filters, x[1] // groups, *window.kernel)
         y = floats(x[0], filters, *window.output_size(x[2:]))
-        check(all_three, floats(*x), w, y)
-        check(all_three, channels_last(floats(*x)), channels_last(w), channels_last(y))
+        check(all_three, floats(*x), w, y, tolerance=1e-5)
+        check(all_three, *map(channels_last, (floats(*x), w, y)), tolerance=1e-5)
 
     @pytest.mark.parametrize("channels", SIZES)
     def test_pooling(self, channels):

@@ -2,7 +2,7 @@
 
 from singa_lite.graph.lowering import HostStep
 from singa_lite.graph.value import Graph, Value
-from singa_lite.native import loops
+from singa_lite.native import copies
 from singa_lite.native.launch import Launch
 from singa_lite.native.views import Block, View
 
@@ -18,7 +18,7 @@ def output_views(graph: Graph, views: dict[Value, View], steps: Steps) -> list[V
         borrowed = view.block in inputs or view.block.contents is not None
         if borrowed or view.block.nbytes > 2 * view.size * view.dtype.itemsize:
             results[value] = view.like()
-            steps += loops.copy(view, results[value])
+            steps += copies.copy(view, results[value])
     return [results[value] for value in graph.outputs]
 
 
@@ -35,7 +35,7 @@ def commit_state(
         updates[old] = views[new]
         if views[new].block in state:  # As in a swap: it must be read before it is overwritten.
             updates[old] = views[new].like()
-            steps += loops.copy(views[new], updates[old])
+            steps += copies.copy(views[new], updates[old])
 
     first_use: dict[Block, int] = {}
     last_use: dict[Block, int] = {}
@@ -64,5 +64,5 @@ def commit_state(
             merged[source.block] = views[old].block
             taken.add(source.block)
         else:
-            steps += loops.copy(source, views[old])
+            steps += copies.copy(source, views[old])
     return merged

@@ -8,9 +8,10 @@ from typing import Any
 from singa_lite import backend
 from singa_lite.backend import NumpyArray, Primitive
 from singa_lite.graph.fusion import Group, Schedule
-from singa_lite.graph.layout import unfolded, with_axes
+from singa_lite.graph.layout import channels_last, filters_last, unfolded, with_axes
+from singa_lite.graph.passes.convolutions import suits_winograd
 from singa_lite.graph.value import HOST_CALL, HOST_RESULT, Value
-from singa_lite.native import convolution, indexing, loops, products
+from singa_lite.native import convolution, copies, indexing, loops, products, winograd
 from singa_lite.native.launch import Launch
 from singa_lite.native.loops import Formula, Step
 from singa_lite.native.values import supports
@@ -72,7 +73,7 @@ def _lower_group(group: Group, schedule: Schedule) -> list[Launch]:
         overlaps = any(span > stride for span, stride in zip(window.spans, window.strides))
         formula = Formula(tuple(steps), (patches,), adds=overlaps)
         shared = range(2, target.ndim) if overlaps else ()
-        clearing = loops.fill(views[folded], 0) if overlaps or target.size < folded.size else []
+        clearing = copies.fill(views[folded], 0) if overlaps or target.size < folded.size else []
         return clearing + loops.loop(formula, inputs, [target], target, shared)
     kept = [root for root in group.roots if root in schedule.stored]
     results = tuple(map(number, kept))
@@ -141,28 +142,28 @@ def _lower_reshape(y: View, x: View, shape: Any) -> list[Launch]:
 
 def _reshape(y: View, x: View) -> list[Launch]:
     if (target := y.reshape(x.shape)) is not None:
-        return loops.copy(x, target)
+        return copies.copy(x, target)
     between = View.new(y.shape, y.dtype)
-    return _reshape(between, x) + loops.copy(between, y)
+    return _reshape(between, x) + copies.copy(between, y)
 
 
 @_lowers(backend.concatenate)
 def _lower_concatenate(y: View, *xs: View, axis: int) -> list[Launch]:
     launches, start = [], 0
     for x in xs:
-        launches += loops.copy(x, y.along(axis, range(start, start := start + x.shape[axis])))
+        launches += copies.copy(x, y.along(axis, range(start, start := start + x.shape[axis])))
     return launches
 
 
 @_lowers(backend.embed)
 def _lower_embed(y: View, x: View, shape: Any, region: backend.Region, fill: float) -> list[Launch]:
     inside = y.slice(region)
-    copying = [] if x.block is y.block else loops.copy(x, inside)
+    copying = [] if x.block is y.block else copies.copy(x, inside)
     if any(r.step != 1 for r in region):
-        return loops.fill(y, fill) + copying
+        return copies.fill(y, fill) + copying
     for axis in y.order:
         for border in range(region[axis].start), range(region[axis].stop, y.shape[axis]):
-            copying += loops.fill(y.along(axis, border), fill)
+            copying += copies.fill(y.along(axis, border), fill)
         y = y.along(axis, region[axis])
     return copying
 
@@ -224,18 +225,34 @@ def _lower_matmul(y: View, a: View, b: View) -> list[Launch]:
 
 @_lowers(backend.conv, _is_real)
 def _lower_conv(y: View, x: View, w: View, window: backend.Window, groups: int) -> list[Launch]:
-    return convolution.forward(unfolded(x, window), w, y)
+    if not suits_winograd(w, y, window, groups):
+        return convolution.forward(unfolded(x, window), w, y)
+    return _by_winograd(x, w, y, *window.pads[:2])
+
+
+@_lowers(backend.conv_transpose, _is_real)
+def _lower_conv_transpose(
+    x: View, y: View, w: View, window: backend.Window, groups: int, size: Any
+) -> list[Launch]:
+    if not suits_winograd(w, y, window, groups):
+        return copies.fill(x, 0) + convolution.input_gradient(unfolded(x, window), w, y)
+    flipped = w.transpose(1, 0, 2, 3).along(2, range(2, -1, -1)).along(3, range(2, -1, -1))
+    return _by_winograd(y, flipped, x, 2 - window.pads[0], 2 - window.pads[1])
+
+
+def _by_winograd(x: View, w: View, y: View, top: int, left: int) -> list[Launch]:
+    launches: list[Launch] = []
+    x = copies.contiguous_along(x, channels_last(4), launches)
+    w = copies.contiguous_along(w, filters_last(4), launches)
+    return launches + winograd.convolve(x, w, y, top, left)
 
 
 @_lowers(backend.conv_weight_gradient, _is_real)
 def _lower_weight_gradient(
     w: View, x: View, y: View, window: backend.Window, groups: int
 ) -> list[Launch]:
-    return convolution.weight_gradient(unfolded(x, window), w, y)
-
-
-@_lowers(backend.conv_transpose, _is_real)
-def _lower_conv_transpose(
-    x: View, y: View, w: View, window: backend.Window, **_: Any
-) -> list[Launch]:
-    return loops.fill(x, 0) + convolution.input_gradient(unfolded(x, window), w, y)
+    if not suits_winograd(w, y, window, groups):
+        return convolution.weight_gradient(unfolded(x, window), w, y)
+    launches: list[Launch] = []
+    x, y = (copies.contiguous_along(image, channels_last(4), launches) for image in (x, y))
+    return launches + winograd.weight_gradient(x, w, y, *window.pads[:2])

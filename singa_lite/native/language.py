@@ -222,6 +222,15 @@ class Buffer:
         rest = slice(len(index), None)
         return Buffer(self.k, start.address, self.dtype, self.shape[rest], self.strides[rest])
 
+    def or_else(self, condition: Value, other: Buffer) -> Buffer:
+        """This array if `condition` holds, and otherwise `other`, which has the same strides."""
+        chosen = self.k.define(f"select {condition}, ptr {self.address}, ptr {other.address}")
+        return Buffer(self.k, chosen, self.dtype, self.shape, self.strides)
+
+    def prefetch(self) -> None:
+        """Start fetching the first element into the L2 cache. Any address is safe."""
+        self.k.call("llvm.prefetch.p0", "void", f"ptr {self.address}", "i32 0", "i32 2", "i32 1")
+
     def __getitem__(self, index: Any) -> Value:
         place, lanes, stride = self._locate(index)
         stored = uint8 if self.dtype == bool_ else self.dtype

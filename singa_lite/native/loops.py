@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from singa_lite.dtypes import DType, float32
 from singa_lite.native import target as targets
 from singa_lite.native.functions import COSTLY, ELEMENTWISE, REDUCTIONS, across_lanes
@@ -18,7 +16,7 @@ from singa_lite.native.views import View, coalesce, joined
 # The longest reductions that one item does alone. Longer ones are done in parts, which keeps the
 # data in cache, the threads busy and the rounding error small.
 _LONGEST_ROW, _LONGEST_COLUMN = 16384, 512
-_BLOCK = 2048
+_BLOCK, _ENOUGH_ITEMS = 2048, 16
 
 
 class Step(NamedTuple):
@@ -72,6 +70,7 @@ def fused_loop(
     inputs: list[Buffer],
     outputs: list[Buffer],
     part_length: Value,
+    block: Value,
     *,
     formula: Formula,
     swept: int,
@@ -154,7 +153,7 @@ def fused_loop(
             item(position, [])
     elif blocked:
         for position, first, last in k.runs():
-            for at in k.vectors(first * _BLOCK, k.min(last * _BLOCK, shape[-1]), lanes, ragged):
+            for at in k.vectors(first * block, k.min(last * block, shape[-1]), lanes, ragged):
                 item(position, [at])
     else:
         for position in k.parallel():
@@ -221,8 +220,10 @@ def loop(
 
     shape, count = arguments[0].shape, len(sizes) - leading
     lanes = _lanes(formula, shape[-1], bool(count))
-    blocked = columns and shape[-1] > _BLOCK
-    grid = [*shape[: len(shape) - count - columns], *[-(-shape[-1] // _BLOCK)] * blocked]
+    grid = list(shape[: len(shape) - count - columns])
+    block = lanes if count and math.prod(grid) < _ENOUGH_ITEMS else _BLOCK
+    if blocked := columns and shape[-1] > block:
+        grid.append(-(-shape[-1] // block))
     settings = {
         "formula": formula,
         "swept": count,
@@ -235,7 +236,7 @@ def loop(
     launch = Launch(
         fused_loop,
         grid,
-        [arguments[: len(inputs)], arguments[len(inputs) :], part_length],
+        [arguments[: len(inputs)], arguments[len(inputs) :], part_length, block],
         settings,
         cycles=like.size * work / min(shape[-1], 16),
         label=" ".join(dict.fromkeys(s.name for s in formula.steps if s.name != "load")) or "copy",
@@ -260,12 +261,7 @@ def _without_reductions(formula: Formula) -> Formula:
     return replace(formula, steps=tuple(steps))
 
 
-def copy(source: View, target: View) -> list[Launch]:
-    """Bits are moved as integers, so this serves dtypes that kernels cannot compute in."""
-    bits = np.dtype(f"i{target.dtype.itemsize}")
-    formula = Formula((Step("load", (0,), bits),), (0,))
-    return loop(formula, [replace(source, dtype=bits)], [replace(target, dtype=bits)], target)
-
-
-def fill(target: View, value: float) -> list[Launch]:
-    return copy(View.constant(value, target.dtype), target)
+def add_up(parts: View, total: View) -> list[Launch]:
+    """The sum of `parts` along their first axis."""
+    formula = Formula((Step("load", (0,), total.dtype), Step("sum", (0,), total.dtype)), (1,))
+    return loop(formula, [parts], [total], parts, [0])

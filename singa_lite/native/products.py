@@ -12,12 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_lite.dtypes import DType, int64
-from singa_lite.native import loops
+from singa_lite.native import copies, loops
 from singa_lite.native import target as targets
 from singa_lite.native.functions import fma, transposed
 from singa_lite.native.language import Buffer, Index, Kernel, Lanes
 from singa_lite.native.launch import Launch
-from singa_lite.native.loops import Formula, Step
 from singa_lite.native.values import Value
 from singa_lite.native.views import Sizes, View, coalesce
 
@@ -40,12 +39,15 @@ class Tile(NamedTuple):
         return self.vectors * self.lanes
 
 
-def best_tile(rows: int, columns: int, dtype: DType) -> Tile:
+def best_tile(rows: int, columns: int, dtype: DType, dividing: int = 0) -> Tile:
     """The tile that wastes least on the edges of the result, and then loads least per product."""
     target = targets.current()
+    lanes = target.lanes(dtype)
     tiles = [
-        Tile(min((target.registers - v - 1) // v, 8, rows), v, target.lanes(dtype))
-        for v in range(1, 5)
+        Tile(height, vectors, lanes)
+        for vectors in range(1, 5)
+        for height in range(min(rows, 4), min(rows, 8) + 1)
+        if (height + 1) * vectors < target.registers and not dividing % (vectors * lanes)
     ]
 
     def cycles(tile: Tile) -> float:
@@ -185,14 +187,14 @@ def _listed(view: View, axes: Sequence[int]) -> np.ndarray:
     return np.asarray(_offsets(view, axes).block.contents)
 
 
-def _even_step(length: int, most: int) -> int:
+def even_step(length: int, most: int) -> int:
     return -(-length // -(-length // most))
 
 
 def contract(a: View, b: View, c: View, batch_rank: int) -> list[Launch]:
     """c (*batch, *rows, columns) = a (*batch, *rows, *depth) @ b (*batch, *depth, columns)."""
     if not c.size or not a.size:
-        return loops.fill(c, 0)
+        return copies.fill(c, 0)
     launch = _Contraction(a, b, c, batch_rank)
     tile, depth = launch.tile, launch.depth
     panels = launch.panels()[:, None]
@@ -203,10 +205,9 @@ def contract(a: View, b: View, c: View, batch_rank: int) -> list[Launch]:
         return [launch.planned(panels, tile.rows)]
     partial = View.new((parts, *c.shape), c.dtype, [0, *[axis + 1 for axis in c.order]])
     launch.c = partial.strided(c.shape, partial.strides[1:])
-    total = Formula((Step("load", (0,), c.dtype), Step("sum", (0,), c.dtype)), (1,))
     return [
         launch.planned(launch.panels()[:, None], tile.rows, parts, partial.strides[0]),
-        *loops.loop(total, [partial], [c], partial, [0]),
+        *loops.add_up(partial, c),
     ]
 
 
@@ -260,7 +261,7 @@ class _Contraction:
         batches[..., 3], batches[..., 4] = bounds[:-1], bounds[1:]
 
         units = -(-self.height // unit)
-        per_block = _even_step(units, max(_BLOCK_ROWS // unit, 1))
+        per_block = even_step(units, max(_BLOCK_ROWS // unit, 1))
         grid = (len(starts) * parts, -(-units // per_block), len(panels), per_block)
         (b_depth,) = coalesce([b], self.depth_axes[1])
         b_columns, c_columns = (
@@ -273,7 +274,7 @@ class _Contraction:
             [_offsets(a, self.row_axes), _offsets(c, self.row_axes)],
             [_offsets(a, self.depth_axes[0]), _offsets(b, self.depth_axes[1])],
             View.constant(panels),
-            [unit, per_block, _even_step(-(-self.depth // parts), _PANEL_DEPTH)],
+            [unit, per_block, even_step(-(-self.depth // parts), _PANEL_DEPTH)],
         ]
         settings = {
             "tile": tile,

@@ -2,7 +2,15 @@
 
 from singa_lite import backend
 from singa_lite.backend import Array, Window
+from singa_lite.dtypes import float32
 from singa_lite.graph.value import Value
+from singa_lite.native import winograd
+from singa_lite.native.views import View
+
+
+def suits_winograd(w: Array | View, y: Array | View, window: Window, groups: int) -> bool:
+    plain = (window.kernel, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
+    return plain and groups == 1 and y.dtype == float32 and winograd.pays_off(y.shape, w.shape[1])
 
 
 def rule(value: Value, *inputs: Array) -> Array | None:
@@ -13,6 +21,9 @@ def rule(value: Value, *inputs: Array) -> Array | None:
     window: Window = value.settings["window"]
     (a, b), groups, bare = inputs, value.settings["groups"], window.unpadded()
     w = value if primitive is backend.conv_weight_gradient else b
+    y = {backend.conv: value, backend.conv_transpose: a}.get(primitive, b)
+    if suits_winograd(w, y, window, groups):  # It pads for itself.
+        return None
     depthwise = groups > 1 and w.shape[:2] == (groups, 1)
 
     if primitive is backend.conv_transpose:
