@@ -10,7 +10,7 @@ import singa_lite
 from singa_lite import backend
 from singa_lite.backend import Window, spec_of
 from singa_lite.graph.lowering import HostStep
-from singa_lite.graph.plan import Plan, order_of
+from singa_lite.graph.plan import Plan, exact_view
 from singa_lite.graph.trace import Trace
 from singa_lite.graph.value import Graph
 from singa_lite.native import compiler, functions, launch, target
@@ -39,7 +39,7 @@ def plan_of(function, arrays):
     trace = Trace()
     inputs = [trace.input(spec_of(x)) for x in arrays]
     outputs = [trace.lift(y) for y in as_list(function(*inputs))]
-    return Plan(Graph(inputs, outputs, {}, trace.effects), [order_of(x) for x in arrays])
+    return Plan(Graph(inputs, outputs, {}, trace.effects), [exact_view(x) for x in arrays])
 
 
 def natively(function, *arrays):

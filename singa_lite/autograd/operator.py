@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from singa_lite import dtypes
-from singa_lite.autograd.modes import mode, no_grad
+from singa_lite import autograd, dtypes
+from singa_lite.autograd.modes import mode, no_grad, switched
 from singa_lite.autograd.tape import Call, Unkept
 from singa_lite.autograd.tensor import SCALARS, Tensor, as_tensor
-from singa_lite.backend import Array, NumpyArray
+from singa_lite.backend import Array, NumpyArray, Symbol
 from singa_lite.errors import ArgumentError, DTypeError, GradientError, ShapeError
-from singa_lite.graph.trace import host_call
+from singa_lite.graph import standalone
+from singa_lite.graph.standalone import Function
+from singa_lite.graph.trace import active, host_call
 
 __all__ = ["Composite", "Grads", "Operator"]
 
 Inputs: TypeAlias = Sequence[Tensor | None]
 Outputs: TypeAlias = tuple[Tensor, ...]
 Grads: TypeAlias = Sequence[Tensor | None]
+
+LARGE, LARGE_PRODUCT = 1 << 15, 1 << 13
+"""Values of `compiles_from`. A product or a window does more work for each element."""
 
 
 class Operator:
@@ -51,6 +57,9 @@ class Operator:
     """Whether `forward` uses only backend primitives and both methods are pure. Graph mode then
     compiles the operator; otherwise it calls both methods on every step."""
 
+    compiles_from: ClassVar[float] = math.inf
+    """In eager mode, inputs with this many elements in all get a kernel in place of NumPy."""
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{self!r} defines no forward.")
 
@@ -79,17 +88,31 @@ class Operator:
 
     def run(self, inputs: Inputs) -> Outputs:
         arrays = [None if x is None else x.array for x in inputs]
-        results = self.compute(arrays)
+        return self.record(inputs, arrays, self.compute(arrays))
+
+    def record(self, inputs: Inputs, arrays: list[Array | None], results: Sequence[Any]) -> Outputs:
+        """The results as Tensors, on the tape if any input needs a gradient."""
         shown = results[: len(results) - self.saved_outputs]
         edges = [None if x is None else x.edge for x in inputs] if mode.recording else []
         if not any(edges):
             return tuple(map(Tensor.wrap, shown))
-        call = Call(self, edges, *self._kept(arrays, results))
+        call = Call(self, edges, *self._kept(arrays, list(results)))
         return tuple(output_of(call, position, y) for position, y in enumerate(shown))
 
     def compute(self, arrays: Sequence[Array | None]) -> list[Array]:
         if not self.traceable:
             return call_on_host(self._forward_untrusted, arrays)
+        return (self.compiled("forward", self._forward, arrays) or self._forward)(*arrays)
+
+    def compiled(self, what: object, function: Function, arrays: Sequence[Any]) -> Any:
+        """`function` of `arrays` as native code, if they are real and large enough; else None."""
+        if sum([x.size for x in arrays if x is not None]) < self.compiles_from or active.trace:
+            return None
+        if any(isinstance(x, Symbol) for x in arrays):
+            return None
+        return standalone.compiled((type(self), repr(self), what), function, arrays)
+
+    def _forward(self, *arrays: Array | None) -> list[Array]:
         with np.errstate(all="ignore"):
             result = self.forward(*arrays)
         results = result if isinstance(result, tuple) else (result,)
@@ -162,6 +185,7 @@ class Builtin(Operator):
 
     keeps: ClassVar[tuple[str, ...]] = ()
     traceable = True
+    compiles_from: ClassVar[float] = LARGE
 
 
 class Promoting(Builtin):
@@ -202,7 +226,36 @@ class Composite(Operator):
     """
 
     traceable = True
+    materializes_gradients = False
+
+    def __init_subclass__(cls) -> None:
+        # Ours depend on their fields alone, so their kernels can be cached. A user's may not.
+        ours = cls.__module__.startswith("singa_lite.")
+        cls.compiles_from = min(cls.compiles_from, LARGE) if ours else math.inf
 
     def run(self, inputs: Inputs) -> Outputs:
+        """On large arrays the whole body is one kernel, and one call on the tape."""
+        arrays = [None if x is None else x.array for x in inputs]
+        if mode.apply is None and (fused := self.compiled("forward", self._forward, arrays)):
+            return self.record(inputs, arrays, fused(*arrays))
+        return self._body(inputs)
+
+    def _body(self, inputs: Inputs) -> Outputs:
         result = self.forward(*inputs)
         return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+    def _forward(self, *arrays: Array | None) -> list[Array]:
+        return [y.array for y in self._body([x if x is None else Tensor.wrap(x) for x in arrays])]
+
+    def backward(self, dy: Any, y: Any, *xs: Tensor | None) -> Grads:
+        """For a call that was fused: run the body again, and differentiate that."""
+        create_graph = mode.recording
+        with switched(recording=True):
+            inputs = [x if x is None else autograd.identity(x) for x in xs]
+            outputs = self._body(inputs)
+        dys = dy if isinstance(dy, tuple) else (dy,)
+        seeds = [(y.edge, g) for y, g in zip(outputs, dys) if y.edge and g is not None]
+        edges = [None if x is None else x.edge for x in inputs]
+        ends = {*filter(None, edges)}
+        found = dict(autograd.engine.Pass(seeds, None, create_graph, ends, boundary=ends))
+        return [found.get(edge) if edge else None for edge in edges]

@@ -12,6 +12,7 @@ from singa_lite.autograd.modes import mode
 from singa_lite.autograd.operator import Grads, output_of
 from singa_lite.autograd.tape import Call, Edge, Unkept
 from singa_lite.autograd.tensor import Tensor, as_tensor
+from singa_lite.backend import Array
 from singa_lite.errors import GradientError
 from singa_lite.graph.trace import obstruct
 
@@ -27,7 +28,7 @@ def input_gradients(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -
 
 
 def _run_rule(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Grads:
-    op, count = call.op, len(call.outputs)
+    op = call.op
     if call.refill is not None:
         call.refill()
     if call.released:
@@ -35,6 +36,28 @@ def _run_rule(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Grad
             f"An earlier backward pass freed the values that {op!r} saved. "
             "Give that pass retain_graph=True."
         )
+    if not mode.recording and mode.apply is None:
+        arrays = [None if g is None else g.held for g in arrived]
+        arrays += [None if isinstance(x, Unkept) else x for x in (*call.outputs, *call.inputs)]
+        shapes = tuple([(x.shape, x.dtype) for x in call.inputs if x is not None])
+        key = shapes, tuple(map(bool, wanted))
+        if kernel := op.compiled(key, partial(_on_arrays, call, wanted), arrays):
+            return [None if g is None else Tensor.wrap(g) for g in kernel(*arrays)]
+    return _on_tensors(call, arrived, wanted)
+
+
+def _on_arrays(call: Call, wanted: Sequence[Edge | None], *arrays: Any) -> list[Array | None]:
+    """The rule as a function of the gradients that arrived, then of the values that it kept."""
+    count = len(call.outputs)
+    kept = zip((*call.outputs, *call.inputs), arrays[count:])
+    values: list[Any] = [old if new is None else new for old, new in kept]
+    stand_in = Call(call.op, call.edges, values[count:], values[:count])
+    arrived = [None if g is None else Tensor.wrap(g) for g in arrays[:count]]
+    return [None if g is None else g.array for g in _on_tensors(stand_in, arrived, wanted)]
+
+
+def _on_tensors(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Grads:
+    op, count = call.op, len(call.outputs)
     ys = [output_of(call, position, y) for position, y in enumerate(call.outputs)]
     # A gradient that is differentiated later depends on every input, wanted now or not.
     edges = call.edges if mode.recording else wanted

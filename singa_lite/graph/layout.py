@@ -33,28 +33,27 @@ def with_axes(order: Sequence[int], axis: int, count: int) -> list[int]:
 class Layout:
     """`views` gives every value a place, whether or not fusion leaves it to be stored there.
 
-    Inputs are dense in the `orders` given, except that state takes the order that suits it.
+    Inputs lie as `expected`, except that state takes the order that suits it.
     """
 
-    def __init__(self, graph: Graph, orders: Sequence[Shape], state: Sequence[Value]) -> None:
+    def __init__(self, graph: Graph, expected: Sequence[View], state: Sequence[Value]) -> None:
         self.values = graph.values()
         self.users: dict[Value, list[Value]] = defaultdict(list)
         for value in self.values:
             for x in dict.fromkeys(value.inputs):
                 self.users[x].append(value)
         self.ends = {*graph.outputs, *graph.updates.values()}
-        self._orders = dict(zip(graph.inputs, orders))
+        self._inputs = dict(zip(graph.inputs, expected))
         for weight in state:
             if any(u.primitive in _IMAGES and u.inputs[1] is weight for u in self.users[weight]):
-                self._orders[weight] = filters_last(weight.ndim)
+                self._inputs[weight] = View.new(
+                    weight.shape, weight.dtype, filters_last(weight.ndim)
+                )
         self._assign()
         # State that lies as its update does can be overwritten in place.
-        self._orders |= {old: self.views[new].order for old, new in graph.updates.items()}
-        if not all(self._dense(old).same_places(self.views[old]) for old in graph.updates):
+        self._inputs |= {old: self.views[new].like() for old, new in graph.updates.items()}
+        if not all(self._inputs[old].same_places(self.views[old]) for old in graph.updates):
             self._assign()
-
-    def _dense(self, value: Value) -> View:
-        return View.new(value.shape, value.dtype, self._orders[value])
 
     def _assign(self) -> None:
         self.views: dict[Value, View] = {}
@@ -66,7 +65,7 @@ class Layout:
             if value in self.views:
                 continue
             if value.primitive is INPUT:
-                self.views[value] = self._dense(value)
+                self.views[value] = self._inputs[value]
             elif value.primitive is CONSTANT:
                 self.views[value] = View.constant(value.settings["array"])
             elif (view := self._alias(value)) is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import compress, groupby
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -28,11 +29,18 @@ _form_of = attrgetter("shape", "strides", "dtype")
 _held_by, _is_lent = attrgetter("held"), attrgetter("lent")
 
 
-def order_of(array: NumpyArray) -> Shape:
-    """The array's axes from outermost to innermost."""
-    if array.flags.c_contiguous or 0 in array.strides:
-        return tuple(range(array.ndim))
-    return tuple(sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis])))
+def exact_view(array: NumpyArray) -> View:
+    """A view with the array's own strides."""
+    view = View.new(array.shape, array.dtype)
+    if any(stride % array.itemsize for stride in array.strides):
+        return view
+    return view.strided(array.shape, [stride // array.itemsize for stride in array.strides])
+
+
+def dense_view(array: NumpyArray) -> View:
+    """A view without gaps or repeats, which later arrays of this shape can be copied into."""
+    plain = array.flags.c_contiguous or 0 in array.strides
+    return View.new(array.shape, array.dtype) if plain else exact_view(array).like()
 
 
 class Segment:
@@ -58,14 +66,14 @@ class Segment:
 class Plan:
     """Runs a graph whose inputs are some arguments, then the contents of `state_count` cells.
 
-    `orders` gives each input's expected memory order. One that arrives otherwise is copied.
+    `expected` says how each input lies in memory. One that arrives otherwise is copied.
     """
 
-    def __init__(self, graph: Graph, orders: Sequence[Shape], state_count: int = 0) -> None:
+    def __init__(self, graph: Graph, expected: Sequence[View], state_count: int = 0) -> None:
         graph = optimize(graph)
         self._first_state = len(graph.inputs) - state_count
         state = graph.inputs[self._first_state :]
-        layout = Layout(graph, orders, state)
+        layout = Layout(graph, expected, state)
         steps = lower(Schedule(layout))
         self._outputs = commits.output_views(graph, layout.views, steps)
         merged = commits.commit_state(graph, layout.views, steps, self._outputs)
@@ -151,7 +159,10 @@ class Plan:
     def _run_on_host(self, step: HostStep, arrays: tuple[NumpyArray, ...]) -> None:
         def as_array(view: View) -> NumpyArray:
             shape, dtype, slot, offset, strides = self._describe(view)
-            return np.ndarray(shape, dtype, arrays[slot].ravel("K").view(np.uint8), offset, strides)
+            start = (arrays[slot].ctypes.data + offset, False)
+            layout = {"data": start, "shape": shape, "strides": strides, "version": 3}
+            bits = SimpleNamespace(__array_interface__={**layout, "typestr": f"V{dtype.itemsize}"})
+            return np.asarray(bits).view(dtype)
 
         with untraced():
             results = step.function(*map(as_array, step.inputs))

@@ -153,6 +153,10 @@ class Trace:
     def watch(self, holder: object) -> None:
         """Traced code is about to depend on the Python attributes of `holder`."""
 
+    def is_numeric(self) -> bool:
+        """Whether an arena can hold every value, as it cannot strings or complex numbers."""
+        return not any(value.dtype.kind in "OUSc" for value in self.values)
+
     def obstruct(self, cause: str) -> None:
         self.obstacle = self.obstacle or Obstacle(cause, users_line())
 

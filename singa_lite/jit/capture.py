@@ -68,7 +68,7 @@ class Capture(Trace):
             gc.collect()
         if self.survivors():
             self.obstruct("keeps a tensor that it made, other than by returning it")
-        if any(value.dtype.kind in "OUSc" for value in self.values):
+        if not self.is_numeric():
             self.obstruct("computes on strings or complex numbers")
         self.changed = None if self.guard.holds() else self.guard.what_changed()
         # Taken now, not before: a function may count its calls without depending on the count.

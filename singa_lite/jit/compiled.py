@@ -35,18 +35,18 @@ class Compiled:
 
     __slots__ = ("__wrapped__", "_changes", "_eager_while", "_replays", "_warned")
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], warns: bool = True) -> None:
         self.__wrapped__ = function
         self._replays: dict[object, list[Replay]] = {}
         self._eager_while: Callable[[], bool] | None = None
         self._changes = 0
-        self._warned = False
+        self._warned = not warns
 
     def __get__(self, instance: object, owner: type) -> Any:
         return self if instance is None else partial(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, (self.__wrapped__,)
+        return Compiled, (self.__wrapped__, not self._warned)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments: list[Any] = []

@@ -8,7 +8,7 @@ from singa_lite.autograd.engine import Pass
 from singa_lite.autograd.modes import switched
 from singa_lite.autograd.operator import call_on_host
 from singa_lite.backend import Array, NumpyArray, spec_of
-from singa_lite.graph.plan import Plan, order_of
+from singa_lite.graph.plan import Plan, dense_view
 from singa_lite.graph.trace import Trace
 from singa_lite.graph.value import Graph
 from singa_lite.jit.capture import Output
@@ -37,7 +37,7 @@ class Recorded(Operator):
     def _run(self, *arrays: NumpyArray) -> list[NumpyArray]:
         if self._plan is None:
             graph = Graph([x.value for x in self.inputs], [y.value for y in self.outputs], {}, [])
-            self._plan = Plan(graph, [*map(order_of, arrays)])
+            self._plan = Plan(graph, [*map(dense_view, arrays)])
         return self._plan.run(arrays)
 
     def backward(self, dy: Any, y: Any, *xs: Tensor) -> Grads:

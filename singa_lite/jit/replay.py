@@ -9,7 +9,7 @@ import numpy as np
 from singa_lite.autograd import Tensor
 from singa_lite.autograd.tape import Call, Edge, Node, Unkept
 from singa_lite.backend import NumpyArray, spec_of
-from singa_lite.graph.plan import Plan, order_of
+from singa_lite.graph.plan import Plan, dense_view
 from singa_lite.jit import trees
 from singa_lite.jit.capture import Capture, Output
 from singa_lite.jit.recorded import Recorded
@@ -68,8 +68,8 @@ class Replay:
 
     def compile(self, capture: Capture) -> None:
         graph = capture.graph()
-        orders = [order_of(capture.known[value]) for value in graph.inputs]
-        self.plan = Plan(graph, orders, len(self.cells))
+        expected = [dense_view(capture.known[value]) for value in graph.inputs]
+        self.plan = Plan(graph, expected, len(self.cells))
 
     def run(self, arguments: Sequence[Any]) -> Any:
         assert self.plan is not None

@@ -105,7 +105,7 @@ class _Writer:
         self, image: Buffer, tiles: Sequence[Value], number: Value, size: int, outside: Buffer
     ) -> list[list[Buffer]]:
         """The size x size pixels of tile `number`. `outside` stands for those off the image."""
-        k, (down, across, top, left) = self.k, tiles
+        down, across, top, left = tiles
         sample = image.at(number // (down * across))
         rows = [number // across % down * 4 + (i - top) for i in range(size)]
         columns = [number % across * 4 + (j - left) for j in range(size)]
@@ -294,7 +294,7 @@ def _images(*views: View) -> list[View]:
 
 
 def convolve(x: View, w: View, y: View, top: int, left: int) -> list[Launch]:
-    """y = conv(x, w), with x padded by `top` and `left` and as far as y needs on the other sides."""
+    """y = conv(x, w), with x padded by `top` and `left`, and elsewhere as far as y needs."""
     down, across, count = _tiles(y.shape)
     per_item = count if count <= _FEW_TILES else _TILES_PER_ITEM
     items, panels, blocks = (

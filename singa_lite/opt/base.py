@@ -12,8 +12,10 @@ from numpy.typing import DTypeLike
 from singa_lite import autograd, dtypes
 from singa_lite.autograd import Parameter, Tensor, no_grad
 from singa_lite.autograd.engine import accumulating
+from singa_lite.autograd.operator import LARGE
 from singa_lite.errors import ArgumentError, GradientError, ShapeError, StateError
 from singa_lite.graph.trace import untraced, watch
+from singa_lite.jit import Compiled
 from singa_lite.layer import Layer
 from singa_lite.opt import norms
 from singa_lite.opt.groups import Group, Params, Rate, Rated, names_of
@@ -68,6 +70,7 @@ class Optimizer(Rated):
         self.params: tuple[Tensor, ...] | None = None
         self._accumulating: tuple[Tensor, ...] = ()
         self.applied_by_hand = False
+        self._fused_update = Compiled(self._update, warns=False)
         if params is not None:
             self._bind(params)
 
@@ -174,7 +177,8 @@ class Optimizer(Rated):
                 gradients, conditions, due = self._accumulated(gradients, conditions)
             if self.clip_norm is not None:
                 gradients = norms.clipped(gradients, self.clip_norm)
-            self._update(gradients, conditions)
+            large = sum(gradient.held.size for gradient in gradients.values()) >= LARGE
+            (self._fused_update if large else self._update)(dict(gradients), dict(conditions))
             self.step_counter += due
         self.applied_by_hand = False
 
