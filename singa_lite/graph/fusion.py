@@ -7,6 +7,7 @@ from singa_lite.backend import Shape
 from singa_lite.graph.layout import Layout
 from singa_lite.graph.value import CONSTANT, INPUT, Value
 from singa_lite.native import functions, loops
+from singa_lite.native.views import Block
 
 _MOST_INLINED, _MOST_PER_GROUP, _MOST_REPEATED = 48, 160, 8
 
@@ -51,8 +52,14 @@ class Schedule:
         self._leaves: dict[Value, list[Value]] = {}
         self._cost: dict[Value, int] = {}
         self._position: dict[Value, int] = {}
-        self._last_reader: dict[Value, int] = {}
+        self._last_reader: dict[Block, int] = {}
+        # Arithmetic on settings goes first, or it would come between loops that could be one.
+        early: set[Value] = set()
         for value in layout.values:
+            source = value.primitive in (INPUT, CONSTANT)
+            if value.size == 1 and (source or (_fusable(value) and early.issuperset(value.inputs))):
+                early.add(value)
+        for value in sorted(layout.values, key=lambda value: value not in early):
             self._add(value)
 
     def _add(self, value: Value) -> None:
@@ -89,8 +96,8 @@ class Schedule:
     def _add_root(self, root: Value) -> None:
         leaves, domain = self._leaves[root], _domain(root)
         ready = max(self._position[leaf] for leaf in leaves)
-        streams = [leaf for leaf in leaves if leaf.size == domain.size > 1]
-        candidates = [ready, *[self._last_reader.get(leaf, -1) for leaf in streams]]
+        streams = [self.layout.views[x].block for x in leaves if x.size == domain.size > 1]
+        candidates = [ready, *[self._last_reader.get(block, -1) for block in streams]]
         position = next((i for i in candidates if i >= max(ready, 0) and self._fits(root, i)), None)
         if position is None:
             position = len(self.steps)

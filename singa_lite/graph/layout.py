@@ -1,14 +1,14 @@
 """Where each value lies in memory. Users see NCHW; images are stored channels-last."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from singa_lite import backend
 from singa_lite.backend import Shape, Window
-from singa_lite.graph.value import CONSTANT, INPUT, Graph, Value
+from singa_lite.graph.value import CONSTANT, INPUT, Graph, Value, users_of
 from singa_lite.native.views import View
 
 _IMAGES = (backend.conv, backend.conv_transpose)
+_DEEPEST_NESTING = 32
 
 
 def channels_last(rank: int) -> Shape:
@@ -30,6 +30,20 @@ def with_axes(order: Sequence[int], axis: int, count: int) -> list[int]:
     return [a for span in spans for a in span]
 
 
+def _region_in(whole: Value, part: Value) -> backend.Region | None:
+    """Where `part` lies in `whole`, if it lies there once and without gaps."""
+    if whole.primitive is backend.embed:
+        region: backend.Region = whole.settings["region"]
+        return region if all(r.step == 1 for r in region) else None
+    if whole.primitive is not backend.concatenate or whole.inputs.count(part) > 1:
+        return None
+    axis = whole.settings["axis"]
+    start = sum(x.shape[axis] for x in whole.inputs[: whole.inputs.index(part)])
+    spans = [range(start, start + n) if a == axis else range(n) for a, n in enumerate(part.shape)]
+    # An axis of size 1 has no place in the order, so it cannot tell where the whole's belongs.
+    return tuple(spans) if part.shape[axis] > 1 or axis == 0 else None
+
+
 class Layout:
     """`views` gives every value a place, whether or not fusion leaves it to be stored there.
 
@@ -38,11 +52,7 @@ class Layout:
 
     def __init__(self, graph: Graph, expected: Sequence[View], state: Sequence[Value]) -> None:
         self.values = graph.values()
-        self.users: dict[Value, list[Value]] = defaultdict(list)
-        for value in self.values:
-            for x in dict.fromkeys(value.inputs):
-                self.users[x].append(value)
-        self.ends = {*graph.outputs, *graph.updates.values()}
+        self.users, self.ends = users_of(self.values), graph.ends()
         self._inputs = dict(zip(graph.inputs, expected))
         for weight in state:
             if any(u.primitive in _IMAGES and u.inputs[1] is weight for u in self.users[weight]):
@@ -59,6 +69,7 @@ class Layout:
         self.views: dict[Value, View] = {}
         self.aliases: set[Value] = set()
         """Values that are another view of their input, and so cost nothing."""
+        self._nesting = 0
         self._firm: set[Value] = set()
         """Values whose order comes from a kernel that cares, and is worth following."""
         for value in self.values:
@@ -93,16 +104,21 @@ class Layout:
         return None
 
     def _place(self, value: Value, order: Sequence[int]) -> None:
-        """A value that is about to be padded is written straight into the padded array."""
+        """A value that is about to be padded or joined is written straight into the larger one."""
+        view = View.new(value.shape, value.dtype, order)
         for user in self.users[value] if value not in self.ends else ():
-            if user.primitive is backend.embed and all(
-                r.step == 1 for r in user.settings["region"]
-            ):
-                self.views[user] = View.new(user.shape, user.dtype, order)
-                self.views[value] = self.views[user].slice(user.settings["region"])
-                self._follow(user, value)
-                return
-        self.views[value] = View.new(value.shape, value.dtype, order)
+            if (region := _region_in(user, value)) is None or self._nesting > _DEEPEST_NESTING:
+                continue
+            if user not in self.views:
+                self._firm.update([user] if value in self._firm else [])
+                self._nesting += 1
+                self._place(user, order)
+                self._nesting -= 1
+            inside = self.views[user].slice(region)
+            if inside.order == view.order:
+                view = inside
+                break
+        self.views[value] = view
 
     def _follow(self, value: Value, source: Value) -> Shape:
         if source in self._firm:
@@ -114,7 +130,7 @@ class Layout:
         if primitive in (*_IMAGES, backend.conv_weight_gradient, backend.matmul):
             self._firm.add(value)
             if primitive is backend.matmul:
-                return range(rank)
+                return self._order_for_reshape(value)
             return channels_last(rank) if primitive in _IMAGES else filters_last(rank)
         if isinstance(primitive, backend.Elementwise | backend.Reduction):
             return self._order_of_largest(value, value.inputs)
@@ -131,20 +147,30 @@ class Layout:
                 return with_axes(order, value.settings["axis"], value.inputs[1].ndim)
         return range(rank)
 
+    def _order_for_reshape(self, product: Value) -> Sequence[int]:
+        """Attention heads are transposed and then merged, which is free if they lie so already."""
+        perm, value = list(range(product.ndim)), product
+        while len(users := self.users[value]) == 1:
+            (value,) = users
+            if value.primitive is backend.transpose:
+                perm = [perm[axis] for axis in value.settings["axes"]]
+            elif value.primitive is backend.reshape and perm[-1] >= product.ndim - 2:
+                return perm
+            elif not isinstance(value.primitive, backend.Elementwise) or value.ndim != len(perm):
+                break
+        return range(product.ndim)
+
     def _order_of_largest(self, value: Value, candidates: Sequence[Value]) -> Sequence[int]:
         """Follow the operand that it would cost most to read across the grain."""
 
-        def weight(x: Value) -> tuple[int, bool]:
+        def spans(x: Value) -> int:
             view = self.views[x]
-            moving = sum(n > 1 and stride != 0 for n, stride in zip(view.shape, view.strides))
-            return moving + (x in self._firm), x in self._firm
+            return sum(n > 1 and stride != 0 for n, stride in zip(view.shape, view.strides))
 
-        best = max((x for x in candidates if x.ndim == value.ndim), key=weight, default=None)
-        if best is None:
-            return range(value.ndim)
-        moving = weight(best)[0] - (best in self._firm)
-        complete = moving >= sum(n > 1 for n in value.shape)
-        trusted = complete or (
-            best in self._firm and self.views[best].order[-1] != value.ndim - 1 and moving > 1
-        )
-        return self._follow(value, best) if trusted else range(value.ndim)
+        def is_telling(x: Value) -> bool:
+            """An operand that is broadcast says little, unless it is an image's."""
+            whole = spans(x) >= sum(n > 1 for n in value.shape)
+            return x.ndim == value.ndim and (whole or (x in self._firm and spans(x) > 2))
+
+        telling = sorted(filter(is_telling, candidates), key=lambda x: x not in self._firm)
+        return self._follow(value, telling[0]) if telling else range(value.ndim)

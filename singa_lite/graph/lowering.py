@@ -8,7 +8,7 @@ from typing import Any
 from singa_lite import backend
 from singa_lite.backend import NumpyArray, Primitive
 from singa_lite.graph.fusion import Group, Schedule
-from singa_lite.graph.layout import channels_last, filters_last, unfolded, with_axes
+from singa_lite.graph.layout import Layout, channels_last, filters_last, unfolded, with_axes
 from singa_lite.graph.passes.convolutions import suits_winograd
 from singa_lite.graph.value import HOST_CALL, HOST_RESULT, Value
 from singa_lite.native import convolution, copies, indexing, loops, products, winograd
@@ -39,14 +39,29 @@ class StalePlan(Exception):
 def lower(schedule: Schedule) -> list[Launch | HostStep]:
     views = schedule.layout.views
     steps: list[Launch | HostStep] = []
+    packed: dict[Value, View] = {}
     for step in schedule.steps:
         if isinstance(step, Group):
             steps += _lower_group(step, schedule)
         elif step.primitive is HOST_CALL:
             steps.append(_lower_host_call(step, schedule))
         elif step.primitive is not HOST_RESULT:
-            steps += _lower_alone(step, views[step], [views[x] for x in step.inputs])
+            inputs = [views[x] for x in step.inputs]
+            if _is_reused_weight(step, schedule.layout) and products.can_pack(inputs[1]):
+                if step.inputs[1] not in packed:
+                    packed[step.inputs[1]], packing = products.packed(inputs[1])
+                    steps += packing
+                steps += products.matmul_packed(inputs[0], packed[step.inputs[1]], views[step])
+            else:
+                steps += _lower_alone(step, views[step], inputs)
     return steps
+
+
+def _is_reused_weight(value: Value, layout: Layout) -> bool:
+    """Whether `value` is one of many products with the same matrix, as in a recurrent layer."""
+    if value.primitive is not backend.matmul or value.ndim != 2 or not _is_real(value.dtype):
+        return False
+    return len(layout.users[value.inputs[1]]) > 3 and layout.views[value].strides[1] == 1
 
 
 def _lower_group(group: Group, schedule: Schedule) -> list[Launch]:
@@ -151,14 +166,15 @@ def _reshape(y: View, x: View) -> list[Launch]:
 def _lower_concatenate(y: View, *xs: View, axis: int) -> list[Launch]:
     launches, start = [], 0
     for x in xs:
-        launches += copies.copy(x, y.along(axis, range(start, start := start + x.shape[axis])))
+        part = y.along(axis, range(start, start := start + x.shape[axis]))
+        launches += copies.copy(x, part)
     return launches
 
 
 @_lowers(backend.embed)
 def _lower_embed(y: View, x: View, shape: Any, region: backend.Region, fill: float) -> list[Launch]:
     inside = y.slice(region)
-    copying = [] if x.block is y.block else copies.copy(x, inside)
+    copying = copies.copy(x, inside)
     if any(r.step != 1 for r in region):
         return copies.fill(y, fill) + copying
     for axis in y.order:

@@ -12,6 +12,7 @@ from singa_lite.backend import NumpyArray, Shape
 from singa_lite.dtypes import int64
 from singa_lite.graph import commits
 from singa_lite.graph.arena import Arena, padded, plan_offsets
+from singa_lite.graph.buffers import allocate
 from singa_lite.graph.fusion import Schedule
 from singa_lite.graph.layout import Layout
 from singa_lite.graph.lowering import HostStep, lower
@@ -118,7 +119,7 @@ class Plan:
 
     def run(self, arguments: Sequence[NumpyArray], cells: Sequence[Cell] = ()) -> list[NumpyArray]:
         """The outputs. The cells are updated if it succeeds, and left alone if it raises."""
-        outputs = [_allocate(block.nbytes) for block in self._output_blocks]
+        outputs = [allocate(block.nbytes) for block in self._output_blocks]
         arena = Arena.borrow(self.arena_bytes)
         try:
             inputs = self._bind(arguments, cells)
@@ -162,17 +163,13 @@ class Plan:
             start = (arrays[slot].ctypes.data + offset, False)
             layout = {"data": start, "shape": shape, "strides": strides, "version": 3}
             bits = SimpleNamespace(__array_interface__={**layout, "typestr": f"V{dtype.itemsize}"})
-            return np.asarray(bits).view(dtype)
+            return np.asarray(bits).view(np.dtype(dtype))
 
         with untraced():
             results = step.function(*map(as_array, step.inputs))
         for view, result in zip(step.outputs, results):
             if view is not None:
                 as_array(view)[...] = result
-
-
-def _allocate(nbytes: int) -> NumpyArray:
-    return aligned_bytes(nbytes) if nbytes > 16384 else np.empty(nbytes, np.uint8)
 
 
 def _byte_strides(view: View) -> Shape:
@@ -185,7 +182,7 @@ def _lies_as(array: NumpyArray, view: View) -> bool:
 
 
 def _copy_as(array: NumpyArray, view: View) -> NumpyArray:
-    memory = aligned_bytes(view.block.nbytes)
+    memory = allocate(view.block.nbytes)
     copy = np.ndarray(view.shape, view.dtype, memory, 0, _byte_strides(view))
     copy[...] = array
     return copy

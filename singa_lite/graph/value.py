@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -77,6 +78,14 @@ def ancestors(values: Iterable[Value], stop: Callable[[Value], bool] | None = No
     return sorted(found, key=lambda value: value.number)
 
 
+def users_of(values: Iterable[Value]) -> dict[Value, list[Value]]:
+    users: dict[Value, list[Value]] = defaultdict(list)
+    for value in values:
+        for x in dict.fromkeys(value.inputs):
+            users[x].append(value)
+    return users
+
+
 class Graph(NamedTuple):
     """A pure function of `inputs`. `updates` gives the next value of those that are state."""
 
@@ -85,8 +94,11 @@ class Graph(NamedTuple):
     updates: dict[Value, Value]
     effects: list[Value]
 
+    def ends(self) -> set[Value]:
+        return {*self.outputs, *self.updates.values()}
+
     def values(self) -> list[Value]:
-        return ancestors([*self.inputs, *self.outputs, *self.updates.values(), *self.effects])
+        return ancestors([*self.inputs, *self.ends(), *self.effects])
 
     def fingerprint(self) -> list[object]:
         """Equal for two graphs that compute the same thing."""

@@ -27,6 +27,8 @@ def _transposing_copy(k: Kernel, source: Buffer, target: Buffer, *, lanes: int) 
 
 
 def copy(source: View, target: View) -> list[Launch]:
+    if source.block is target.block and source.same_places(target):
+        return []
     bits = np.dtype(f"i{target.dtype.itemsize}")
     source, target = (replace(x, dtype=bits).broadcast_to(target.shape) for x in (source, target))
     x, y = coalesce([source, target], target.order)

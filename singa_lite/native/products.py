@@ -110,17 +110,23 @@ def product(
     *,
     tile: Tile,
     ragged: bool,
-    transposes: bool,
+    packing: str,
     adds: bool,
 ) -> None:
     """c = a @ b, or with `adds` c += a @ b.
 
     `batches` lists where a, b and c start, and the range of depth to cover. `panels[i]` lists the
-    (offset in b, offset in c, width) of the column panels that one item does in turn.
+    (offset in b, offset in c, width) of the column panels that one item does in turn. `packing`
+    is how a panel of b reaches scratch memory: "rows", "transposed", or "none" to read it in place.
     """
     unit, units_per_block, depth_step = sizes
     packed = k.scratch((_PANEL_DEPTH + tile.lanes, tile.width), matrices[0].dtype)
     height = rows[0].shape[0]
+
+    def vector(step: Value, v: int) -> Value:
+        if packing == "none":
+            return b_panel.shifted(depths[1][p + step])[columns[v]]
+        return packed[step, Lanes(v * tile.lanes, tile.lanes)]
 
     def panel_pass(a: Buffer, c: Buffer, offsets: Buffer, depth: Value, adding: Value) -> None:
         for top in k.range(first_row, last_row, tile.rows):
@@ -133,7 +139,7 @@ def product(
                 a.dtype,
                 depth,
                 lambda row, p, starts=starts: starts[row][offsets[p]],  # type: ignore[misc]
-                lambda p, v: packed[p, Lanes(v * tile.lanes, tile.lanes)],
+                vector,
             )
             for wanted in [True] if adds else [True, False]:
                 with k.when(adding.equals(wanted)):
@@ -162,9 +168,9 @@ def product(
             ]
             for p in k.range(begin, end, depth_step):
                 depth = k.min(depth_step, end - p)
-                if transposes:
+                if packing == "transposed":
                     _pack_transposed(k, b_panel.shifted(p), depth, width, packed, tile.lanes)
-                else:
+                elif packing == "rows":
                     _pack(k, b_panel, depths[1].shifted(p), depth, columns, packed)
                 panel_pass(a, c_panel, depths[0].shifted(p), depth, (p > begin) | adds)
 
@@ -276,12 +282,12 @@ class _Contraction:
             View.constant(panels),
             [unit, per_block, even_step(-(-self.depth // parts), _PANEL_DEPTH)],
         ]
-        settings = {
-            "tile": tile,
-            "ragged": bool(c.shape[-1] % tile.width),
-            "transposes": b_columns.strides != (1,) and b_depth.strides == (1,),
-            "adds": adds,
-        }
+        ragged, packing = bool(c.shape[-1] % tile.width), "rows"
+        if b_columns.strides != (1,):
+            packing = "transposed" if b_depth.strides == (1,) else "rows"
+        elif self.height <= tile.rows or (b_depth.strides == (tile.width,) and not ragged):
+            packing = "none"
+        settings = {"tile": tile, "ragged": ragged, "packing": packing, "adds": adds}
         # An item that starts part-way down a panel has to pack it again.
         grain = per_block if math.prod(grid[:3]) >= _ENOUGH_ITEMS // 4 else 1
         return Launch(
@@ -292,9 +298,30 @@ class _Contraction:
 def matmul(a: View, b: View, c: View) -> list[Launch]:
     """NumPy's a @ b. Leading axes along which b does not change count as rows."""
     lead = c.shape[:-2]
+    if c.shape[-2] > 1 and c.strides[-2] == 1:  # Vectors run along c's columns: (b' @ a')' it is.
+        a, b, c = (x.transpose(*range(x.ndim - 2), -1, -2) for x in (b, a, c))
     a, b = a.broadcast_to((*lead, *a.shape[-2:])), b.broadcast_to((*lead, *b.shape[-2:]))
     batch = [axis for axis in range(len(lead)) if b.strides[axis]]
     order = [*batch, *[axis for axis in range(len(lead)) if axis not in batch], -2, -1]
     return contract(
         a.transpose(*order), b.transpose(*batch, -2, -1), c.transpose(*order), len(batch)
     )
+
+
+def _panel_width(b: View) -> int:
+    return best_tile(_BLOCK_ROWS, _BLOCK_ROWS, b.dtype).width
+
+
+def can_pack(b: View) -> bool:
+    return b.size > 0 and b.shape[1] % _panel_width(b) == 0
+
+
+def packed(b: View) -> tuple[View, list[Launch]]:
+    """A matrix as dense (panels, depth, width), which products can then read in place."""
+    panels = b.split(1, b.shape[1] // _panel_width(b)).transpose(1, 0, 2)
+    result = View.new(panels.shape, b.dtype)
+    return result, copies.copy(panels, result)
+
+
+def matmul_packed(a: View, b: View, c: View) -> list[Launch]:
+    return matmul(a, b, c.split(1, b.shape[0]).transpose(1, 0, 2))

@@ -3,6 +3,7 @@
 from singa_lite import backend
 from singa_lite.backend import Array, Window
 from singa_lite.dtypes import float32
+from singa_lite.graph.passes.rewrite import Rewrite
 from singa_lite.graph.value import Value
 from singa_lite.native import winograd
 from singa_lite.native.views import View
@@ -13,13 +14,13 @@ def suits_winograd(w: Array | View, y: Array | View, window: Window, groups: int
     return plain and groups == 1 and y.dtype == float32 and winograd.pays_off(y.shape, w.shape[1])
 
 
-def rule(value: Value, *inputs: Array) -> Array | None:
+def rule(value: Value, rewrite: Rewrite) -> Array | None:
     """Make padding a step of its own, which the producer of the image can then absorb."""
     primitive = value.primitive
     if primitive not in (backend.conv, backend.conv_transpose, backend.conv_weight_gradient):
         return None
     window: Window = value.settings["window"]
-    (a, b), groups, bare = inputs, value.settings["groups"], window.unpadded()
+    (a, b), groups, bare = rewrite.inputs(value), value.settings["groups"], window.unpadded()
     w = value if primitive is backend.conv_weight_gradient else b
     y = {backend.conv: value, backend.conv_transpose: a}.get(primitive, b)
     if suits_winograd(w, y, window, groups):  # It pads for itself.

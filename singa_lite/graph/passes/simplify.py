@@ -7,6 +7,7 @@ import numpy as np
 
 from singa_lite import backend
 from singa_lite.backend import Array, Primitive, spec_of
+from singa_lite.graph.passes.rewrite import Rewrite
 from singa_lite.graph.value import Value
 
 _POWERS: dict[float, Callable[[Array], Array]] = {
@@ -22,7 +23,8 @@ def made_by(x: Array, primitive: Primitive) -> TypeGuard[Value]:
     return isinstance(x, Value) and x.primitive is primitive
 
 
-def rule(value: Value, *inputs: Array) -> Array | None:
+def rule(value: Value, rewrite: Rewrite) -> Array | None:
+    inputs = rewrite.inputs(value)
     primitive, x = value.primitive, inputs[0]
     if primitive is backend.reshape:
         x = x.inputs[0] if made_by(x, backend.reshape) else x
