@@ -9,6 +9,8 @@ from singa_lite.native.views import View
 
 _IMAGES = (backend.conv, backend.conv_transpose)
 _DEEPEST_NESTING = 32
+_ENOUGH_CHANNELS = 3
+"""To fill more of a vector than the taps of a window would."""
 
 
 def channels_last(rank: int) -> Shape:
@@ -76,11 +78,13 @@ class Layout:
             if value in self.views:
                 continue
             if value.primitive is INPUT:
-                self.views[value] = self._inputs[value]
+                self.views[value] = view = self._inputs[value]
+                if view.order != View.new(view.shape, view.dtype).order:
+                    self._firm.add(value)
             elif value.primitive is CONSTANT:
                 self.views[value] = View.constant(value.settings["array"])
-            elif (view := self._alias(value)) is not None:
-                self.views[value] = view
+            elif (alias := self._alias(value)) is not None:
+                self.views[value] = alias
                 self.aliases.add(value)
                 self._follow(value, value.inputs[0])
             else:
@@ -91,6 +95,8 @@ class Layout:
             return None
         source = self.views[value.inputs[0]]
         match value.primitive:
+            case backend.embed if value.settings["region"] == tuple(map(range, value.shape)):
+                return source if source.strides[1:2] == (1,) else None
             case backend.reshape:
                 return source.reshape(value.shape)
             case backend.transpose:
@@ -105,6 +111,11 @@ class Layout:
 
     def _place(self, value: Value, order: Sequence[int]) -> None:
         """A value that is about to be padded or joined is written straight into the larger one."""
+        windowed = [value.primitive is backend.fold]
+        windowed += [user.primitive is backend.unfold for user in self.users[value]]
+        if any(windowed) and value.shape[1] >= _ENOUGH_CHANNELS:
+            order = channels_last(value.ndim)
+            self._firm.add(value)
         view = View.new(value.shape, value.dtype, order)
         for user in self.users[value] if value not in self.ends else ():
             if (region := _region_in(user, value)) is None or self._nesting > _DEEPEST_NESTING:

@@ -163,7 +163,8 @@ class Plan:
             start = (arrays[slot].ctypes.data + offset, False)
             layout = {"data": start, "shape": shape, "strides": strides, "version": 3}
             bits = SimpleNamespace(__array_interface__={**layout, "typestr": f"V{dtype.itemsize}"})
-            return np.asarray(bits).view(np.dtype(dtype))
+            array: NumpyArray = np.asarray(bits).view(dtype)
+            return array
 
         with untraced():
             results = step.function(*map(as_array, step.inputs))

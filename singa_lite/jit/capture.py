@@ -1,6 +1,7 @@
 """One traced call of a function, and all that it touched."""
 
 import gc
+import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from singa_lite.backend import Spec, spec_of
 from singa_lite.graph.trace import Cell, Trace
 from singa_lite.graph.value import Graph, Value
 from singa_lite.jit import trees
-from singa_lite.jit.guards import Guard, random_state
+from singa_lite.jit.guards import Guard
 
 
 class Output(NamedTuple):
@@ -51,10 +52,9 @@ class Capture(Trace):
         self._real_edges: dict[Edge | None, Edge | None] = {}
 
     def run(self, function: Callable[..., Any], form: Any, arguments: Sequence[Any]) -> None:
-        variables = Guard()
-        variables.add_variables(function)
         self.guard.add(function)
-        draws = random_state(generators := variables.generators + self.guard.generators)
+        for draw in random.random, np.random.rand:  # Each is a method of the global generator.
+            self.guard.add(draw.__self__)  # type: ignore[attr-defined]
         try:
             with self.recording():
                 self._call(function, form, arguments)
@@ -62,7 +62,7 @@ class Capture(Trace):
             for tensor, gradient in self._found_gradients.items():
                 tensor._grad = gradient
             self._found_gradients.clear()
-        if random_state(generators) != draws:
+        if self.guard.drew_random_numbers():
             self.obstruct("draws from numpy.random or random")
         if self.survivors():
             gc.collect()
@@ -70,11 +70,8 @@ class Capture(Trace):
             self.obstruct("keeps a tensor that it made, other than by returning it")
         if not self.is_numeric():
             self.obstruct("computes on strings or complex numbers")
+        self.guard.forget_changed_variables()
         self.changed = None if self.guard.holds() else self.guard.what_changed()
-        # Taken now, not before: a function may count its calls without depending on the count.
-        for used in [function, *[type(layer) for layer in self.guard.layers()]]:
-            for part in vars(used).values() if isinstance(used, type) else [used]:
-                self.guard.add_variables(part)
 
     def _call(self, function: Callable[..., Any], form: Any, arguments: Sequence[Any]) -> None:
         proxies = [self._proxy(x) for x in arguments]

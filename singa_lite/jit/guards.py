@@ -1,6 +1,7 @@
 """Noticing that Python state which a trace depended on has changed."""
 
 import random
+import sys
 import types
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -18,6 +19,7 @@ _MOST_ITEMS, _MOST_BYTES = 4096, 1 << 16
 """Larger containers and arrays are data, not settings: only their identity is checked."""
 _CODE = (types.ModuleType, type, types.BuiltinFunctionType)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_LIBRARIES = {"singa_lite", "onnx_io", "numpy", *sys.stdlib_module_names}
 
 
 class Guard:
@@ -30,15 +32,17 @@ class Guard:
         self._lengths: list[int] = []
         self._contents: list[object] = []
         self._probes: list[tuple[Callable[[], Any], Any]] = []
-        self.generators: list[Any] = []
+        self._variables: list[Guard] = []
+        self._generators: list[tuple[Any, Any]] = []
 
     def add(self, thing: object, depth: int = 2) -> None:
         """Layers and containers are followed to any depth, and other objects to `depth`."""
         if type(thing) in PLAIN or isinstance(thing, _CODE) or id(thing) in self._seen:
             return
+        self.add_variables(thing)
         self._seen[id(thing)] = thing
         if isinstance(thing, _GENERATORS):
-            self.generators.append(thing)
+            self._generators.append((thing, _random_state(thing)))
         elif isinstance(thing, np.ndarray):
             if thing.nbytes <= _MOST_BYTES:
                 self._probes.append((thing.tobytes, thing.tobytes()))
@@ -46,6 +50,9 @@ class Guard:
             self._add_items(thing, thing.values() if isinstance(thing, dict) else thing, depth)
         elif isinstance(thing, Layer):
             self._add_items(thing, vars(thing).values(), 2)
+            for kind in type(thing).__mro__:
+                for method in vars(kind).values() if _is_users(kind) else ():
+                    self.add_variables(method)
         elif isinstance(thing, types.MethodType):
             self.add(thing.__self__, depth)
         elif depth and hasattr(thing, "__dict__") and not isinstance(thing, types.FunctionType):
@@ -68,21 +75,27 @@ class Guard:
         """The closure and the globals that `function` names, and those of functions in them."""
         function = getattr(function, "__func__", function)
         function = getattr(function, "__wrapped__", function)
-        if not isinstance(function, types.FunctionType) or id(function.__code__) in self._seen:
+        if not isinstance(function, types.FunctionType) or id(function) in self._seen:
             return
-        if str(function.__module__).startswith(("singa_lite.", "onnx_io.", "numpy.")):
-            return
-        self._seen[id(function.__code__)] = function
-        for read in _variables(function):
+        self._seen[id(function)] = function
+        for read in _variables(function) if _is_users(function) else ():
             with suppress(ValueError):  # A closure's variable that has yet to be assigned.
-                value = read()
-                if not isinstance(value, _CODE):
-                    self._probes.append((read, value))
-                    self.add(value)
-                    self.add_variables(value)
+                if not isinstance(value := read(), _CODE):
+                    self._add_variable(read, value)
 
-    def layers(self) -> list[Layer]:
-        return [thing for thing in self._seen.values() if isinstance(thing, Layer)]
+    def _add_variable(self, read: Callable[[], Any], value: object) -> None:
+        variable = Guard()
+        variable._probes.append((read, value))
+        (self if isinstance(value, Layer | types.FunctionType) else variable).add(value)
+        self._variables.append(variable)
+        self._generators += variable._generators
+
+    def forget_changed_variables(self) -> None:
+        """A function may log to a list without depending on it. If it does, two traces differ."""
+        self._variables = [variable for variable in self._variables if variable.holds()]
+
+    def drew_random_numbers(self) -> bool:
+        return any(_random_state(generator) != state for generator, state in self._generators)
 
     def holds(self) -> bool:
         if [*map(len, self._containers)] != self._lengths:
@@ -91,7 +104,9 @@ class Guard:
             if not all(map(_same, chain.from_iterable(self._containers), self._contents)):
                 return False
             self._contents = [*chain.from_iterable(self._containers)]
-        return not self._probes or all(_same(read(), value) for read, value in self._probes)
+        if self._probes and not all(_same(read(), value) for read, value in self._probes):
+            return False
+        return all(map(Guard.holds, self._variables))
 
     def what_changed(self) -> str:
         before = iter(self._contents)
@@ -103,6 +118,10 @@ class Guard:
             if changed or len(items) != length:
                 return f"a {type(owner).__name__}"
         return "an array"
+
+
+def _is_users(code: object) -> bool:
+    return str(getattr(code, "__module__", "")).partition(".")[0] not in _LIBRARIES
 
 
 def _variables(function: types.FunctionType) -> Iterator[Callable[[], Any]]:
@@ -120,15 +139,10 @@ def _same(a: Any, b: Any) -> bool:
     return a is b or (plain and bool(a == b))
 
 
-def random_state(generators: list[Any]) -> list[Any]:
-    """Changes with each draw from Python's or NumPy's global generator, or from `generators`."""
-
-    def state(generator: Any) -> Any:
-        if isinstance(generator, np.random.Generator):
-            return repr(generator.bit_generator.state)
-        if hasattr(generator, "getstate"):
-            return generator.getstate()
-        _, words, *position = generator.get_state()
-        return words.tobytes(), position
-
-    return [state(generator) for generator in (random, np.random, *generators)]
+def _random_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return repr(generator.bit_generator.state)
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    _, words, *position = generator.get_state()
+    return words.tobytes(), position

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from singa_lite.dtypes import DType, float32
@@ -185,8 +185,6 @@ def loop(
     swept = coalesce(views, [axis for axis in order if axis in axes])
     kept = coalesce(views, [axis for axis in order if axis not in axes])
     columns = not order or order[-1] not in axes
-    if not swept[0].ndim:
-        formula = _without_reductions(formula)
     if columns and not kept[0].ndim:
         kept = [view.strided([1], [0]) for view in kept]
 
@@ -253,12 +251,6 @@ def _lanes(formula: Formula, length: int, sweeps: bool) -> int:
     short = sweeps and not any(step.name in COSTLY for step in formula.steps)
     widths = [lanes * n for n in ((4, 2) if short else ()) if length % (lanes * n) == 0]
     return max([lanes, *widths])
-
-
-def _without_reductions(formula: Formula) -> Formula:
-    """Along axes of size 1 a reduction changes nothing."""
-    steps = (s._replace(name="cast") if s.name in REDUCTIONS else s for s in formula.steps)
-    return replace(formula, steps=tuple(steps))
 
 
 def add_up(parts: View, total: View) -> list[Launch]:

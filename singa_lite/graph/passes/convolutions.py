@@ -4,6 +4,7 @@ from singa_lite import backend
 from singa_lite.backend import Array, Window
 from singa_lite.dtypes import float32
 from singa_lite.graph.passes.rewrite import Rewrite
+from singa_lite.graph.passes.simplify import made_by
 from singa_lite.graph.value import Value
 from singa_lite.native import winograd
 from singa_lite.native.views import View
@@ -17,6 +18,8 @@ def suits_winograd(w: Array | View, y: Array | View, window: Window, groups: int
 def rule(value: Value, rewrite: Rewrite) -> Array | None:
     """Make padding a step of its own, which the producer of the image can then absorb."""
     primitive = value.primitive
+    if primitive is backend.unfold:
+        return _patches(rewrite.inputs(value)[0], value.settings["window"])
     if primitive not in (backend.conv, backend.conv_transpose, backend.conv_weight_gradient):
         return None
     window: Window = value.settings["window"]
@@ -39,12 +42,19 @@ def rule(value: Value, rewrite: Rewrite) -> Array | None:
     if not depthwise:
         return primitive(x, b, window=bare, groups=groups)
     # With one channel to a filter there is no matrix product, only a loop for the fuser.
-    patches = backend.unfold(x, window=bare)
+    patches = _patches(x, bare)
     if primitive is backend.conv:
         total = backend.sum(patches * _per_tap(b), axes=window.tap_axes)
     else:
         total = backend.sum(patches * _per_position(b, bare), axes=(0, *range(2, b.ndim)))
     return backend.reshape(total, shape=value.shape)
+
+
+def _patches(x: Array, window: Window) -> Array:
+    """An image that has a place of its own can be given the layout that windows want."""
+    if not made_by(x, backend.embed):
+        x = backend.embed(x, shape=x.shape, region=tuple(map(range, x.shape)), fill=0)
+    return backend.unfold(x, window=window)
 
 
 def _per_tap(w: Array) -> Array:

@@ -10,6 +10,7 @@ from singa_lite.backend import Array, Primitive, spec_of
 from singa_lite.graph.passes.rewrite import Rewrite
 from singa_lite.graph.value import Value
 
+_CONVERSIONS = (backend.broadcast_to, backend.cast)
 _POWERS: dict[float, Callable[[Array], Array]] = {
     1: lambda x: x,
     2: lambda x: x * x,
@@ -31,7 +32,8 @@ def rule(value: Value, rewrite: Rewrite) -> Array | None:
         return x if x.shape == value.shape else backend.reshape(x, shape=value.shape)
     if primitive is backend.transpose:
         return _transpose(x, value.settings["axes"])
-    if primitive in (backend.broadcast_to, backend.cast) and spec_of(x) == spec_of(value):
+    reduces = isinstance(primitive, backend.Reduction)
+    if (reduces or primitive in _CONVERSIONS) and spec_of(x) == spec_of(value):
         return x
     if primitive is backend.power and value.dtype.kind == "f" and x.shape == value.shape:
         exponent = inputs[1]
