@@ -12,6 +12,7 @@ import onnx_io
 import singa_lite
 from singa_lite import Parameter, Tensor, autograd, layer
 from singa_lite.errors import GradientError, NonFiniteError, ShapeError
+from singa_lite.graph import buffers
 from tests.checks import assert_close, run_in_onnxruntime
 
 RNG = np.random.default_rng(0)
@@ -166,8 +167,9 @@ def test_checkpointing_changes_no_bit(call):
 
 def test_checkpointing_lowers_the_peak_of_memory():
     def peak(call):
-        net, x = Blocks(call, width=128), np.tile(X, (8, 1))
+        net, x = Blocks(call, width=128), np.tile(X, (128, 1))
         net(x).sum().backward()
+        buffers._idle.clear()  # Reused memory would not be counted.
         tracemalloc.start()
         net(x).sum().backward()
         _, most = tracemalloc.get_traced_memory()

@@ -557,3 +557,16 @@ def test_no_warning_for_ordinary_first_calls():
         net.set_optimizer(opt.SGD(0.1, momentum=0.9))
         net.graph()
         assert np.isfinite([loss.item() for loss in steps(net)]).all()
+
+
+def test_the_profiler_times_a_compiled_step_by_kernel():
+    def script(net):
+        with autograd.profile() as profile:
+            losses = steps(net)
+        rows.append(profile.rows)
+        return losses
+
+    rows = []
+    assert_same_training(script)
+    assert rows[0]["Gemm"].calls == 8 and "Gemm" not in rows[1]
+    assert rows[1]["[matmul]"].calls == 4 * 5

@@ -78,10 +78,7 @@ def test_simple_model(case):
 
 
 @pytest.mark.parametrize("path", sorted(Path(DATA_DIR).glob("light/*.onnx")), ids=lambda p: p.stem)
-def test_light_model(path, request):
-    if "squeezenet" in path.stem:
-        reason = "Its logits are equal and near 1e10, and some BLAS kernels round them apart."
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=False))
+def test_light_model(path):
     model = onnx.load(path)
     stored = {tensor.name for tensor in model.graph.initializer}
     inputs = [

@@ -17,6 +17,7 @@ from singa_lite.autograd.operator import Grads, Inputs, Operator, Outputs
 from singa_lite.autograd.tape import Call
 from singa_lite.callers import SourceLine, users_line
 from singa_lite.errors import NonFiniteError
+from singa_lite.graph.trace import active
 
 __all__ = ["Profile", "detect_anomaly", "profile"]
 
@@ -108,6 +109,18 @@ class Profile(Watcher):
     def __init__(self) -> None:
         super().__init__()
         self.rows: dict[str, Row] = defaultdict(Row)
+        self.apply: Apply | object = self
+        """What `mode.apply` is while nothing but this profile observes."""
+
+    @contextmanager
+    def by_kernel(self) -> Iterator[None]:
+        """Let a compiled function run as it usually does, and time its kernels instead."""
+        outer, active.on_kernel = active.on_kernel, lambda name, t: self.add(f"[{name}]", t)
+        try:
+            with switched(apply=None, differentiate=None):
+                yield
+        finally:
+            active.on_kernel = outer
 
     def add(self, name: str, seconds: float) -> None:
         """Count one call of `name`."""
@@ -139,7 +152,8 @@ class Profile(Watcher):
 
 @contextmanager
 def profile() -> Iterator[Profile]:
-    """Time each operator and its backward rule in this thread. Print the result for a table."""
-    result = Profile()
+    """Time each operator, backward rule and kernel in this thread. It prints as a table."""
+    result, alone = Profile(), mode.apply is None
     with result.watching(), switched(profile=result):
+        result.apply = mode.apply if alone else result
         yield result

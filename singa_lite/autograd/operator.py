@@ -14,7 +14,7 @@ from singa_lite import autograd, dtypes
 from singa_lite.autograd.modes import mode, no_grad, switched
 from singa_lite.autograd.tape import Call, Unkept
 from singa_lite.autograd.tensor import SCALARS, Tensor, as_tensor
-from singa_lite.backend import Array, NumpyArray, Symbol
+from singa_lite.backend import Array, NumpyArray, Spec, Symbol
 from singa_lite.errors import ArgumentError, DTypeError, GradientError, ShapeError
 from singa_lite.graph import standalone
 from singa_lite.graph.standalone import Function
@@ -168,7 +168,9 @@ def output_of(call: Call, position: int, array: Array) -> Tensor:
 
 
 def call_on_host(
-    function: Callable[..., Sequence[Any]], arrays: Sequence[Array | None]
+    function: Callable[..., Sequence[Any]],
+    arrays: Sequence[Array | None],
+    returns: Sequence[Spec] | None = None,
 ) -> list[Any]:
     """`host_call`, for arguments of which some may be None."""
     present = [x is not None for x in arrays]
@@ -177,7 +179,7 @@ def call_on_host(
         rest = iter(given)
         return function(*[next(rest) if here else None for here in present])
 
-    return list(host_call(with_gaps, [x for x in arrays if x is not None]))
+    return list(host_call(with_gaps, [x for x in arrays if x is not None], returns))
 
 
 class Builtin(Operator):

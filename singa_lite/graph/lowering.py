@@ -110,6 +110,8 @@ def _lower_host_call(call: Value, schedule: Schedule) -> HostStep:
         return results
 
     inputs, outputs = [views[x] for x in call.inputs], [*map(used.get, range(len(specs)))]
+    if call.settings["declared"]:
+        return HostStep(call.settings["function"], inputs, outputs, "host call")
     return HostStep(checked, inputs, outputs, "host call", users_code=True)
 
 

@@ -1,6 +1,8 @@
 """A compiled graph: native segments over one arena, with host steps between them."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import compress, groupby
 from operator import attrgetter
 from types import SimpleNamespace
@@ -17,7 +19,7 @@ from singa_lite.graph.fusion import Schedule
 from singa_lite.graph.layout import Layout
 from singa_lite.graph.lowering import HostStep, lower
 from singa_lite.graph.passes import optimize
-from singa_lite.graph.trace import Cell, untraced
+from singa_lite.graph.trace import Cell, active, untraced
 from singa_lite.graph.value import Graph
 from singa_lite.native import pool
 from singa_lite.native.launch import Launch, Locate
@@ -57,11 +59,28 @@ class Segment:
         self.address = self._table.ctypes.data
         self.parallel = bool(self._table[:, pool.MOST_CHUNKS].max() > 1)
 
-    def run(self, arrays: tuple[NumpyArray, ...], arena: Arena) -> HostStep | None:
+    def run(self, arrays: tuple[NumpyArray, ...], arena: Arena) -> Any:
         """If a launch fails, the host step that will say why."""
-        count = len(self.launches)
-        failed = pool.run(self.address, count, arrays, arena.scratch_address, self.parallel)
-        return self.launches[failed - 1].explain if failed else None
+        if active.on_kernel is None:
+            return self._run(0, len(self.launches), arrays, arena)
+        for number, launch in enumerate(self.launches):
+            with _timed(launch.label or launch.kernel.__name__):
+                if explain := self._run(number, 1, arrays, arena):
+                    return explain
+        return None
+
+    def _run(self, first: int, count: int, arrays: tuple[Any, ...], arena: Arena) -> Any:
+        table = self.address + first * 8 * pool.ROW_WORDS
+        failed = pool.run(table, count, arrays, arena.scratch_address, self.parallel)
+        return self.launches[first + failed - 1].explain if failed else None
+
+
+@contextmanager
+def _timed(name: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    if active.on_kernel is not None:
+        active.on_kernel(name, time.perf_counter() - start)
 
 
 class Plan:
@@ -166,7 +185,7 @@ class Plan:
             array: NumpyArray = np.asarray(bits).view(dtype)
             return array
 
-        with untraced():
+        with untraced(), _timed(step.label):
             results = step.function(*map(as_array, step.inputs))
         for view, result in zip(step.outputs, results):
             if view is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ from singa_lite.graph.value import (
 class _Active(threading.local):
     trace: Trace | None = None
     suspended: Trace | None = None
+    on_kernel: Callable[[str, float], None] | None = None
+    """While profiling, is told the name and the seconds of each step of a plan."""
 
 
 active = _Active()
@@ -91,6 +93,7 @@ class Trace:
         self.obstacle: Obstacle | None = None
         self.ran_host_code = False
         self._recorded: dict[object, Value] = {}
+        self._returned: dict[Value, Sequence[Any]] = {}
         self._effects_run = 0
 
     @contextmanager
@@ -173,29 +176,43 @@ class Trace:
     def _compute(self, values: list[Value]) -> None:
         for value in ancestors(values, stop=self.known.__contains__):
             arrays = [self.known[x] for x in value.inputs]
-            self.known[value] = value.compute(arrays)
+            if value.primitive is HOST_CALL:
+                self._returned[value] = self._run_host_code(value.settings["function"], arrays)
+                self.known[value] = np.empty(0, bool_)
+            elif value.primitive is HOST_RESULT:
+                returned = self._returned[value.inputs[0]]
+                self.known[value] = np.asarray(returned[value.settings["position"]])
+            else:
+                self.known[value] = value.compute(arrays)
 
-    def call(self, function: HostFunction, arrays: Sequence[Array]) -> list[Array | None]:
-        """Record a host call. Only running it tells what it returns, so it runs now."""
-        inputs = tuple(map(self.lift, arrays))
-        self.run_effects()
-        arguments = [self.evaluate(x) for x in inputs]
+    def _run_host_code(self, function: HostFunction, arrays: list[NumpyArray]) -> Sequence[Any]:
         self.ran_host_code = True
         with untraced():
-            results = function(*arguments)
-        specs = tuple(None if result is None else spec_of(result) for result in results)
-        call = Value(
-            self, HOST_CALL, inputs, {"function": function, "specs": specs}, Spec((0,), bool_)
-        )
+            return function(*arrays)
+
+    def call(
+        self, function: HostFunction, arrays: Sequence[Array], returns: Sequence[Spec] | None
+    ) -> list[Array | None]:
+        inputs, results = tuple(map(self.lift, arrays)), None
+        specs: Sequence[Spec | None] | None = returns
+        if specs is None:  # Only running it tells what it returns.
+            self.run_effects()
+            results = self._run_host_code(function, [self.evaluate(x) for x in inputs])
+            specs = [None if result is None else spec_of(result) for result in results]
+        settings = {"function": function, "specs": tuple(specs), "declared": returns is not None}
+        call = Value(self, HOST_CALL, inputs, settings, Spec((0,), bool_))
         self.effects.append(call)
-        self.known[call] = np.empty(0, bool_)
+        if results is not None:
+            self._returned[call], self.known[call] = results, np.empty(0, bool_)
+        return [
+            None if spec is None else Value(self, HOST_RESULT, (call,), {"position": i}, spec)
+            for i, spec in enumerate(specs)
+        ]
 
-        def pick(position: int, result: Array) -> Value:
-            value = Value(self, HOST_RESULT, (call,), {"position": position}, spec_of(result))
-            self.known[value] = np.asarray(result)
-            return value
-
-        return [None if result is None else pick(i, result) for i, result in enumerate(results)]
+    def forget_arrays(self) -> None:
+        """Keep only the structure."""
+        self.known.clear()
+        self._returned.clear()
 
 
 @contextmanager
@@ -209,9 +226,16 @@ def untraced() -> Iterator[None]:
         active.trace, active.suspended = outer
 
 
-def host_call(function: HostFunction, arrays: Sequence[Array]) -> Sequence[Array | None]:
-    """`function(*arrays)` on real arrays: now, and again on every replay of the current trace."""
-    return function(*arrays) if active.trace is None else active.trace.call(function, arrays)
+def host_call(
+    function: HostFunction, arrays: Sequence[Array], returns: Sequence[Spec] | None = None
+) -> Sequence[Array | None]:
+    """`function(*arrays)` on real arrays, in this call and in every replay of the current trace.
+
+    A function that declares what it `returns` need not run while tracing, and its arrays are not
+    copied for it. It must then keep none of them, and touch no tensor.
+    """
+    trace = active.trace
+    return function(*arrays) if trace is None else trace.call(function, arrays, returns)
 
 
 def obstruct(cause: str) -> None:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from functools import partial
+from threading import RLock
 from typing import Any
 
 import numpy as np
@@ -33,13 +34,13 @@ def jit(function: Callable[..., Any]) -> "Compiled":
 class Compiled:
     """A function under `jit`. Slots keep its cache out of sight of its own guards."""
 
-    __slots__ = ("__wrapped__", "_changes", "_eager_while", "_replays", "_warned")
+    __slots__ = ("__wrapped__", "_changes", "_eager_while", "_lock", "_replays", "_warned")
 
     def __init__(self, function: Callable[..., Any], warns: bool = True) -> None:
         self.__wrapped__ = function
         self._replays: dict[object, list[Replay]] = {}
         self._eager_while: Callable[[], bool] | None = None
-        self._changes = 0
+        self._changes, self._lock = 0, RLock()
         self._warned = not warns
 
     def __get__(self, instance: object, owner: type) -> Any:
@@ -49,17 +50,20 @@ class Compiled:
         return Compiled, (self.__wrapped__, not self._warned)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if mode.profile is not None and mode.apply is mode.profile.apply and not active.trace:
+            with mode.profile.by_kernel():
+                return self(*args, **kwargs)
         arguments: list[Any] = []
         form = trees.flatten((args, kwargs), arguments)
         observed = active.trace or mode.apply or mode.exported_shape
         if observed or (self._eager_while and self._eager_while()):
             return self._run_eagerly(form, arguments)
         key = (form, mode.recording, is_training(), *_signature(arguments))
-        replays = self._replays.pop(key, [])
-        self._replays[key] = replays  # Last, as the most recently used.
-        replay = next((replay for replay in replays if replay.holds(arguments)), None)
-        if replay is None or replay.fingerprint is not None:
-            return self._trace(form, arguments, replays, replay)
+        with self._lock:
+            replays = self._replays[key] = self._replays.pop(key, [])  # Last, as the latest used.
+            replay = next((replay for replay in replays if replay.holds(arguments)), None)
+            if replay is None or replay.fingerprint is not None:
+                return self._trace(form, arguments, replays, replay)
         try:
             return replay.run(arguments)
         except StalePlan:
@@ -106,7 +110,7 @@ class Compiled:
             if replay.plan is None:
                 replay.compile(capture)
             result = replay.run(arguments)
-        capture.known.clear()
+        capture.forget_arrays()
         return result
 
     def _give_up(self, why: Obstacle | str, while_: Callable[[], bool] = lambda: True) -> None:

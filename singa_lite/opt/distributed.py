@@ -18,7 +18,8 @@ from singa_lite.autograd.engine import nodes_behind
 from singa_lite.autograd.operator import call_on_host
 from singa_lite.autograd.randomness import generator
 from singa_lite.autograd.tape import Leaf
-from singa_lite.backend import NumpyArray
+from singa_lite.backend import NumpyArray, Spec
+from singa_lite.dtypes import float32, int32, promote
 from singa_lite.errors import ArgumentError, DistributedError
 from singa_lite.graph.trace import untraced, watch
 from singa_lite.layer import Layer
@@ -262,17 +263,21 @@ class DistOpt:
             parameters = waiting.popleft().parameters
             own = take_gradients(parameters)
             present.extend(p in own for p in parameters)
-            call_on_host(exchange.send, [own[p].array if p in own else None for p in parameters])
+            gradients = [own[p].array if p in own else None for p in parameters]
+            call_on_host(exchange.send, gradients, returns=())
 
-        call_on_host(exchange.begin, [])
+        call_on_host(exchange.begin, [], returns=())
         for parameter in finished:
             ready.add(parameter)
             while waiting and ready.issuperset(waiting[0].parameters):
                 send_next()
         while waiting:
             send_next()
-        counts, *means = map(Tensor.wrap, call_on_host(partial(exchange.finish, present), []))
         parameters = [p for bucket in exchange.buckets for p in bucket.parameters]
+        returns = [Spec((len(parameters),), int32)]
+        returns += [Spec(p.shape, promote(p.dtype, float32)) for p in parameters]
+        totals = call_on_host(partial(exchange.finish, present), [], returns)
+        counts, *means = map(Tensor.wrap, totals)
         # As in one process, a parameter that no rank used gets no decay and no momentum.
         used = {p: counts[i] > 0 for i, p in enumerate(parameters) if not present[i]}
         self.opt.descend(dict(zip(parameters, means)), used)
