@@ -169,6 +169,16 @@ class TestOpsets:
         assert shapes(proto.graph.output) == {"output": ["batch", 1, 3, 3]}
         assert_runs_like(proto, op, [random(3, 1, 5, 5)])
 
+    @pytest.mark.parametrize("opset", [13, 20])
+    @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64])
+    def test_masks_and_integers_where_onnx_takes_only_wider_types(self, dtype, opset):
+        def function(a, b):
+            chosen = autograd.where(a < b, a, autograd.maximum(a, b))
+            return chosen, autograd.relu(a), a.max(1), a.argmax(1), a @ b.T, a + b
+
+        arrays = [(abs(random(3, 5, seed=seed)) > 0.7).astype(dtype) for seed in (0, 1)]
+        assert_runs_like(onnx_io.to_onnx(function, arrays, opset=opset), function, arrays)
+
     def test_error_names_the_operator_and_the_opset(self):
         with pytest.raises(ExportError, match="BitwiseAnd needs opset 18"):
             onnx_io.to_onnx(lambda x: x & 3, [np.arange(4)], opset=13)
@@ -203,6 +213,10 @@ class TestDynamicAxes:
         proto = onnx_io.to_onnx(function, [random(*example)], dynamic_axes=SEQUENCE)
         assert shapes(proto.graph.input) == {"input": ["batch", "sequence", 4]}
         assert_runs_like(proto, function, [random(1, 1, 4)], [random(5, 7, 4)])
+
+    def test_a_size_can_be_an_output(self):
+        proto = onnx_io.to_onnx(lambda x: (x.size, None, x.ndim), [random(2, 3)])
+        assert run_in_onnxruntime(proto, [random(5, 3)]) == [15, 2]
 
     def test_outputs_keep_the_names_of_axes(self):
         proto = onnx_io.to_onnx(heads, [random(2, 3, 4)], dynamic_axes={0: {0: "n", 1: "time"}})

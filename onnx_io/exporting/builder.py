@@ -103,6 +103,8 @@ class Builder:
         while inputs and not inputs[-1]:
             inputs = inputs[:-1]
         schema = None if domain else self._schema(op_type)
+        if schema and (narrow := self._too_narrow(schema, inputs)):
+            return self._widened(schema, inputs, narrow, count, attributes)
         node = helper.make_node(op_type, inputs, [], domain=domain or None)
         for name, value in attributes.items():
             node.attribute.extend(self._attribute(schema, name, value))
@@ -137,6 +139,43 @@ class Builder:
         raise ExportError(
             f"The operator {op!r} has no ONNX form. Write it as an autograd.Composite of other "
             "operators, or give it a method to_onnx(builder, *inputs)."
+        )
+
+    def _too_narrow(
+        self, schema: onnx.defs.OpSchema, inputs: Sequence[str]
+    ) -> tuple[str, int] | None:
+        """A type parameter and its bool or short integer type, if it has to become int32."""
+        for name, formal in zip(inputs, schema.inputs):
+            if name not in self.types or "tensor(int32)" not in formal.types:
+                continue
+            dtype = self.dtype(name)
+            # ONNX lets Where choose between bools, but onnxruntime does not.
+            fits = f"tensor({dtype})" in formal.types and (schema.name, dtype.kind) != (
+                "Where",
+                "b",
+            )
+            if not fits and dtype.kind in "biu" and dtype.itemsize < 4:
+                return formal.type_str, self.types[name].tensor_type.elem_type
+        return None
+
+    def _widened(
+        self,
+        schema: onnx.defs.OpSchema,
+        inputs: Sequence[str],
+        narrow: tuple[str, int],
+        count: int,
+        attributes: dict[str, Any],
+    ) -> list[str]:
+        def cast(names: Sequence[str], formals: Sequence[Any], to: int) -> list[str]:
+            kinds = [formal.type_str for formal in formals] + [formals[-1].type_str] * len(names)
+            return [
+                self.node("Cast", name, to=to) if name and kind == narrow[0] else name
+                for name, kind in zip(names, kinds)
+            ]
+
+        wide = cast(inputs, schema.inputs, onnx.TensorProto.INT32)
+        return cast(
+            self.nodes(schema.name, *wide, count=count, **attributes), schema.outputs, narrow[1]
         )
 
     def _schema(self, op_type: str) -> onnx.defs.OpSchema:

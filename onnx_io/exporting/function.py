@@ -12,11 +12,12 @@ import onnx
 from onnx_io.errors import ExportError
 from onnx_io.exporting.recorder import as_exported
 from onnx_io.importing.runner import ImportedGraph, Runner
-from singa_lite import Tensor, autograd, layer
+from singa_lite import Parameter, Tensor, autograd, layer
 from singa_lite.autograd.modes import Apply, observing, switched
 from singa_lite.autograd.operator import Inputs, Outputs
 from singa_lite.autograd.randomness import generator
 from singa_lite.backend import NumpyArray
+from singa_lite.jit import trees
 
 
 class Function:
@@ -31,26 +32,32 @@ class Function:
     def __init__(self, net: Callable[..., Any], inputs: Any) -> None:
         self.net = net
         given = [inputs] if isinstance(inputs, Tensor | np.ndarray) else inputs
-        self._arguments = _mapped(given, self._as_input)
-        named = list(_tensors_in(self._arguments))
-        self.examples = [x for _, x in named]
+        if isinstance(given, Mapping):
+            given = {key: _as_argument(value) for key, value in given.items()}
+        else:
+            given = list(map(_as_argument, given))
+        leaves: list[Any] = []
+        self._form = trees.flatten(given, leaves)
+        keys = [key for key, x in _leaves(given) if any(x is leaf for leaf in leaves)]
+        adapt = net.adapt if isinstance(net, layer.Layer) else autograd.as_tensor
+        self.examples: list[Tensor] = list(map(adapt, leaves))
         self.differentiates = False
         self.imported: list[Runner] = []
         self._ports: dict[int, onnx.ValueInfoProto] = {}
         self._seen: list[object] = []
         with self.undone(), as_exported(), observing(self._survey):
-            outputs = list(_tensors_in(self._call(fresh := self._fresh(self.examples))))
+            outputs = self._call(fresh := self._fresh(self.examples))
         if not outputs:
             raise ExportError("There is nothing to export: the function returns no Tensor.")
         self.declared = [self._ports.get(id(x.held)) for x in fresh]
-        self.input_names = [key or self._port_name(x) for (key, _), x in zip(named, fresh)]
+        self.input_names = [key or self._port_name(x) for key, x in zip(keys, fresh)]
         self.output_names = [key or self._port_name(y) for key, y in outputs]
         self.expected = [y.numpy() for _, y in outputs]
         self._seen.clear()
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         with nullcontext() if self.differentiates else autograd.no_grad():
-            return [y for _, y in _tensors_in(self._call(tensors))]
+            return [y for _, y in self._call(tensors)]
 
     def results(self, examples: Sequence[Tensor]) -> list[NumpyArray]:
         with self.undone(), as_exported():
@@ -92,22 +99,14 @@ class Function:
             for x, gradient in gradients:
                 x.grad = gradient
 
-    def _as_input(self, value: Any) -> Any:
-        is_numbers = isinstance(value, list) and value and np.asarray(value).dtype.kind in "fiub"
-        if is_numbers or isinstance(value, np.generic):
-            value = Tensor(value).numpy()
-        if isinstance(value, np.ndarray) and isinstance(self.net, layer.Layer):
-            value = self.net.adapt(value)
-        return Tensor(value) if isinstance(value, np.ndarray) else value
-
     @staticmethod
     def _fresh(examples: Sequence[Tensor]) -> list[Tensor]:
         return [Tensor(x.numpy(), requires_grad=x.requires_grad) for x in examples]
 
-    def _call(self, tensors: Sequence[Tensor]) -> Any:
-        rest = iter(tensors)
-        arguments = _mapped(self._arguments, lambda x: next(rest) if isinstance(x, Tensor) else x)
-        return self.net(**arguments) if isinstance(arguments, Mapping) else self.net(*arguments)
+    def _call(self, tensors: Sequence[Tensor]) -> list[tuple[str | None, Tensor]]:
+        arguments = trees.rebuild(self._form, iter(tensors))
+        result = self.net(**arguments) if isinstance(arguments, Mapping) else self.net(*arguments)
+        return [(key, autograd.as_tensor(y)) for key, y in _leaves(result) if y is not None]
 
     def _survey(self, apply: Apply, op: autograd.Operator, inputs: Inputs) -> Outputs:
         if isinstance(op, autograd.Composite):
@@ -145,30 +144,23 @@ def _roots(net: Callable[..., Any]) -> dict[str, layer.Layer | Tensor]:
     return {name: x for name, x in found.items() if isinstance(x, layer.Layer | Tensor)}
 
 
-def _mapped(tree: Any, function: Callable[[Any], Any], is_root: bool = True) -> Any:
-    """`function` of each leaf. A list that holds only numbers is a leaf."""
-    if isinstance(tree, Mapping):
-        return {key: _mapped(value, function, False) for key, value in tree.items()}
-    if isinstance(tree, tuple | list) and (is_root or _holds_arrays(tree)):
-        items = [_mapped(value, function, False) for value in tree]
-        return items if isinstance(tree, list) else getattr(tree, "_make", tuple)(items)
-    return function(tree)
+def _as_argument(value: Any) -> Any:
+    """A list of numbers, a NumPy scalar and a Parameter are inputs, like any array."""
+    is_list = isinstance(value, list) and bool(value)
+    is_numbers = is_list and all(isinstance(x, int | float) for _, x in _leaves(value))
+    return (
+        Tensor(value).numpy() if is_numbers or isinstance(value, np.generic | Parameter) else value
+    )
 
 
-def _holds_arrays(tree: Any) -> bool:
-    if isinstance(tree, tuple | list | Mapping):
-        return any(map(_holds_arrays, tree.values() if isinstance(tree, Mapping) else tree))
-    return isinstance(tree, Tensor | np.ndarray)
-
-
-def _tensors_in(tree: Any, key: str | None = None) -> Iterator[tuple[str | None, Tensor]]:
-    """Each tensor, with its key if it is in a dict or a named tuple."""
+def _leaves(tree: Any, key: str | None = None) -> Iterator[tuple[str | None, Any]]:
+    """Each leaf, with its key if it is in a dict or a named tuple."""
     tree = tree._asdict() if hasattr(tree, "_asdict") else tree
-    if isinstance(tree, Tensor | autograd.Size):
-        yield key, autograd.as_tensor(tree)
-    elif isinstance(tree, Mapping):
+    if isinstance(tree, Mapping):
         for name, value in tree.items():
-            yield from _tensors_in(value, str(name))
+            yield from _leaves(value, str(name))
     elif isinstance(tree, tuple | list):
         for value in tree:
-            yield from _tensors_in(value, key)
+            yield from _leaves(value, key)
+    else:
+        yield key, tree

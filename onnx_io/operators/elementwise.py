@@ -116,6 +116,14 @@ def read_pow(node: Node, a: Tensor, b: Tensor) -> Tensor:
     return ag.where((b < 0) & (abs(a) > 1), 0, a ** abs(b)).astype(a.dtype)
 
 
+@writes(ag.ReLU)
+def write_relu(builder: Builder, op: ag.ReLU, x: str) -> str:
+    """On integers, Relu needs opset 14 and onnxruntime lacks it for int64."""
+    if dtypes.is_float(builder.dtype(x)):
+        return builder.node("Relu", x)
+    return builder.node("Max", x, builder.constant(builder.dtype(x).type(0)))
+
+
 @writes(ag.Mod)
 def write_mod(builder: Builder, op: ag.Mod, a: str, b: str) -> str:
     if dtypes.is_integer(builder.dtype(a)):

@@ -16,11 +16,15 @@ from singa_lite.dtypes import int64
 
 __all__ = ["Arange", "ShapeOf", "Size"]
 
+_NEUTRAL = {operator.add: 0, operator.mul: 1}
+
 
 def _arithmetic(function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
     def method(*operands: Any) -> Any:
         if not isinstance(operands[1], int):
             return NotImplemented
+        if type(operands[1]) is int and operands[1] == _NEUTRAL.get(function):
+            return operands[0]  # As `math.prod` and `sum` begin.
         a, b = reversed(operands) if swapped else operands
         return Size(function(int(a), int(b)), lambda: function(as_tensor(a), as_tensor(b)))
 
