@@ -1,6 +1,7 @@
 """Tensor, the operators on it, and their gradients."""
 
 from singa_lite.autograd.activations import *
+from singa_lite.autograd.adaptive_pooling import *
 from singa_lite.autograd.arithmetic import *
 from singa_lite.autograd.attention import *
 from singa_lite.autograd.blocks import *

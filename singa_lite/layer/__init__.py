@@ -1,11 +1,14 @@
 """Layers: parameters, plus calls to operators."""
 
 from singa_lite.layer.activations import *
+from singa_lite.layer.attention import *
 from singa_lite.layer.base import *
 from singa_lite.layer.containers import *
 from singa_lite.layer.convolution import *
 from singa_lite.layer.linear import *
 from singa_lite.layer.losses import *
+from singa_lite.layer.low_rank import *
 from singa_lite.layer.normalization import *
 from singa_lite.layer.pooling import *
+from singa_lite.layer.recurrent import *
 from singa_lite.layer.shapes import *

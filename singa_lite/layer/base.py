@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from functools import wraps
 from typing import Any, Self
 
 import numpy as np
 
 from singa_lite import dtypes
-from singa_lite.autograd import Parameter, Tensor, as_tensor, no_grad
+from singa_lite.autograd import Parameter, Tensor
 from singa_lite.autograd.modes import mode, switched
 from singa_lite.autograd.tensor import FromArray
-from singa_lite.errors import ShapeError, StateError
+from singa_lite.errors import ArgumentError, StateError
 from singa_lite.graph.trace import untraced, watch
-from singa_lite.layer import first_call
+from singa_lite.layer import first_call, hooks, states
 
 __all__ = ["Layer"]
 
@@ -30,16 +31,32 @@ class Layer:
     _initialized = False
     _first_call: str | None = None
     _training = True
+    _path = ""
+    """What goes before the name of a member: "block.conv." for a layer at `net.block.conv`."""
+    _registered: Mapping[str, Layer] = {}
+    _hooks: tuple[hooks.ForwardHook, ...] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if "forward" in vars(cls):
-            cls.forward = _managed(vars(cls)["forward"])  # type: ignore[method-assign]
+        for name, wrap in _WRAPPERS.items():
+            if name in vars(cls):
+                setattr(cls, name, wrap(vars(cls)[name]))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, Layer | Parameter):
+            _give_name(value, self._path + name)
+        if isinstance(value, Layer):
+            _name_members(value)
 
     def initialize(self, *args: Any, **kwargs: Any) -> None:
-        """Create the parameters. Only the shapes and dtypes of the arguments should matter."""
+        """Create the parameters. Only the shapes and dtypes of the arguments should matter.
+
+        It runs once: calling it by hand again keeps the parameters.
+        """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the outputs. Arrays among the arguments arrive as Tensors."""
         raise NotImplementedError(f"{type(self).__name__} defines no forward.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -64,11 +81,22 @@ class Layer:
         return self
 
     def eval(self) -> Self:
+        """`train(False)`."""
         return self.train(False)
 
     def members(self) -> Iterator[tuple[str, Layer | Tensor]]:
         """The layers and tensors that this layer holds itself, by name."""
-        return _members(vars(self))
+        held = {name: value for name, value in vars(self).items() if name != "_registered"}
+        return _members({**self._registered, **held})
+
+    def register_layers(self, *layers: Layer | Mapping[str, Layer]) -> None:
+        """Adopt layers that only a closure holds, as "ClassName_index", or as one dict names them."""
+        registered = dict(self._registered)
+        for item in layers:
+            named = {f"{type(item).__name__}_{len(registered)}": item}
+            registered.update(item if isinstance(item, Mapping) else named)  # type: ignore[arg-type]
+        self._registered = registered
+        _name_members(self)
 
     def walk(self, prefix: str = "") -> Iterator[tuple[str, Layer | Tensor]]:
         """Every layer and tensor inside, by dotted name. A shared one comes once."""
@@ -86,25 +114,66 @@ class Layer:
 
     def get_states(self) -> dict[str, Tensor]:
         """The live parameters and other state, such as running statistics, by dotted name."""
-        members = [("", self), *self.walk()]
-        waiting = [member for _, member in members if _awaits_first_call(member)]
-        if waiting and not self._initialized:
-            raise StateError(
-                f"{type(waiting[0]).__name__} creates its parameters on the first call. Call the "
-                "model, or compile it, with an example input first."
-            )
-        return {name: t for name, t in members if isinstance(t, Tensor) and not t.creator}
+        return states.get(self._created(), "states")
 
     def get_params(self) -> dict[str, Tensor]:
         """The live parameters, frozen ones included, by dotted name."""
-        return {name: t for name, t in Layer.get_states(self).items() if isinstance(t, Parameter)}
+        return states.get(self._created(), "params")
 
-    def set_states(self, states: Mapping[str, Any]) -> None:
-        """Copy in Tensors or arrays by name. Nothing is copied unless all of them fit."""
-        _copy_in(self.get_states(), states)
+    def set_states(self, values: Mapping[str, Any], /) -> None:
+        """Copy in Tensors or arrays by name. Nothing is copied unless all of them fit.
 
-    def set_params(self, parameters: Mapping[str, Any]) -> None:
-        _copy_in(self.get_params(), parameters)
+        Names that this layer lacks are ignored, as long as one is known.
+        """
+        states.put(self._created(), "states", values)
+
+    def set_params(self, values: Mapping[str, Any], /) -> None:
+        """`set_states`, for the parameters alone."""
+        states.put(self._created(), "params", values)
+
+    def _created(self) -> Self:
+        inside = () if self._initialized else [self, *[member for _, member in self.walk()]]
+        for waiting in filter(_awaits_first_call, inside):
+            raise StateError(
+                f"{type(waiting).__name__} creates its parameters on the first call. Call the "
+                "model, or compile it, with an example input first."
+            )
+        return self
+
+    def freeze(self, *patterns: str) -> Self:
+        """Stop training the parameters whose names match a pattern, or all of them for none.
+
+        A pattern is a dotted name, in which * stands for anything. A layer's name covers all that
+        is inside it. BatchNorm's statistics follow `train` and `eval`, not this.
+        """
+        return self._set_trainable(patterns, False)
+
+    def unfreeze(self, *patterns: str) -> Self:
+        """Undo `freeze`, with patterns of the same kind."""
+        return self._set_trainable(patterns, True)
+
+    def _set_trainable(self, patterns: tuple[str, ...], trainable: bool) -> Self:
+        parameters = self.get_params()
+        for name in matching(parameters, patterns):
+            parameters[name].requires_grad = trainable
+        return self
+
+    def register_forward_pre_hook(self, function: Callable[..., Any]) -> hooks.ForwardHook:
+        """Call `function(layer, args)` before each `forward`. It may return new arguments.
+
+        Gives a handle with a `remove` method. A step in which a hook runs is not compiled.
+        """
+        return hooks.ForwardHook(self, function, before=True)
+
+    def register_forward_hook(self, function: Callable[..., Any]) -> hooks.ForwardHook:
+        """Call `function(layer, args, output)` after each `forward`. It may return a new output."""
+        return hooks.ForwardHook(self, function, before=False)
+
+    def device_check(self, *tensors: Tensor) -> None:
+        """SINGA's way to bring tensors to one device. There is only one."""
+
+    def dtype_check(self, *tensors: Tensor) -> None:
+        """SINGA's way to bring tensors to one dtype. Operators do that themselves."""
 
     def adapt(self, value: Any) -> Any:
         """An array as a Tensor, floats in the parameters' dtype. Anything else stays as it is."""
@@ -118,32 +187,90 @@ class Layer:
         return x.astype(next((parameter.dtype for parameter in parameters), dtypes.float32))
 
 
+def matching(names: Iterable[str], patterns: tuple[str, ...]) -> list[str]:
+    """The names that a pattern matches or leads to, or all of them if there is no pattern."""
+    names, chosen = list(names), set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise ArgumentError(f"Give each pattern as a string of its own, but got {pattern!r}.")
+        globs = pattern, f"{pattern}.*"
+        hits = {n for n in names if n == pattern or any(fnmatchcase(n, glob) for glob in globs)}
+        if not hits:
+            raise ArgumentError(f"{pattern!r} matches nothing. The names start with {names[:5]}.")
+        chosen |= hits
+    return [name for name in names if name in chosen or not patterns]
+
+
 def _managed(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `forward` itself, because SINGA's models call it directly."""
 
-    @wraps(forward)
-    def managed(self: Layer, *args: Any, **kwargs: Any) -> Any:
+    def run(self: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args = tuple(map(self.adapt, args))
-        kwargs = {name: self.adapt(value) for name, value in kwargs.items()}
+        if kwargs:
+            kwargs = {name: self.adapt(value) for name, value in kwargs.items()}
         outer, mode.layer = mode.layer, self
         try:
             if not self._initialized:
                 _initialize(self, args, kwargs)
+                if outer is not None and not self._path and any(self.members()):
+                    _name_members(outer)  # It was put in a list, which no assignment announced.
             watch(self)
             return forward(self, *args, **kwargs)
         finally:
             mode.layer = outer
 
+    @wraps(forward)
+    def managed(self: Layer, /, *args: Any, **kwargs: Any) -> Any:
+        if self._hooks and type(self).forward is managed:  # Not again for `super().forward`.
+            return hooks.around(self, lambda args: run(self, args, kwargs), args)
+        return run(self, args, kwargs)
+
     return managed
 
 
+def _once(initialize: Callable[..., None]) -> Callable[..., None]:
+    @wraps(initialize)
+    def once(self: Layer, /, *args: Any, **kwargs: Any) -> None:
+        if type(self).initialize is not once:
+            initialize(self, *args, **kwargs)
+        elif not self._initialized:
+            _initialize(self, tuple(map(self.adapt, args)), kwargs)
+
+    vars(once)["body"] = initialize
+    return once
+
+
+_WRAPPERS = {
+    "forward": _managed,
+    "initialize": _once,
+    **dict.fromkeys(states.METHODS, states.overriding),
+}
+
+
 def _initialize(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    initialize, before = type(layer).initialize, dict(layer.members())
     with untraced(), switched(apply=None, exported_shape=None):
-        layer.initialize(*args, **kwargs)
+        getattr(initialize, "body", initialize)(layer, *args, **kwargs)
     layer._initialized, layer._first_call = True, first_call.describe(args, kwargs)
-    for _, member in layer.members():
+    for name, member in layer.members():
         if type(member) is Tensor and member.requires_grad and not member.creator:
             member.__class__ = Parameter  # Otherwise it would get gradients and never train.
+        elif isinstance(member, Layer) and name not in before:
+            member.train(layer._training)
+    _name_members(layer)
+
+
+def _name_members(layer: Layer) -> None:
+    """Keep `tensor.name` a dotted path, on which SINGA's scripts filter."""
+    for name, member in layer.walk(layer._path):
+        _give_name(member, name)
+
+
+def _give_name(member: Layer | Tensor, name: str) -> None:
+    if isinstance(member, Tensor):
+        member.name = name
+    else:
+        member._path = f"{name}."
 
 
 def _awaits_first_call(member: Layer | Tensor) -> bool:
@@ -158,21 +285,6 @@ def _members(container: Any, prefix: str = "") -> Iterator[tuple[str, Layer | Te
             yield f"{prefix}{key}", value
         elif isinstance(value, list | tuple | dict):
             yield from _members(value, f"{prefix}{key}.")
-
-
-def _copy_in(targets: dict[str, Tensor], given: Mapping[str, Any]) -> None:
-    values = {name: as_tensor(value) for name, value in given.items() if name in targets}
-    if given and not values:
-        raise StateError(f"None of the names {list(given)[:5]} is among {list(targets)[:5]}...")
-    for name, value in values.items():
-        if value.shape != targets[name].shape:
-            raise ShapeError(f"{name} has shape {targets[name].shape}, but got {value.shape}.")
-    with no_grad():
-        fitted = {
-            name: value.astype(targets[name].dtype).detach() for name, value in values.items()
-        }
-        for name, value in fitted.items():
-            targets[name].assign(value)
 
 
 def parameter_like(x: Tensor, values: Tensor) -> Parameter:

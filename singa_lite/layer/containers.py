@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from singa_lite.autograd import Tensor
+from singa_lite.errors import ArgumentError
 from singa_lite.layer.base import Layer
 
 __all__ = ["Sequential"]
@@ -14,6 +15,10 @@ class Sequential(Layer):
 
     def __init__(self, *layers: Callable[..., Any]) -> None:
         self.layers = list(layers)
+        for layer in layers:
+            if not callable(layer):
+                kind = type(layer).__name__
+                raise ArgumentError(f"Sequential takes layers one by one, not a {kind}. Use *.")
 
     def forward(self, x: Any) -> Any:
         for layer in self.layers:
@@ -23,8 +28,15 @@ class Sequential(Layer):
     def members(self) -> Iterator[tuple[str, Layer | Tensor]]:
         return ((name.removeprefix("layers."), member) for name, member in super().members())
 
-    def __getitem__(self, index: int) -> Any:
-        return self.layers[index]
+    def __getitem__(self, index: int | slice) -> Any:
+        return Sequential(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
+
+    def __setitem__(self, index: int, layer: Callable[..., Any]) -> None:
+        self.layers[index] = layer
+
+    def append(self, layer: Callable[..., Any]) -> None:
+        """Add a layer at the end."""
+        self.layers.append(layer)
 
     def __len__(self) -> int:
         return len(self.layers)

@@ -1,11 +1,16 @@
-"""Fully connected layers."""
+"""Fully connected layers and embeddings."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 from singa_lite import autograd, initializer, tensor
-from singa_lite.autograd import Tensor
-from singa_lite.errors import ShapeError
+from singa_lite.autograd import Parameter, Tensor
+from singa_lite.autograd.modes import mode
+from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.layer.base import Layer, parameter_like
+from singa_lite.layer.low_rank import LowRank
 
-__all__ = ["Linear"]
+__all__ = ["Embedding", "Gemm", "Linear"]
 
 
 class Linear(Layer):
@@ -15,8 +20,12 @@ class Linear(Layer):
     Either way the first input settles `in_features`.
     """
 
-    def __init__(self, out_features: int, *more: int, bias: bool = True) -> None:
-        self.in_features: int | None = None
+    adapters: Mapping[str, LowRank] = {}
+
+    def __init__(
+        self, out_features: int, *more: int, bias: bool = True, in_features: int | None = None
+    ) -> None:
+        self.in_features = in_features
         if more and not isinstance(more[0], bool):
             self.in_features, out_features, more = out_features, more[0], more[1:]
         self.out_features, self.bias = out_features, bool(more[0]) if more else bias
@@ -29,6 +38,87 @@ class Linear(Layer):
         self.b = parameter_like(x, tensor.zeros(self.out_features)) if self.bias else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if not self.adapters:
+            return self._affine(x, self.W)
+        if mode.exported_shape:
+            return self._affine(x, self.adapters["W"].merged(self.W))
+        return self._affine(x, self.W) + self.adapters["W"].product(x)
+
+    def _affine(self, x: Tensor, W: Tensor) -> Tensor:
         if x.ndim == 2:
-            return autograd.gemm(x, self.W, self.b)
-        return x @ self.W if self.b is None else x @ self.W + self.b
+            return autograd.gemm(x, W, self.b)
+        return x @ W if self.b is None else x @ W + self.b
+
+    def matmul_weights(self) -> dict[str, Tensor]:
+        """What `add_lora` may adapt."""
+        return {"W": self.W} if self._initialized else {}
+
+
+class Gemm(Layer):
+    """y = alpha * x @ W + beta * b on matrices. With `transB`, W is (nb_kernels, in_features)."""
+
+    def __init__(
+        self,
+        nb_kernels: int,
+        alpha: float = 1.0,
+        beta: float = 1.0,
+        transA: bool = False,
+        transB: bool = True,
+        bias: bool = True,
+        bias_shape: Sequence[int] | None = None,
+    ) -> None:
+        self.nb_kernels, self.bias, self.bias_shape = nb_kernels, bias, bias_shape
+        self.alpha, self.beta, self.transA, self.transB = alpha, beta, transA, transB
+
+    def initialize(self, x: Tensor) -> None:
+        if x.ndim != 2:
+            raise ShapeError(f"Gemm needs a matrix, but got {x.shape}.")
+        shape = (x.shape[0 if self.transA else 1], self.nb_kernels)
+        self.W = parameter_like(x, initializer.glorot_normal(shape[::-1] if self.transB else shape))
+        zeros = tensor.zeros(self.bias_shape or (1, self.nb_kernels))
+        self.b = parameter_like(x, zeros) if self.bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.gemm(x, self.W, self.b, self.alpha, self.beta, self.transA, self.transB)
+
+
+_DRAWS = {"gaussian": initializer.normal, "uniform": initializer.uniform}
+
+
+class Embedding(Layer):
+    """Ids (...) to their rows of W (input_dim, output_dim), as (..., output_dim).
+
+    W starts standard "gaussian", or "uniform" within 1. Row `padding_idx` starts as zeros and
+    gets no gradient.
+    """
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        initializer: str = "gaussian",
+        padding_idx: int | None = None,
+    ) -> None:
+        if initializer not in _DRAWS:
+            raise ArgumentError(f"initializer must be one of {list(_DRAWS)}, not {initializer!r}.")
+        self.input_dim, self.output_dim = input_dim, output_dim
+        self.padding_idx = None if padding_idx is None else range(input_dim)[padding_idx]
+        table = _DRAWS[initializer]((input_dim, output_dim))
+        if padding_idx is not None:
+            table[padding_idx] = 0
+        self.W = Parameter(table)
+
+    def adapt(self, value: Any) -> Any:
+        return autograd.as_tensor(value)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = autograd.embedding(x, self.W)
+        if self.padding_idx is None or not y.requires_grad:
+            return y
+        return autograd.where((x == self.padding_idx).unsqueeze(-1), y.detach(), y)
+
+    def from_pretrained(self, W: Any, freeze: bool = True) -> Self:
+        """Copy in a table (input_dim, output_dim)."""
+        self.set_params({"W": W})
+        self.W.requires_grad = not freeze
+        return self

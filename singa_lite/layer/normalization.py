@@ -1,11 +1,18 @@
 """Normalisation layers."""
 
+from collections.abc import Sequence
+
 from singa_lite import autograd, tensor
 from singa_lite.autograd import Tensor
+from singa_lite.autograd.tensor import sizes_of
+from singa_lite.backend import Shape
 from singa_lite.errors import ShapeError
 from singa_lite.layer.base import Layer, parameter_like
 
-__all__ = ["BatchNorm", "BatchNorm1d", "BatchNorm2d", "BatchNorm3d"]
+__all__ = [
+    "BatchNorm", "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "InstanceNorm",
+    "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d", "LayerNorm", "RMSNorm",
+]  # fmt: skip
 
 
 class BatchNorm(Layer):
@@ -34,4 +41,97 @@ class BatchNorm(Layer):
         return op.tracking(x, self.scale, self.bias, self.running_mean, self.running_var)
 
 
+class Normalization(Layer):
+    """Holds `scale` and `bias`, which are None without `affine`."""
+
+    epsilon: float
+    affine: bool
+
+    def shape_for(self, x: Tensor) -> Shape:
+        if x.ndim < 2:
+            raise ShapeError(f"{type(self).__name__} needs (batch, channels, ...), not {x.shape}.")
+        return x.shape[1:2]
+
+    def initialize(self, x: Tensor) -> None:
+        shape = self.shape_for(x)
+        self.scale = parameter_like(x, tensor.ones(shape)) if self.affine else None
+        self.bias = parameter_like(x, tensor.zeros(shape)) if self.affine else None
+
+    def scale_and_bias(self, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        if self.affine:
+            return self.scale, self.bias
+        return tensor.ones(self.shape_for(x), x.dtype), tensor.zeros(self.shape_for(x), x.dtype)
+
+
+class GroupNorm(Normalization):
+    """Normalise each sample of (N, C, ...) over each of `num_groups` groups of channels."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        channels: int | None = None,
+        epsilon: float = 1e-5,
+        affine: bool = True,
+    ) -> None:
+        self.num_groups, self.epsilon, self.affine = num_groups, epsilon, affine
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.GroupNorm(self.num_groups, self.epsilon)(x, *self.scale_and_bias(x))
+
+
+class InstanceNorm(Normalization):
+    """Normalise each channel of each sample of (N, C, *size)."""
+
+    def __init__(
+        self, channels: int | None = None, epsilon: float = 1e-5, affine: bool = False
+    ) -> None:
+        self.epsilon, self.affine = epsilon, affine
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.InstanceNorm(self.epsilon)(x, *self.scale_and_bias(x))
+
+
+class LayerNorm(Normalization):
+    """Normalise over the last axis, or over as many last axes as `normalized_shape` has."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int] | None = None,
+        epsilon: float = 1e-5,
+        affine: bool = True,
+    ) -> None:
+        self.normalized_shape = None if normalized_shape is None else sizes_of([normalized_shape])
+        self.axis = -len(self.normalized_shape or [None])
+        self.epsilon, self.affine = epsilon, affine
+
+    def shape_for(self, x: Tensor) -> Shape:
+        if not x.ndim or self.normalized_shape not in (None, x.shape[self.axis :]):
+            wanted = self.normalized_shape or "an axis"
+            raise ShapeError(f"{type(self).__name__} needs {wanted} at the end of {x.shape}.")
+        return x.shape[self.axis :]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.LayerNorm(self.axis, self.epsilon)(x, *self.scale_and_bias(x))
+
+
+class RMSNorm(LayerNorm):
+    """LayerNorm that subtracts no mean and adds no bias."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int] | None = None,
+        epsilon: float = 2.0**-23,
+        affine: bool = True,
+    ) -> None:
+        super().__init__(normalized_shape, epsilon, affine)
+
+    def initialize(self, x: Tensor) -> None:
+        super().initialize(x)
+        self.bias = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.RMSNorm(self.axis, self.epsilon)(x, self.scale_and_bias(x)[0])
+
+
 BatchNorm1d = BatchNorm2d = BatchNorm3d = BatchNorm
+InstanceNorm1d = InstanceNorm2d = InstanceNorm3d = InstanceNorm

@@ -1,5 +1,6 @@
 """Pooling layers, on (batch, channels, *size)."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from singa_lite import autograd
@@ -8,15 +9,21 @@ from singa_lite.layer.base import Layer
 from singa_lite.layer.windows import Sizes, per_axis, window_settings
 
 __all__ = [
-    "AvgPool1d", "AvgPool2d", "AvgPool3d", "GlobalAvgPool", "MaxPool1d", "MaxPool2d", "MaxPool3d",
+    "AdaptiveAvgPool", "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d",
+    "AdaptiveMaxPool", "AdaptiveMaxPool1d", "AdaptiveMaxPool2d", "AdaptiveMaxPool3d", "AvgPool1d",
+    "AvgPool2d", "AvgPool3d", "GlobalAvgPool", "GlobalMaxPool", "MaxPool1d", "MaxPool2d",
+    "MaxPool3d", "Pooling2d",
 ]  # fmt: skip
 
 
 class Pool(Layer):
-    """`stride` defaults to the kernel's size. Padding is never chosen and never counted."""
+    """(N, C, *size) to (N, C, *positions). `stride` defaults to the kernel's size.
+
+    Padding is never the maximum, and counts in an average only with `count_include_pad`.
+    """
 
     rank: ClassVar[int]
-    operator: ClassVar[type[autograd.MaxPool | autograd.AveragePool]]
+    is_max: bool
 
     def __init__(
         self,
@@ -25,42 +32,99 @@ class Pool(Layer):
         padding: Sizes = 0,
         pad_mode: str = "NOTSET",
         ceil_mode: bool = False,
+        dilation: Sizes = 1,
+        count_include_pad: bool = False,
     ) -> None:
         self.kernel_size = per_axis("kernel_size", kernel_size, self.rank)
         self.stride = self.kernel_size if stride is None else stride
         self.padding, self.pad_mode, self.ceil_mode = padding, pad_mode, ceil_mode
+        self.dilation, self.count_include_pad = dilation, count_include_pad
 
     def forward(self, x: Tensor) -> Tensor:
-        settings = window_settings(self.rank, self.stride, self.padding, 1, self.pad_mode)
-        return self.operator(self.kernel_size, self.ceil_mode, **settings)(x)
+        if self.rank == 1 and x.ndim == 4:  # SINGA pools each row of an image.
+            y = self._pooled(x.reshape(x.shape[0], x.shape[1] * x.shape[2], x.shape[3]))
+            return y.reshape(*x.shape[:3], y.shape[2])
+        return self._pooled(x)
+
+    def _pooled(self, x: Tensor) -> Tensor:
+        window = window_settings(self.rank, self.stride, self.padding, self.dilation, self.pad_mode)
+        sizes = self.kernel_size, self.ceil_mode
+        if self.is_max:
+            return autograd.MaxPool(*sizes, **window)(x)
+        return autograd.AveragePool(*sizes, self.count_include_pad, **window)(x)
 
 
 class MaxPool1d(Pool):
-    rank, operator = 1, autograd.MaxPool
+    rank, is_max = 1, True
 
 
 class MaxPool2d(Pool):
-    rank, operator = 2, autograd.MaxPool
+    rank, is_max = 2, True
 
 
 class MaxPool3d(Pool):
-    rank, operator = 3, autograd.MaxPool
+    rank, is_max = 3, True
 
 
 class AvgPool1d(Pool):
-    rank, operator = 1, autograd.AveragePool
+    rank, is_max = 1, False
 
 
 class AvgPool2d(Pool):
-    rank, operator = 2, autograd.AveragePool
+    rank, is_max = 2, False
 
 
 class AvgPool3d(Pool):
-    rank, operator = 3, autograd.AveragePool
+    rank, is_max = 3, False
+
+
+class Pooling2d(Pool):
+    """MaxPool2d or AvgPool2d, as `is_max` says."""
+
+    rank = 2
+
+    def __init__(
+        self,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        is_max: bool = True,
+        pad_mode: str = "NOTSET",
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, pad_mode)
+        self.is_max = is_max
 
 
 class GlobalAvgPool(Layer):
-    """(N, C, *size) to (N, C, 1, ...)."""
+    """The mean of each channel: (N, C, *size) to (N, C, 1, ...)."""
 
     def forward(self, x: Tensor) -> Tensor:
         return autograd.globalaveragepool(x)
+
+
+class GlobalMaxPool(Layer):
+    """The maximum of each channel: (N, C, *size) to (N, C, 1, ...)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.adaptive_max_pool(x, 1)
+
+
+class AdaptiveAvgPool(Layer):
+    """(N, C, *size) to (N, C, *output_size), by the means of windows that cover the input."""
+
+    def __init__(self, output_size: int | Sequence[int | None]) -> None:
+        self.output_size = output_size
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.adaptive_avg_pool(x, self.output_size)
+
+
+class AdaptiveMaxPool(AdaptiveAvgPool):
+    """(N, C, *size) to (N, C, *output_size), by the maxima of windows that cover the input."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.adaptive_max_pool(x, self.output_size)
+
+
+AdaptiveAvgPool1d = AdaptiveAvgPool2d = AdaptiveAvgPool3d = AdaptiveAvgPool
+AdaptiveMaxPool1d = AdaptiveMaxPool2d = AdaptiveMaxPool3d = AdaptiveMaxPool

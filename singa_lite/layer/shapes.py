@@ -7,7 +7,7 @@ from singa_lite.autograd import Tensor
 from singa_lite.autograd.padding import PadMode
 from singa_lite.layer.base import Layer
 
-__all__ = ["Add", "Cat", "Flatten", "Pad", "Reshape"]
+__all__ = ["Add", "Cat", "Flatten", "Identity", "Pad", "PixelShuffle", "Reshape", "Upsample"]
 
 
 class Flatten(Layer):
@@ -21,11 +21,15 @@ class Flatten(Layer):
 
 
 class Reshape(Layer):
+    """Called with `(x, shape)`, where 0 keeps a size and -1 infers one."""
+
     def forward(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         return autograd.reshape(x, shape)
 
 
 class Cat(Layer):
+    """Joins a list of tensors along `axis`."""
+
     def __init__(self, axis: int = 0) -> None:
         self.axis = axis
 
@@ -34,6 +38,8 @@ class Cat(Layer):
 
 
 class Add(Layer):
+    """a + b."""
+
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b
 
@@ -49,3 +55,37 @@ class Pad(Layer):
         untouched = (0,) * (x.ndim - half)
         pads = (*untouched, *self.pads[:half], *untouched, *self.pads[half:])
         return autograd.pad(x, self.mode, pads, self.value)
+
+
+class Upsample(Layer):
+    """Resize the spatial axes of (N, C, *size). See `autograd.interpolate`."""
+
+    def __init__(
+        self,
+        size: int | Sequence[int] | None = None,
+        scale_factor: float | Sequence[float] | None = None,
+        mode: str = "nearest",
+        align_corners: bool = False,
+    ) -> None:
+        self.size, self.scale_factor = size, scale_factor
+        self.mode, self.align_corners = mode, align_corners
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.interpolate(x, self.size, self.scale_factor, self.mode, self.align_corners)
+
+
+class PixelShuffle(Layer):
+    """(N, C * factor * factor, H, W) to (N, C, H * factor, W * factor)."""
+
+    def __init__(self, factor: int) -> None:
+        self.factor = factor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.depth_to_space(x, self.factor, "CRD")
+
+
+class Identity(Layer):
+    """Gives its input back, which is a way to take a layer out of a model."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x

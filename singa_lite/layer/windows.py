@@ -26,6 +26,8 @@ def window_settings(
         pads = widths[::2] + widths[1::2]
     else:
         pads = per_axis("padding", widths, rank) * 2
+    if pad_mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise ArgumentError(f"pad_mode must be 'SAME_UPPER' or 'SAME_LOWER', not {pad_mode!r}.")
     if pad_mode != "NOTSET" and any(pads):
         raise ArgumentError(f"Give either padding or pad_mode, but got {padding} and {pad_mode!r}.")
     return {

@@ -1,0 +1,45 @@
+"""Functions that run before or after a layer's `forward`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+from singa_lite.graph.trace import obstruct
+
+if TYPE_CHECKING:
+    from singa_lite.layer.base import Layer
+
+
+class ForwardHook:
+    """A registered hook. `remove` it, or use it in a `with` statement."""
+
+    __slots__ = ("before", "function", "layer")
+
+    def __init__(self, layer: Layer, function: Callable[..., Any], before: bool) -> None:
+        self.layer, self.function, self.before = layer, function, before
+        layer._hooks += (self,)
+
+    def remove(self) -> None:
+        """Unregister the hook. Doing so twice is harmless."""
+        self.layer._hooks = tuple(hook for hook in self.layer._hooks if hook is not self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+
+def around(layer: Layer, forward: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...]) -> Any:
+    """`forward(args)`, with the layer's hooks in the order that they were registered."""
+    obstruct("has a forward hook")
+    hooks, args = layer._hooks, tuple(map(layer.adapt, args))
+    for hook in hooks:
+        if hook.before and (new := hook.function(layer, args)) is not None:
+            args = new if isinstance(new, tuple) else (new,)
+    output = forward(args)
+    for hook in hooks:
+        if not hook.before and (new := hook.function(layer, args, output)) is not None:
+            output = new
+    return output

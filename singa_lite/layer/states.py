@@ -1,0 +1,112 @@
+"""Getting and setting tensors by name, through any layers that override how.
+
+SINGA's overrides use `tensor.name`, a path from the outermost layer, and merge what their sublayers
+return. So while one runs, all names are such paths. Otherwise they start at the layer asked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Literal
+
+from singa_lite.autograd import Parameter, Tensor, as_tensor, no_grad
+from singa_lite.errors import ShapeError, StateError
+
+if TYPE_CHECKING:
+    from singa_lite.layer.base import Layer
+
+Kind = Literal["params", "states"]
+METHODS = ("get_params", "get_states", "set_params", "set_states")
+
+_running: ContextVar[tuple[tuple[int, str], ...]] = ContextVar("overrides", default=())
+
+
+def overriding(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a subclass's version of one of `METHODS`."""
+
+    @wraps(method)
+    def override(layer: Layer, *args: Any, **kwargs: Any) -> Any:
+        token = _running.set((*_running.get(), (id(layer), method.__name__)))
+        try:
+            if method.__name__.startswith("get"):
+                return method(layer, *args, **kwargs)
+            with no_grad():
+                return method(layer, *args, **kwargs)
+        finally:
+            _running.reset(token)
+
+    vars(override)["overrides"] = True
+    return override
+
+
+def _override(layer: Layer, verb: str, kind: Kind) -> Callable[..., Any] | None:
+    """The layer's own method, unless that is what called us. States include the parameters."""
+    for name in f"{verb}_{kind}", f"{verb}_params":
+        method = getattr(layer, name)
+        if hasattr(method, "overrides") and (id(layer), name) not in _running.get():
+            return method  # type: ignore[no-any-return]
+    return None
+
+
+def get(layer: Layer, kind: Kind) -> dict[str, Tensor]:
+    prefix = layer._path if _running.get() else ""
+    return {prefix + name: tensor for name, tensor in _by_name(layer, kind).items()}
+
+
+def _by_name(layer: Layer, kind: Kind) -> dict[str, Tensor]:
+    seen: set[int] = set()
+
+    def inside(layer: Layer, prefix: str) -> Iterator[tuple[str, Tensor]]:
+        override = _override(layer, "get", kind) if _is_ready(layer) else None
+        if override:
+            for name, tensor in override().items():
+                yield prefix + name.removeprefix(layer._path), tensor
+            if override.__name__ == f"get_{kind}":
+                return
+        for name, member in layer.members():
+            if not isinstance(member, Tensor):
+                if id(member) not in seen:
+                    seen.add(id(member))
+                    yield from inside(member, f"{prefix}{name}.")
+            elif not member.creator and (kind == "states" or isinstance(member, Parameter)):
+                yield prefix + name, member
+
+    seen.add(id(layer))
+    first_names: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in inside(layer, ""):
+        first_names.setdefault(id(tensor), (name, tensor))
+    return dict(first_names.values())
+
+
+def _is_ready(layer: Layer) -> bool:
+    return layer._initialized or not hasattr(layer.initialize, "body")
+
+
+def put(layer: Layer, kind: Kind, given: Mapping[str, Any]) -> None:
+    targets, values = _by_name(layer, kind), {}
+    for name, target in targets.items():
+        key = next((key for key in (layer._path + name, name) if key in given), None)
+        if key is not None:
+            value = as_tensor(given[key])
+            if value.shape != target.shape:
+                raise ShapeError(f"{name} has shape {target.shape}, but got {value.shape}.")
+            values[id(target)] = value.detach().astype(target.dtype)
+    if given and not values and not _running.get():
+        raise StateError(f"None of the names {list(given)[:5]} is among {list(targets)[:5]}...")
+    _delegate(layer, kind, values)
+    with no_grad():
+        for target in targets.values():
+            if id(target) in values:
+                target.assign(values[id(target)])
+
+
+def _delegate(layer: Layer, kind: Kind, values: dict[int, Tensor]) -> None:
+    """Hand each overriding layer its values, under its own names, and take them out of `values`."""
+    for member in layer, *[member for _, member in layer.walk()]:
+        if not isinstance(member, Tensor) and (override := _override(member, "set", kind)):
+            getter = overriding(getattr(type(member), override.__name__.replace("set", "get")))
+            own = getter(member) if _is_ready(member) else {}
+            if any(id(tensor) in values for tensor in own.values()):
+                override({name: values.pop(id(t), t.detach()) for name, t in own.items()})
