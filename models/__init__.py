@@ -1,7 +1,38 @@
 """Ready architectures."""
 
+from .alexnet import AlexNet
+from .bert import BERT, BERTClassifier
 from .classifier import Classifier
 from .cnn import CNN
-from .resnet import ResNet, resnet18
+from .gpt2 import GPT2
+from .language import LanguageModel, LSTMLanguageModel
+from .mlp import MLP
+from .mobilenet import MobileNetV2
+from .resnet import ResNet, resnet18, resnet34, resnet50, resnet101, resnet152
+from .unet import UNet
+from .vgg import VGG
+from .vit import ViT
+from .xception import Xception
 
-__all__ = ["CNN", "Classifier", "ResNet", "resnet18"]
+__all__ = [
+    "BERT",
+    "CNN",
+    "GPT2",
+    "MLP",
+    "VGG",
+    "AlexNet",
+    "BERTClassifier",
+    "Classifier",
+    "LSTMLanguageModel",
+    "LanguageModel",
+    "MobileNetV2",
+    "ResNet",
+    "UNet",
+    "ViT",
+    "Xception",
+    "resnet18",
+    "resnet34",
+    "resnet50",
+    "resnet101",
+    "resnet152",
+]  # fmt: skip

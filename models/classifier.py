@@ -4,10 +4,14 @@ from singa_lite import Tensor, autograd, model
 
 
 class Classifier(model.Model):
-    """A model whose `forward` gives logits. A step takes (x, labels) and gives (logits, loss)."""
+    """A model whose `forward` gives logits (N, classes, ...).
 
-    def train_one_batch(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        out = self.forward(x)
-        loss = autograd.softmax_cross_entropy(out, y)
+    A step takes the inputs, then the labels (N, ...), and gives (logits, loss).
+    """
+
+    def train_one_batch(self, *batch: Tensor) -> tuple[Tensor, Tensor]:
+        *inputs, labels = batch
+        out = self.forward(*inputs)
+        loss = autograd.softmax_cross_entropy(out, labels)
         self.optimizer(loss)
         return out, loss

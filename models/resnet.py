@@ -1,26 +1,35 @@
 """Residual networks (He et al., 2015)."""
 
+import re
 from collections.abc import Sequence
+from typing import Any, Self
 
-from singa_lite import Tensor, autograd, layer
+from singa_lite import Tensor, autograd, layer, tensor
 
+from . import pretrained
+from .blocks import conv, pooled
 from .classifier import Classifier
 
 
-def conv(channels: int, size: int, stride: int = 1) -> layer.Conv2d:
-    return layer.Conv2d(channels, size, stride=stride, padding=size // 2, bias=False)
+class Block(layer.Layer):
+    """A shortcut around two 3x3 convolutions, or around a 1x1, a 3x3 and a widening 1x1."""
 
-
-class BasicBlock(layer.Layer):
-    def __init__(self, channels: int, stride: int) -> None:
-        self.conv1, self.bn1 = conv(channels, 3, stride), layer.BatchNorm2d()
-        self.conv2, self.bn2 = conv(channels, 3), layer.BatchNorm2d()
-        projection = [conv(channels, 1, stride), layer.BatchNorm2d()] if stride > 1 else []
+    def __init__(self, width: int, stride: int, bottleneck: bool, first: bool) -> None:
+        self.conv1 = conv(width, 1) if bottleneck else conv(width, 3, stride)
+        self.bn1 = layer.BatchNorm2d()
+        self.conv2, self.bn2 = conv(width, 3, stride if bottleneck else 1), layer.BatchNorm2d()
+        self.bottleneck, channels = bottleneck, 4 * width if bottleneck else width
+        if bottleneck:
+            self.conv3, self.bn3 = conv(channels, 1), layer.BatchNorm2d()
+        reshapes = stride > 1 or (first and bottleneck)
+        projection = [conv(channels, 1, stride), layer.BatchNorm2d()] if reshapes else []
         self.downsample = layer.Sequential(*projection)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = autograd.relu(self.bn1(self.conv1(x)))
-        return autograd.relu(self.bn2(self.conv2(y)) + self.downsample(x))
+        y = self.bn2(self.conv2(autograd.relu(self.bn1(self.conv1(x)))))
+        if self.bottleneck:
+            y = self.bn3(self.conv3(autograd.relu(y)))
+        return autograd.relu(y + self.downsample(x))
 
 
 class ResNet(Classifier):
@@ -30,24 +39,87 @@ class ResNet(Classifier):
     """
 
     def __init__(
-        self, depths: Sequence[int], num_classes: int = 1000, small_images: bool = False
+        self,
+        depths: Sequence[int],
+        num_classes: int = 1000,
+        small_images: bool = False,
+        bottleneck: bool = False,
     ) -> None:
         self.conv1, self.bn1 = conv(64, 3) if small_images else conv(64, 7, 2), layer.BatchNorm2d()
-        self.maxpool = layer.Sequential() if small_images else layer.MaxPool2d(3, 2, 1)
+        self.maxpool = layer.Identity() if small_images else layer.MaxPool2d(3, 2, 1)
         self.layer1, self.layer2, self.layer3, self.layer4 = (
             layer.Sequential(
-                *[BasicBlock(64 << stage, 2 if stage and not i else 1) for i in range(depth)]
+                Block(64 << stage, 2 if stage else 1, bottleneck, first=True),
+                *[Block(64 << stage, 1, bottleneck, first=False) for _ in range(depth - 1)],
             )
             for stage, depth in enumerate(depths)
         )
         self.fc = layer.Linear(num_classes)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def features(self, x: Tensor) -> Tensor:
+        """What `fc` sees: (N, 512), or (N, 2048) with bottlenecks."""
         x = self.maxpool(autograd.relu(self.bn1(self.conv1(x))))
-        x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
-        logits: Tensor = self.fc(autograd.flatten(autograd.globalaveragepool(x)))
-        return logits
+        return pooled(self.layer4(self.layer3(self.layer2(self.layer1(x)))))
+
+    def forward(self, x: Tensor) -> Any:
+        return self.fc(self.features(x))
+
+    @classmethod
+    def from_pretrained(cls, source: pretrained.Source, num_classes: int | None = None) -> Self:
+        """timm's weights, such as "timm/resnet18.a1_in1k", from the hub or a folder, in eval mode.
+
+        With `num_classes`, the last layer is a new one.
+        """
+        config, arrays = pretrained.read(source)
+        pretrained.require(config, architecture=list(_ARCHITECTURES))
+        depths, bottleneck = _ARCHITECTURES[config["architecture"]]
+        net = cls(depths, num_classes or config["num_classes"], bottleneck=bottleneck)
+        weights = {}
+        for name, array in arrays.items():
+            ending = "W" if array.ndim > 1 else "scale"
+            weights[re.sub("weight$", ending, name).replace("fc.bias", "fc.b")] = array
+        if "fc.W" in weights:
+            weights["fc.W"] = weights["fc.W"].T
+        example = tensor.zeros(
+            (1, config.get("pretrained_cfg", {}).get("input_size", [3])[0], 8, 8)
+        )
+        return pretrained.load(net, example, weights, new="fc." if num_classes else None)
+
+
+_ARCHITECTURES = {
+    "resnet18": ((2, 2, 2, 2), False),
+    "resnet34": ((3, 4, 6, 3), False),
+    "resnet50": ((3, 4, 6, 3), True),
+    "resnet101": ((3, 4, 23, 3), True),
+    "resnet152": ((3, 8, 36, 3), True),
+}
+
+
+def _resnet(name: str, num_classes: int, small_images: bool) -> ResNet:
+    depths, bottleneck = _ARCHITECTURES[name]
+    return ResNet(depths, num_classes, small_images, bottleneck)
 
 
 def resnet18(num_classes: int = 1000, small_images: bool = False) -> ResNet:
-    return ResNet((2, 2, 2, 2), num_classes, small_images)
+    """The ResNet of 18 layers."""
+    return _resnet("resnet18", num_classes, small_images)
+
+
+def resnet34(num_classes: int = 1000, small_images: bool = False) -> ResNet:
+    """The ResNet of 34 layers."""
+    return _resnet("resnet34", num_classes, small_images)
+
+
+def resnet50(num_classes: int = 1000, small_images: bool = False) -> ResNet:
+    """The ResNet of 50 layers."""
+    return _resnet("resnet50", num_classes, small_images)
+
+
+def resnet101(num_classes: int = 1000, small_images: bool = False) -> ResNet:
+    """The ResNet of 101 layers."""
+    return _resnet("resnet101", num_classes, small_images)
+
+
+def resnet152(num_classes: int = 1000, small_images: bool = False) -> ResNet:
+    """The ResNet of 152 layers."""
+    return _resnet("resnet152", num_classes, small_images)

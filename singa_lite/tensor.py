@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
-from singa_lite.autograd import Arange, Parameter, Tensor, as_tensor
+from singa_lite.autograd import Arange, Parameter, RandomUniform, Tensor, as_tensor
+from singa_lite.autograd.randomness import standard_normal
+from singa_lite.autograd.tensor import sizes_of
 from singa_lite.backend import NumpyArray
 from singa_lite.device import Device
 from singa_lite.dtypes import (
@@ -22,9 +25,30 @@ from singa_lite.dtypes import (
 )
 
 __all__ = [
-    "Parameter", "Tensor", "arange", "bfloat16", "bool_", "float16", "float32", "float64",
-    "from_numpy", "full", "int8", "int16", "int32", "int64", "ones", "ones_like", "to_numpy",
-    "uint8", "zeros", "zeros_like",
+    "Parameter",
+    "Tensor",
+    "arange",
+    "bfloat16",
+    "bool_",
+    "eye",
+    "float16",
+    "float32",
+    "float64",
+    "from_dlpack",
+    "from_numpy",
+    "full",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "ones",
+    "ones_like",
+    "rand",
+    "randn",
+    "to_numpy",
+    "uint8",
+    "zeros",
+    "zeros_like",
 ]  # fmt: skip
 
 ShapeLike = int | Sequence[int]
@@ -37,24 +61,29 @@ def full(
     device: Device | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
+    """A tensor of `shape` with `value` everywhere."""
     tensor = as_tensor(value, like=Tensor(0, dtype).dtype).astype(dtype).broadcast_to(shape)
     tensor.to_device(device or tensor.device).requires_grad = requires_grad or tensor.requires_grad
     return tensor
 
 
 def zeros(shape: ShapeLike, dtype: DTypeLike = float32, **options: Any) -> Tensor:
+    """A tensor of zeros. `options` are those of `full`."""
     return full(shape, 0, dtype, **options)
 
 
 def ones(shape: ShapeLike, dtype: DTypeLike = float32, **options: Any) -> Tensor:
+    """A tensor of ones. `options` are those of `full`."""
     return full(shape, 1, dtype, **options)
 
 
 def zeros_like(x: Tensor) -> Tensor:
+    """Zeros with the shape and dtype of x."""
     return zeros(x.shape, x.dtype)
 
 
 def ones_like(x: Tensor) -> Tensor:
+    """Ones with the shape and dtype of x."""
     return ones(x.shape, x.dtype)
 
 
@@ -64,9 +93,32 @@ def arange(start: int, stop: int | None = None, step: int = 1, dtype: DTypeLike 
     return Arange(*bounds, step)().astype(dtype)
 
 
+def eye(rows: int, columns: int | None = None, dtype: DTypeLike = float32) -> Tensor:
+    """The identity matrix (rows, columns)."""
+    ones: Tensor = arange(rows).unsqueeze(1) == arange(rows if columns is None else columns)
+    return ones.astype(dtype)
+
+
+def rand(*shape: Any) -> Tensor:
+    """float32 draws from [0, 1), fresh on every call of a compiled step too."""
+    return RandomUniform(sizes_of(shape))()
+
+
+def randn(*shape: Any) -> Tensor:
+    """float32 draws from the standard normal, fresh on every call of a compiled step too."""
+    return standard_normal(sizes_of(shape))
+
+
+def from_dlpack(source: Any) -> Tensor:
+    """A copy of another library's CPU tensor."""
+    return Tensor(np.from_dlpack(source))
+
+
 def from_numpy(array: NumpyArray, dev: Device | None = None) -> Tensor:
+    """A copy of `array`, in its dtype."""
     return Tensor(array, device=dev)
 
 
 def to_numpy(tensor: Tensor) -> NumpyArray:
+    """A copy of the values."""
     return tensor.numpy()

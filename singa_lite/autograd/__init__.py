@@ -19,6 +19,7 @@ from singa_lite.autograd.logic import *
 from singa_lite.autograd.losses import *
 from singa_lite.autograd.modes import *
 from singa_lite.autograd.normalization import *
+from singa_lite.autograd.numpy_style import *
 from singa_lite.autograd.operator import *
 from singa_lite.autograd.padding import *
 from singa_lite.autograd.pooling import *
@@ -31,6 +32,7 @@ from singa_lite.autograd.reductions import *
 from singa_lite.autograd.resampling import *
 from singa_lite.autograd.selection import *
 from singa_lite.autograd.shapes import *
+from singa_lite.autograd.singa_style import *
 from singa_lite.autograd.sizes import *
 from singa_lite.autograd.subscripts import *
 from singa_lite.autograd.tensor import *

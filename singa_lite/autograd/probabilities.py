@@ -8,7 +8,7 @@ from singa_lite.autograd.operator import Floating, Grads
 from singa_lite.autograd.tensor import Tensor
 from singa_lite.backend import Array
 
-__all__ = ["LogSoftmax", "SoftMax", "Softmax", "log_softmax", "softmax"]
+__all__ = ["LogSoftmax", "Softmax", "log_softmax", "softmax"]
 
 
 def _shifted(x: Array, axis: int) -> tuple[Array, backend.Shape]:
@@ -50,9 +50,6 @@ class LogSoftmax(Floating):
 
     def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
         return (dy - y.exp() * dy.sum(self.axis, keepdims=True),)
-
-
-SoftMax = Softmax  # SINGA's spelling.
 
 
 def softmax(x: Any, axis: int = 1) -> Tensor:

@@ -89,6 +89,16 @@ class RandomUniform(Builtin):
         return backend.multiply(backend.cast(fraction, dtype=float32), 2.0**-24)
 
 
+def box_muller(uniform: Tensor) -> Tensor:
+    """Standard normal draws (...) from uniform ones (2, ...)."""
+    radial, angular = uniform
+    return (-2 * (1 - radial).log()).sqrt() * (2 * math.pi * angular).cos()
+
+
+def standard_normal(shape: Shape) -> Tensor:
+    return box_muller(RandomUniform((2, *shape))())
+
+
 @dataclass(frozen=True)
 class Dropout(Composite):
     """Zero each element with probability `ratio`, and scale the rest to keep the mean."""

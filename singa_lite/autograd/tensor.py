@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from singa_lite import autograd, dtypes
 from singa_lite import device as devices
+from singa_lite.autograd.extras import Extras
 from singa_lite.autograd.modes import mode
 from singa_lite.autograd.tape import Call, Edge, Handle, Leaf, Node
 from singa_lite.backend import Array, NumpyArray, Shape, cast
@@ -24,10 +25,11 @@ Axes = int | Sequence[int] | None
 
 
 def _shorthand(name: str, swapped: bool = False) -> Callable[..., Tensor]:
-    def method(*operands: Any) -> Tensor:
+    def method(*operands: Any, **options: Any) -> Tensor:
         function: Callable[..., Tensor] = getattr(autograd, name)
-        return function(*(reversed(operands) if swapped else operands))
+        return function(*(reversed(operands) if swapped else operands), **options)
 
+    method.__doc__ = f"`autograd.{name}` of this tensor."
     return method
 
 
@@ -38,7 +40,7 @@ def _in_place(name: str) -> Callable[..., Tensor]:
     return method
 
 
-class Tensor(Cell):
+class Tensor(Cell, Extras):
     """An n-dimensional array that can record how it was computed.
 
     `data` is copied. An array keeps its dtype, and Python floats become float32.
@@ -274,10 +276,11 @@ class Tensor(Cell):
     def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return autograd.reduce_min(self, axis, keepdims)
 
-    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
-        return autograd.argmax(self, axis, keepdims)
-
     exp, log, sqrt, tanh = map(_shorthand, ("exp", "log", "sqrt", "tanh"))
+    sin, cos, sigmoid, relu = map(_shorthand, ("sin", "cos", "sigmoid", "relu"))
+    argmax, argmin, argsort = map(_shorthand, ("argmax", "argmin", "argsort"))
+    var, std, cumsum, repeat = map(_shorthand, ("var", "std", "cumsum", "repeat"))
+    clip, round = map(_shorthand, ("clip", "rounde"))
     abs = __abs__ = _shorthand("abs")
     __neg__, __invert__ = _shorthand("negative"), _shorthand("invert")
     __add__, __radd__ = _shorthand("add"), _shorthand("add", swapped=True)
@@ -323,7 +326,17 @@ class Tensor(Cell):
         return self.numpy().__index__()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NumpyArray:
+        if copy is False:
+            raise ValueError("A tensor never shares its memory. Leave out copy=False.")
         return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        if copy is False:
+            raise BufferError("A tensor never shares its memory. Leave out copy=False.")
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = (self.numpy(), None, None, self._requires_grad)

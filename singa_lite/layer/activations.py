@@ -132,7 +132,7 @@ SoftMax = Softmax  # SINGA's spelling.
 
 
 class PReLU(Layer):
-    """x where it is positive, and `slope` * x elsewhere: one slope, or one per channel on axis 1."""
+    """x where it is positive, else `slope` * x. There is one slope, or one for each channel."""
 
     def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
         self.slope = Parameter(tensor.full(num_parameters, init))

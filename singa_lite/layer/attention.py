@@ -117,7 +117,7 @@ class TransformerBlock(Layer):
 
 
 class TransformerEncoderLayer(TransformerBlock):
-    """Self-attention, then a feed-forward network, on (N, L, d_model). Masks are the attention's."""
+    """Self-attention with its masks, then a feed-forward network, on (N, L, d_model)."""
 
     def forward(
         self,

@@ -46,8 +46,6 @@ class Layer:
         super().__setattr__(name, value)
         if isinstance(value, Layer | Parameter):
             _give_name(value, self._path + name)
-        if isinstance(value, Layer):
-            _name_members(value)
 
     def initialize(self, *args: Any, **kwargs: Any) -> None:
         """Create the parameters. Only the shapes and dtypes of the arguments should matter.
@@ -90,7 +88,7 @@ class Layer:
         return _members({**self._registered, **held})
 
     def register_layers(self, *layers: Layer | Mapping[str, Layer]) -> None:
-        """Adopt layers that only a closure holds, as "ClassName_index", or as one dict names them."""
+        """Adopt layers that a closure holds, as "ClassName_index" or as a dict names them."""
         registered = dict(self._registered)
         for item in layers:
             named = {f"{type(item).__name__}_{len(registered)}": item}
@@ -257,13 +255,17 @@ def _initialize(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             member.__class__ = Parameter  # Otherwise it would get gradients and never train.
         elif isinstance(member, Layer) and name not in before:
             member.train(layer._training)
-    _name_members(layer)
+        if isinstance(member, Tensor) or not member._path:
+            _give_name(member, layer._path + name)
 
 
 def _name_members(layer: Layer) -> None:
     """Keep `tensor.name` a dotted path, on which SINGA's scripts filter."""
     for name, member in layer.walk(layer._path):
-        _give_name(member, name)
+        if isinstance(member, Tensor):
+            member.name = name
+        else:
+            member._path = f"{name}."
 
 
 def _give_name(member: Layer | Tensor, name: str) -> None:
@@ -271,6 +273,7 @@ def _give_name(member: Layer | Tensor, name: str) -> None:
         member.name = name
     else:
         member._path = f"{name}."
+        _name_members(member)
 
 
 def _awaits_first_call(member: Layer | Tensor) -> bool:

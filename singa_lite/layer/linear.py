@@ -41,7 +41,7 @@ class Linear(Layer):
         if not self.adapters:
             return self._affine(x, self.W)
         if mode.exported_shape:
-            return self._affine(x, self.adapters["W"].merged(self.W))
+            return self._affine(x, self.adapters["W"].merged(self.W, "W"))
         return self._affine(x, self.W) + self.adapters["W"].product(x)
 
     def _affine(self, x: Tensor, W: Tensor) -> Tensor:

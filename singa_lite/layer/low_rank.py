@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from singa_lite import initializer, tensor
-from singa_lite.autograd import Tensor, no_grad
+from singa_lite.autograd import Parameter, Tensor, no_grad
 from singa_lite.autograd.modes import switched
 from singa_lite.errors import ArgumentError, StateError
 from singa_lite.layer.base import Layer, _name_members, matching, parameter_like
@@ -29,11 +29,11 @@ class LowRank(Layer):
         """x times the correction, which is never formed."""
         return x @ self.A * self.scale @ self.B
 
-    def merged(self, weight: Tensor) -> Tensor:
-        """The corrected weight as a constant, with that weight's name."""
+    def merged(self, weight: Tensor, name: str) -> Tensor:
+        """The corrected weight, as one that an export stores under `name`."""
         with no_grad(), switched(apply=None, exported_shape=None):
-            merged: Tensor = self(weight)
-        merged.name = weight.name
+            merged = Parameter(self(weight))
+        merged.name = name
         return merged
 
 
@@ -77,6 +77,6 @@ def merge_lora(net: Layer) -> None:
 
 
 def _adaptable(net: Layer) -> Iterator[tuple[str, Any]]:
-    """The layers with `matmul_weights` and `adapters`, each with the start of its members' names."""
+    """The layers with `matmul_weights` and `adapters`, each after its members' prefix."""
     layers = [("", net), *[(f"{name}.", member) for name, member in net.walk()]]
     return ((prefix, layer) for prefix, layer in layers if hasattr(layer, "matmul_weights"))

@@ -1,0 +1,74 @@
+"""What language models share, and the one made of LSTMs."""
+
+from typing import Any
+
+from singa_lite import Tensor, autograd, layer, model, tensor
+from singa_lite.errors import ArgumentError
+
+
+class LanguageModel(model.Model):
+    """A model whose `forward` takes ids (N, L) to the next token's logits (N, L, vocab_size).
+
+    A step takes (ids, next ids) and gives (logits, loss). A next id of -100 is left out.
+    """
+
+    max_length: int | None = None
+
+    def train_one_batch(self, ids: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.forward(ids)
+        rows = autograd.flatten(logits, -1)
+        loss = autograd.softmax_cross_entropy(rows, targets.flatten(), ignore_index=-100)
+        self.optimizer(loss)
+        return logits, loss
+
+    def next_logits(self, ids: Tensor) -> Any:
+        """The logits (N, vocab_size) of the token after ids (N, L)."""
+        return self.forward(ids)[:, -1]
+
+    def generate(
+        self, ids: Any, count: int, temperature: float = 1.0, top_k: int | None = None
+    ) -> Tensor:
+        """ids (N, L) with `count` sampled tokens added. A temperature of 0 takes the likeliest."""
+        tokens, was_training = Tensor(ids, tensor.int64), self.training
+        if tokens.ndim != 2 or not tokens.shape[1] or temperature < 0:
+            raise ArgumentError(
+                "generate needs ids (batch, length) with at least one token, and a temperature of "
+                f"0 or more, but got {tokens.shape} and {temperature}."
+            )
+        self.eval()
+        try:
+            for _ in range(count):
+                with autograd.no_grad():
+                    logits = self.next_logits(tokens[:, -(self.max_length or 0) :])
+                tokens = autograd.cat([tokens, _sample(logits, temperature, top_k)], 1)
+        finally:
+            self.train(was_training)
+        return tokens
+
+
+def _sample(logits: Tensor, temperature: float, top_k: int | None) -> Tensor:
+    if top_k is not None:
+        least = logits.topk(min(top_k, logits.shape[1]))[0][:, -1:]
+        logits = autograd.where(logits < least, -float("inf"), logits)
+    if temperature:  # The largest logit after adding Gumbel noise is a draw from their softmax.
+        logits = logits / temperature - (-tensor.rand(logits.shape).log()).log()
+    return logits.argmax(1, keepdims=True)
+
+
+class LSTMLanguageModel(LanguageModel):
+    """Ids (N, L) to logits (N, L, vocab_size), through `depth` LSTM layers of `hidden` units."""
+
+    def __init__(
+        self,
+        vocab_size: int,
+        width: int = 128,
+        hidden: int = 256,
+        depth: int = 2,
+        dropout: float = 0.0,
+    ) -> None:
+        self.embedding = layer.Embedding(vocab_size, width)
+        self.lstm = layer.LSTM(hidden, num_layers=depth, batch_first=True, dropout=dropout)
+        self.head = layer.Linear(vocab_size)
+
+    def forward(self, ids: Tensor) -> Any:
+        return self.head(self.lstm(self.embedding(ids))[0])
