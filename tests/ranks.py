@@ -18,7 +18,13 @@ Y = X[:, :3].argmax(1)
 
 class Net(model.Model):
     def __init__(self, method="backward_and_update", **options):
-        self.body = layer.Sequential(layer.Linear(7), autograd.tanh, layer.Linear(3))
+        self.body = layer.Sequential(
+            layer.Linear(18),
+            lambda x: x.tanh().reshape(-1, 3, 2, 3),
+            layer.Conv2d(4, 2),
+            layer.Flatten(),
+            layer.Linear(3),
+        )
         self.method, self.options = method, options
 
     def forward(self, x):

@@ -18,14 +18,21 @@ from singa_lite.autograd.engine import nodes_behind
 from singa_lite.autograd.operator import call_on_host
 from singa_lite.autograd.randomness import generator
 from singa_lite.autograd.tape import Leaf
-from singa_lite.backend import NumpyArray, Spec
-from singa_lite.dtypes import float32, int32, promote
+from singa_lite.backend import NumpyArray, spec_of
 from singa_lite.errors import ArgumentError, DistributedError
 from singa_lite.graph.trace import untraced, watch
 from singa_lite.layer import Layer
 from singa_lite.opt import norms
 from singa_lite.opt.base import Optimizer, take_gradients
-from singa_lite.opt.exchanges import Bucket, Exchange, HalfExchange, SparseExchange, buckets_of
+from singa_lite.opt.exchanges import (
+    Bucket,
+    Exchange,
+    HalfExchange,
+    SparseExchange,
+    buckets_of,
+    inbound,
+    outbound,
+)
 from singa_lite.opt.rules import SGD
 from singa_lite.world import World
 
@@ -210,9 +217,10 @@ class DistOpt:
             values.update(zip(bucket.parameters, exchange.finish([])[1:]))
             return [x.astype(p.dtype) for p, x in values.items()]
 
-        averaged = call_on_host(average_one, [t.array for t in (turn, *parameters)])
+        weights = [*map(outbound, parameters)]
+        averaged = call_on_host(average_one, [turn.array, *weights], [*map(spec_of, weights)])
         for parameter, array in zip(parameters, averaged):
-            parameter.data = Tensor.wrap(array)
+            parameter.data = inbound(array, parameter)
 
     def step(self) -> None:
         """After a `backward()` of your own: average each `.grad`, apply it and clear it."""
@@ -263,7 +271,7 @@ class DistOpt:
             parameters = waiting.popleft().parameters
             own = take_gradients(parameters)
             present.extend(p in own for p in parameters)
-            gradients = [own[p].array if p in own else None for p in parameters]
+            gradients = [outbound(own[p]) if p in own else None for p in parameters]
             call_on_host(exchange.send, gradients, returns=())
 
         call_on_host(exchange.begin, [], returns=())
@@ -273,11 +281,8 @@ class DistOpt:
                 send_next()
         while waiting:
             send_next()
+        counts, *means = call_on_host(partial(exchange.finish, present), [], exchange.returns())
         parameters = [p for bucket in exchange.buckets for p in bucket.parameters]
-        returns = [Spec((len(parameters),), int32)]
-        returns += [Spec(p.shape, promote(p.dtype, float32)) for p in parameters]
-        totals = call_on_host(partial(exchange.finish, present), [], returns)
-        counts, *means = map(Tensor.wrap, totals)
         # As in one process, a parameter that no rank used gets no decay and no momentum.
-        used = {p: counts[i] > 0 for i, p in enumerate(parameters) if not present[i]}
-        self.opt.descend(dict(zip(parameters, means)), used)
+        used = {p: Tensor.wrap(counts)[i] > 0 for i, p in enumerate(parameters) if not present[i]}
+        self.opt.descend({p: inbound(mean, p) for p, mean in zip(parameters, means)}, used)

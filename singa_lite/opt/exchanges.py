@@ -6,11 +6,26 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from singa_lite import dtypes
+from singa_lite import backend, dtypes
 from singa_lite.autograd import Tensor
-from singa_lite.backend import NumpyArray
+from singa_lite.backend import Array, NumpyArray, Shape, Spec
 from singa_lite.errors import DistributedError
+from singa_lite.graph.layout import filters_last
 from singa_lite.world import World
+
+
+def _travel_order(x: Tensor) -> Shape:
+    """Filters travel in the order in which graph mode stores them, so no copy has to transpose."""
+    return filters_last(x.ndim) if x.ndim > 2 else tuple(range(x.ndim))
+
+
+def outbound(x: Tensor) -> Array:
+    return backend.transpose(x.array, axes=_travel_order(x))
+
+
+def inbound(array: Array, like: Tensor) -> Tensor:
+    order = _travel_order(like)
+    return Tensor.wrap(backend.transpose(array, axes=tuple(map(order.index, range(like.ndim)))))
 
 
 class Bucket:
@@ -18,7 +33,7 @@ class Bucket:
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self.parameters = tuple(parameters)
-        self.shapes = [p.shape for p in parameters]
+        self.shapes = [tuple(p.shape[axis] for axis in _travel_order(p)) for p in parameters]
         self.dtype = dtypes.promote(dtypes.float32, *{p.dtype for p in parameters})
         self.ends = np.cumsum([p.size for p in parameters])
 
@@ -76,13 +91,18 @@ class Exchange:
         totals, self.sent = self.totals(), []
         return [counts, *[x for b, flat in zip(self.buckets, totals) for x in b.parts(flat)]]
 
+    def returns(self) -> list[Spec]:
+        """The shapes and dtypes of what `finish` gives."""
+        averages = [Spec(shape, bucket.dtype) for bucket in self.buckets for shape in bucket.shapes]
+        return [Spec((len(averages),), dtypes.int32), *averages]
+
     def start(self, bucket: Bucket, gradients: Sequence[NumpyArray | None]) -> NumpyArray:
         flat = bucket.packed(gradients, self.share)
         self.world.start_sum(flat)
         return flat
 
     def totals(self) -> list[NumpyArray]:
-        return self.sent
+        return [flat.astype(b.dtype, copy=False) for b, flat in zip(self.buckets, self.sent)]
 
 
 class HalfExchange(Exchange):
