@@ -10,7 +10,7 @@ from singa_lite.graph.trace import Trace, untraced, watch
 from singa_lite.jit import Compiled, jit
 from singa_lite.layer import Layer
 from singa_lite.opt import DistOpt, Optimizer
-from singa_lite.training import checkpoint, loops
+from singa_lite.training import checkpoint, loops, summary
 from singa_lite.training.remembered import Remembered
 
 __all__ = ["Model"]
@@ -29,6 +29,7 @@ class Model(Layer):
 
     fit, evaluate, predict = loops.fit, loops.evaluate, loops.predict
     save_states, load_states = checkpoint.save_states, checkpoint.load_states
+    summary = summary.summary
 
     @cached_property
     def _remembered(self) -> Remembered:

@@ -337,3 +337,45 @@ def test_metrics():
 def test_mistakes_are_named(data, options, error, message):
     with pytest.raises(error, match=message):
         Net().fit(*data, **{"loss": ENTROPY, "optimizer": opt.SGD(), **EAGER, **options})
+
+
+def test_a_step_may_bring_its_own_optimizers():
+    class Own(Pair):
+        def train_one_batch(self, a, b):
+            loss = ((self.forward(a, b) - 1) ** 2).mean()
+            self.own(loss)
+            return loss
+
+    net = Own()
+    net.own = opt.SGD()
+    first, second = net.fit((X, X[::-1] - 1), epochs=2, **EAGER)["loss"]
+    assert first == 1 and second < 1
+
+
+def test_summary_lists_layers_shapes_and_counts_and_changes_nothing(capsys):
+    net = Net()
+    with pytest.raises(StateError, match="first call"):
+        net.summary()
+    net.summary([X])
+    before = capsys.readouterr().out
+    assert [line.split() for line in before.splitlines()[:4]] == [
+        ["Name", "Type", "Shape", "Parameters"],
+        ["(model)", "Net", "(22,", "3)", "57"],
+        ["hidden", "Linear", "(22,", "6)", "24"],
+        ["hidden.W", "float32", "(4,", "6)", "24"],
+    ]
+    assert before.endswith("57 parameters (0.0 MB), 57 of them trainable\n")
+    net.summary()
+    assert capsys.readouterr().out == before
+    assert net.training and not net.norm.running_mean.numpy().any()
+
+    net.hidden.W.requires_grad = False
+    net.extra = {"\x1b[2J": Parameter([1.0])}
+    net.summary()
+    after = capsys.readouterr().out
+    assert "frozen" in after and "34 of them" in after and "\x1b" not in after
+
+
+def test_summary_of_an_imported_model(capsys):
+    onnx_io.load(onnx_io.to_onnx(Pair(), [X, X])).summary()
+    assert "4 parameters" in capsys.readouterr().out

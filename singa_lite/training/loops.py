@@ -84,7 +84,8 @@ def fit(
         )
     _check_checkpoint(checkpoint, resume)
 
-    model.optimizer = model.optimizer if optimizer is None else optimizer
+    if optimizer is not None:
+        model.optimizer = optimizer
     model._remembered.loss, model._remembered.metrics = objective.loss, objective.metrics
     run = Run(model, callbacks)
     if checkpoint is not None and resume:

@@ -36,7 +36,7 @@ class Run:
 
     def __init__(self, model: Model, callbacks: Sequence[Callback | EpochFunction]) -> None:
         self.model, self.history = model, History()
-        self.world: World = getattr(model.optimizer, "world", ALONE)
+        self.world: World = getattr(model._optimizer, "world", ALONE)
         self.stopped = False
         self.best_states: dict[str, NumpyArray] = {}
         self._saves: list[Path] = []
