@@ -1,0 +1,1 @@
+"""Timings beside PyTorch, JAX and onnxruntime. Run `python -m benchmarks --help`."""

@@ -1,0 +1,154 @@
+"""What is timed: a network, the shape of its batch, and an optimizer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import onnx_io
+import singa_lite
+from singa_lite import Tensor, autograd, layer, models
+from singa_lite.layer import Sequential
+
+CLASSES = 10
+
+
+@dataclass(frozen=True)
+class Workload:
+    """With a `vocabulary`, the inputs are ids. `optimizer` is "SGD" (with momentum) or "AdamW".
+
+    `from_file` makes the same network out of a published ONNX file, for the imported contender.
+    """
+
+    make: Callable[[], layer.Layer]
+    shape: tuple[int, ...]
+    optimizer: str = "SGD"
+    vocabulary: int = 0
+    from_file: Callable[[], layer.Layer] | None = None
+
+    def build(self) -> tuple[layer.Layer, Any, Any]:
+        """The network, with the same weights in every process, and a batch for it."""
+        singa_lite.seed(0)
+        rng, net = np.random.default_rng(0), self.make().eval()
+        ids = rng.integers(self.vocabulary or 1, size=self.shape)
+        x = ids if self.vocabulary else rng.standard_normal(self.shape, np.float32)
+        with autograd.no_grad():
+            logits = net.forward(x[:1])
+        rows = len(x) * logits.size // logits.shape[-1]
+        return net.train(), x, rng.integers(CLASSES, size=rows)
+
+
+def loss_of(logits: Tensor, labels: Tensor) -> Tensor:
+    return autograd.softmax_cross_entropy(autograd.flatten(logits, -1), labels)
+
+
+def on_images(*layers: Any) -> Sequential:
+    return Sequential(*layers, layer.GlobalAvgPool(), layer.Flatten(), layer.Linear(CLASSES))
+
+
+def on_sequences(*layers: Any) -> Sequential:
+    return Sequential(*layers, lambda x: x.mean(1), layer.Linear(CLASSES))
+
+
+def mobilenet() -> Sequential:
+    def unit(channels: int, size: int, stride: int = 1, group: int = 1) -> list[layer.Layer]:
+        options = {"stride": stride, "padding": size // 2, "group": group, "bias": False}
+        return [layer.Conv2d(channels, size, **options), layer.BatchNorm2d(), layer.ReLU()]
+
+    widths, layers = [32, 64, 128, 128, 256, 256, 512, 512, 512], unit(32, 3, 2)
+    for i, (before, after) in enumerate(zip(widths, widths[1:])):
+        layers += unit(before, 3, 2 if i in (1, 3, 5) else 1, before) + unit(after, 1)
+    return on_images(*layers)
+
+
+def encoder(depth: int, width: int, heads: int) -> Sequential:
+    settings = (width, heads, 4 * width, 0.0, "gelu")
+    return on_sequences(*[layer.TransformerEncoderLayer(*settings) for _ in range(depth)])
+
+
+def recurrent(kind: Any, hidden: int, **options: Any) -> Sequential:
+    return on_sequences(kind(hidden, batch_first=True, **options), lambda result: result[0])
+
+
+def minilm() -> Sequential:
+    bert = models.BERT.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    bert.dropout.ratio = 0.0
+    for block in bert.blocks:
+        block.dropout = block.feedforward_dropout = block.attention.dropout = 0.0
+    return on_sequences(bert)
+
+
+class MiniLMFile(layer.Layer):
+    def __init__(self) -> None:
+        from huggingface_hub import hf_hub_download
+
+        self.bert = onnx_io.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+
+    def forward(self, ids: Tensor) -> Any:
+        return self.bert(input_ids=ids, attention_mask=ids * 0 + 1, token_type_ids=ids * 0)
+
+
+def twice(make: Callable[[], Any], shape: tuple[int, ...]) -> Workload:
+    """A layer after a cheap one with weights, so that its input needs a gradient too."""
+    return Workload(lambda: on_images(layer.PReLU(), make(), layer.ReLU(), make()), shape)
+
+
+CORE = {
+    "mlp-small": Workload(lambda: models.MLP(CLASSES, [64]), (32, 64)),
+    "mlp": Workload(lambda: models.MLP(CLASSES, [512, 512]), (128, 784), "AdamW"),
+    "cnn": Workload(models.CNN, (64, 1, 28, 28)),
+    "resnet18": Workload(lambda: models.resnet18(CLASSES, small_images=True), (32, 3, 32, 32)),
+    "mobilenet": Workload(mobilenet, (16, 3, 128, 128)),
+    "encoder": Workload(lambda: encoder(6, 384, 12), (16, 64, 384), "AdamW"),
+    "lstm": Workload(lambda: recurrent(layer.LSTM, 256, num_layers=2), (32, 50, 128), "AdamW"),
+}
+
+FILES = {
+    f"{name}{suffix}": Workload(make, (size, *shape), *rest)
+    for name, make, batch, shape, *rest in [
+        ("minilm", minilm, 16, (64,), "AdamW", 30522, lambda: on_sequences(MiniLMFile())),
+        ("resnet50", lambda: models.resnet50(CLASSES), 8, (3, 224, 224)),
+    ]
+    for suffix, size in [("", batch), ("-batch1", 1)]
+}
+
+WIDE = {
+    "conv-odd": twice(lambda: layer.Conv2d(37, 3, padding=1), (7, 37, 45, 43)),
+    "conv-narrow": twice(lambda: layer.Conv2d(8, 3, padding=1), (16, 8, 96, 96)),
+    "conv-1x1": twice(lambda: layer.Conv2d(200, 1), (8, 200, 28, 28)),
+    "conv-7x7": twice(lambda: layer.Conv2d(48, 7, stride=2, padding=3), (8, 3, 128, 128)),
+    "conv-dilated": twice(lambda: layer.Conv2d(96, 3, dilation=2, padding=2), (4, 96, 33, 33)),
+    "conv-grouped": twice(lambda: layer.Conv2d(128, 3, group=32, padding=1), (8, 128, 28, 28)),
+    "conv-depthwise-7x7": twice(lambda: layer.Conv2d(96, 7, group=96, padding=3), (8, 96, 28, 28)),
+    "conv-1d": twice(lambda: layer.Conv1d(80, 5, padding=2), (8, 80, 1000)),
+    "conv-3d": twice(lambda: layer.Conv3d(24, 3, padding=1), (2, 24, 16, 24, 24)),
+    "conv-batch1": twice(lambda: layer.Conv2d(64, 5, padding=2), (1, 64, 60, 60)),
+    "conv-transposed": twice(
+        lambda: layer.ConvTranspose2d(48, 4, stride=2, padding=1), (8, 96, 12, 12)
+    ),
+    "max-pool": twice(lambda: layer.MaxPool2d(3, 2, 1), (8, 48, 100, 100)),
+    "average-pool": twice(lambda: layer.AvgPool2d(3, 1, 1), (8, 48, 50, 50)),
+    "resize": twice(lambda: layer.Upsample(scale_factor=2, mode="bilinear"), (4, 32, 24, 24)),
+    "batch-norm": twice(layer.BatchNorm2d, (16, 50, 41, 41)),
+    "group-norm": twice(lambda: layer.GroupNorm(8), (8, 96, 40, 40)),
+    "instance-norm": twice(layer.InstanceNorm, (4, 40, 70, 70)),
+    "linear-batch1": Workload(lambda: models.MLP(CLASSES, [1000, 1000]), (1, 1000)),
+    "embedding": Workload(
+        lambda: on_sequences(layer.Embedding(100_000, 96)), (64, 50), "SGD", 100_000
+    ),
+    "gru": Workload(lambda: recurrent(layer.GRU, 200, bidirectional=True), (20, 70, 90)),
+    "lstm-long": Workload(lambda: recurrent(layer.LSTM, 100), (4, 400, 30)),
+    "attention-long": Workload(lambda: encoder(1, 256, 4), (2, 1500, 256), "AdamW"),
+    "alexnet": Workload(lambda: models.AlexNet(CLASSES, dropout=0), (8, 3, 224, 224)),
+    "vgg": Workload(lambda: models.VGG(num_classes=CLASSES, dropout=0), (4, 3, 96, 96)),
+    "mobilenet-v2": Workload(lambda: models.MobileNetV2(CLASSES, dropout=0), (8, 3, 160, 160)),
+    "xception": Workload(lambda: models.Xception(CLASSES), (4, 3, 149, 149)),
+    "unet": Workload(lambda: on_images(models.UNet(4, (16, 32, 64, 128))), (2, 3, 128, 128)),
+    "vit": Workload(lambda: models.ViT(CLASSES, 16, 192, 6, 3), (8, 3, 224, 224), "AdamW"),
+    "gpt2": Workload(lambda: models.GPT2(5003, 256, 4, 4, 128, 0), (6, 100), "AdamW", 5003),
+    "lstm-language": Workload(lambda: models.LSTMLanguageModel(5003), (20, 35), "AdamW", 5003),
+}
+
+GROUPS = {"core": CORE, "files": FILES, "wide": WIDE}
+WORKLOADS = CORE | FILES | WIDE
