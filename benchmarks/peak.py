@@ -16,15 +16,12 @@ _DEPTH = 1_000_000
 
 
 def _spin(k: Kernel, numbers: Buffer, *, tile: Tile) -> None:
+    loaded = [numbers[0, Lanes(i * tile.lanes, tile.lanes)] for i in range(8)]
     for (item,) in k.parallel():
-        places = [
-            (item, Lanes(i * tile.lanes, tile.lanes)) for i in range(tile.rows + tile.vectors)
-        ]
-        loaded = [numbers[place] for place in places]
         sums = tile_product(
             k, tile, float32, _DEPTH, lambda i, _: loaded[i], lambda _, v: loaded[~v]
-        )  # noqa: B023
-        numbers[places[0]] = sum(total for row in sums for total in row)
+        )
+        numbers[item, Lanes(0, tile.lanes)] = sum(total for row in sums for total in row)
 
 
 def gigaflops() -> float:

@@ -1,6 +1,7 @@
 """Writing one of our networks down as a Program."""
 
 import dataclasses
+import itertools
 from collections import Counter
 from typing import Any
 
@@ -12,10 +13,10 @@ from singa_lite import Parameter, Tensor, autograd
 from singa_lite.autograd.modes import Apply, observing
 
 # The composites that peers have operators of their own for. Others are recorded as their parts.
-_WHOLE = """
-    Attention AveragePool BatchNorm Clip Flatten GRU Gemm GlobalAveragePool GroupNorm InstanceNorm
-    LSTM LayerNorm PRelu Resize SoftmaxCrossEntropy
-""".split()
+_WHOLE = {
+    "Attention", "AveragePool", "BatchNorm", "Clip", "Flatten", "GRU", "Gemm", "GlobalAveragePool",
+    "GroupNorm", "InstanceNorm", "LSTM", "LayerNorm", "Resize", "SoftmaxCrossEntropy",
+}  # fmt: skip
 
 
 def record(workload: Workload) -> Program:
@@ -68,6 +69,7 @@ def _join_biases(program: Program) -> None:
 
 def _reorder_gates(program: Program) -> None:
     """A recurrent call gets PyTorch's weights: four per direction, with the gates in its order."""
+    unused = itertools.count(-1, -1)
     for call in program.calls:
         if order := {"LSTM": [0, 2, 3, 1], "GRU": [1, 0, 2]}.get(call.name):
             W, R, B = (program.parameters.pop(i) for i in call.inputs[1:4] if i is not None)
@@ -75,9 +77,5 @@ def _reorder_gates(program: Program) -> None:
             for direction in zip(W, R, *np.split(B, 2, axis=1)):
                 for weight in direction:
                     gates = np.split(weight, len(order))
-                    call.inputs.append(
-                        min(0, *program.parameters) - 1 if program.parameters else -1
-                    )
-                    program.parameters[call.inputs[-1] or 0] = np.concatenate(
-                        [gates[g] for g in order]
-                    )
+                    call.inputs.append(number := next(unused))
+                    program.parameters[number] = np.concatenate([gates[g] for g in order])

@@ -62,7 +62,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "LSTM": _lstm,
     "ReduceMean": lambda x, axes, keepdims: x.mean(axes, keepdims=keepdims),
     "Flatten": lambda x, axis: x.reshape(math.prod(x.shape[:axis]), -1),
-    "Reshape": lambda x, shape, **_: x.reshape(shape),
+    "Reshape": lambda x, shape, **_: x.reshape([n or x.shape[i] for i, n in enumerate(shape)]),
     "Transpose": lambda x, perm: x.transpose(perm),
     "Squeeze": lambda x, axes: x.squeeze(axes),
     "Concat": lambda *xs, axis: jnp.concatenate(xs, axis),

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-import onnx_io
 import singa_lite
 from benchmarks.program import ADAMW, SGD
 from benchmarks.workloads import Workload, loss_of
@@ -31,6 +30,8 @@ class Trainer(model.Model):
 
 
 def _imported(workload: Workload) -> tuple[layer.Layer, Any, Any]:
+    import onnx_io  # Only here, so that it adds nothing to the memory of the other interfaces.
+
     net, x, y = workload.build()
     if workload.from_file is None:
         return onnx_io.load(onnx_io.to_onnx(net, [x], check=False)), x, y
@@ -57,6 +58,8 @@ def inference_of(workload: Workload, runtime: str) -> Any:
         forward = autograd.no_grad()(jit(net.eval()))
         return lambda: np.abs(forward(x).numpy()).mean()
     import onnxruntime
+
+    import onnx_io
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = singa_lite.get_num_threads()

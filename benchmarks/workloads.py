@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-import onnx_io
 import singa_lite
-from singa_lite import Tensor, autograd, layer, models
+from singa_lite import Parameter, Tensor, autograd, layer, models, tensor
 from singa_lite.layer import Sequential
 
 CLASSES = 10
@@ -31,6 +31,10 @@ class Workload:
         """The network, with the same weights in every process, and a batch for it."""
         singa_lite.seed(0)
         rng, net = np.random.default_rng(0), self.make().eval()
+        for _, part in net.walk():  # Random masks would keep the losses from being compared.
+            for name in "ratio", "dropout", "feedforward_dropout":
+                if isinstance(getattr(part, name, None), float):
+                    setattr(part, name, 0.0)
         ids = rng.integers(self.vocabulary or 1, size=self.shape)
         x = ids if self.vocabulary else rng.standard_normal(self.shape, np.float32)
         with autograd.no_grad():
@@ -57,7 +61,7 @@ def mobilenet() -> Sequential:
         return [layer.Conv2d(channels, size, **options), layer.BatchNorm2d(), layer.ReLU()]
 
     widths, layers = [32, 64, 128, 128, 256, 256, 512, 512, 512], unit(32, 3, 2)
-    for i, (before, after) in enumerate(zip(widths, widths[1:])):
+    for i, (before, after) in enumerate(pairwise(widths)):
         layers += unit(before, 3, 2 if i in (1, 3, 5) else 1, before) + unit(after, 1)
     return on_images(*layers)
 
@@ -72,16 +76,14 @@ def recurrent(kind: Any, hidden: int, **options: Any) -> Sequential:
 
 
 def minilm() -> Sequential:
-    bert = models.BERT.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    bert.dropout.ratio = 0.0
-    for block in bert.blocks:
-        block.dropout = block.feedforward_dropout = block.attention.dropout = 0.0
-    return on_sequences(bert)
+    return on_sequences(models.BERT.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"))
 
 
 class MiniLMFile(layer.Layer):
     def __init__(self) -> None:
         from huggingface_hub import hf_hub_download
+
+        import onnx_io
 
         self.bert = onnx_io.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
 
@@ -89,9 +91,17 @@ class MiniLMFile(layer.Layer):
         return self.bert(input_ids=ids, attention_mask=ids * 0 + 1, token_type_ids=ids * 0)
 
 
+class Shift(layer.Layer):
+    def initialize(self, x: Tensor) -> None:
+        self.b = Parameter(tensor.zeros((x.shape[1], *[1] * (x.ndim - 2))))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.b
+
+
 def twice(make: Callable[[], Any], shape: tuple[int, ...]) -> Workload:
     """A layer after a cheap one with weights, so that its input needs a gradient too."""
-    return Workload(lambda: on_images(layer.PReLU(), make(), layer.ReLU(), make()), shape)
+    return Workload(lambda: on_images(Shift(), make(), layer.ReLU(), make()), shape)
 
 
 CORE = {
@@ -140,13 +150,13 @@ WIDE = {
     "gru": Workload(lambda: recurrent(layer.GRU, 200, bidirectional=True), (20, 70, 90)),
     "lstm-long": Workload(lambda: recurrent(layer.LSTM, 100), (4, 400, 30)),
     "attention-long": Workload(lambda: encoder(1, 256, 4), (2, 1500, 256), "AdamW"),
-    "alexnet": Workload(lambda: models.AlexNet(CLASSES, dropout=0), (8, 3, 224, 224)),
-    "vgg": Workload(lambda: models.VGG(num_classes=CLASSES, dropout=0), (4, 3, 96, 96)),
-    "mobilenet-v2": Workload(lambda: models.MobileNetV2(CLASSES, dropout=0), (8, 3, 160, 160)),
+    "alexnet": Workload(lambda: models.AlexNet(CLASSES), (8, 3, 224, 224)),
+    "vgg": Workload(lambda: models.VGG(num_classes=CLASSES), (4, 3, 96, 96)),
+    "mobilenet-v2": Workload(lambda: models.MobileNetV2(CLASSES), (8, 3, 160, 160)),
     "xception": Workload(lambda: models.Xception(CLASSES), (4, 3, 149, 149)),
     "unet": Workload(lambda: on_images(models.UNet(4, (16, 32, 64, 128))), (2, 3, 128, 128)),
     "vit": Workload(lambda: models.ViT(CLASSES, 16, 192, 6, 3), (8, 3, 224, 224), "AdamW"),
-    "gpt2": Workload(lambda: models.GPT2(5003, 256, 4, 4, 128, 0), (6, 100), "AdamW", 5003),
+    "gpt2": Workload(lambda: models.GPT2(5003, 256, 4, 4, 128), (6, 100), "AdamW", 5003),
     "lstm-language": Workload(lambda: models.LSTMLanguageModel(5003), (20, 35), "AdamW", 5003),
 }
 
