@@ -61,6 +61,30 @@ def test_trains_saves_and_runs_at_another_batch_size(name, tmp_path):
     (tmp_path / "tuned.onnx").unlink()
 
 
+@pytest.mark.parametrize("name", [name for name in FILES if name != "piper"])
+def test_graph_mode_matches_eager_mode(name):
+    """Piper's shapes depend on its data, so it runs eagerly."""
+    net, arrays = trainable(name), FILES[name].inputs(1)
+    with autograd.no_grad(), warnings.catch_warnings(action="error"):
+        want = net(*arrays)
+        net.graph()
+        assert_close([net(*arrays) for _ in range(3)], [want] * 3, 2e-4)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_saves_inside_a_larger_model(name, tmp_path):
+    backbone = trainable(name)
+
+    def larger(*inputs):
+        return autograd.tanh(backbone(*inputs)).mean(-1)
+
+    onnx_io.save(larger, tmp_path / "larger.onnx", FILES[name].inputs(1))
+    arrays = FILES[name].inputs(3)
+    with autograd.no_grad():
+        assert_close(run_file(tmp_path / "larger.onnx", arrays), larger(*arrays), 2e-4)
+    (tmp_path / "larger.onnx").unlink()
+
+
 def folded(module):
     """Both exporters fold BatchNorm into the convolution before it."""
     import torch
