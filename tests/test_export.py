@@ -154,7 +154,7 @@ class TestOpsets:
 
     @pytest.mark.parametrize("opset", range(13, 25))
     def test_each_gives_the_same_results(self, opset):
-        body = [lambda x: autograd.LayerNorm()(x, random(5)), autograd.gelu, lambda x: x.max(1)]
+        body = [layer.LayerNorm(), layer.GELU(), lambda x: x.max(1)]
         net, x = layer.Sequential(Net(), *body).eval(), random(2, 3, 6, 6)
         proto = onnx_io.to_onnx(net, [x], opset=opset)
         assert proto.opset_import[0].version == opset
@@ -306,6 +306,15 @@ class TestGradients:
         axes = {"input": {2: "height", 3: "width"}}
         proto = onnx_io.to_onnx(gradients, [random(1, 2, 12, 13)], dynamic_axes=axes)
         assert_runs_like(proto, gradients, [random(3, 2, 15, 10)], [random(1, 2, 9, 9)])
+
+    def test_through_a_recurrent_layer_at_any_batch_size(self):
+        net = layer.LSTM(3, batch_first=True)
+
+        def saliency(x):
+            x.requires_grad = True
+            return autograd.grad(net(x)[0].sum(), x)
+
+        assert_runs_like(onnx_io.to_onnx(saliency, [random(2, 4, 5)]), saliency, [random(3, 4, 5)])
 
     def test_forces_and_their_derivative(self):
         energy = layer.Sequential(layer.Linear(8), autograd.tanh, layer.Linear(1))

@@ -160,9 +160,11 @@ class TestInsideALargerModel:
     def test_gradients_pass_through_its_shape_arithmetic(self):
         text = """(float[n, 2, 3] x) => (float[n, 4] y) {
             shape = Shape(x)  rows = Gather(shape, first)  target = Concat<axis = 0>(rows, rest)
-            flat = Reshape(x, target)  h = MatMul(flat, w)  y = Tanh(h)
+            flat = Reshape(x, target)  h = MatMul(flat, w)
+            column = Concat<axis = 0>(rows, one)  token = Expand(t, column)
+            joined = Concat<axis = 1>(token, h)  y = Tanh(joined)
         }"""
-        net = onnx_io.load(parse(text, first=[0], rest=[-1], w=(6, 4)))
+        net = onnx_io.load(parse(text, first=[0], rest=[-1], one=[1], w=(6, 3), t=(1, 1)))
 
         def saliency(x):
             x.requires_grad = True

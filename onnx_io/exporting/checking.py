@@ -37,6 +37,8 @@ def check_export(
             "print or an assert, pass check=False."
         )
     function, tolerance = signature.function, tolerance_for(contents)
+    if function.differentiates:  # A gradient jumps wherever a ReLU's input rounds across zero.
+        tolerance = max(tolerance, 0.05)
     trials = [(Probe({}, function.examples, function.expected), "")]
     trials += [(probe, "") for probe in probes]
     example_bytes = sum(x.size * x.dtype.itemsize for x in function.examples)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,7 +37,10 @@ add(
 
 @reads("Expand")
 def read_expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
-    return x.broadcast_to(backend.broadcast_shapes(x.shape, integers(shape)))
+    sizes = integers(shape)
+    backend.broadcast_shapes(x.shape, sizes)  # It raises, but its result would lose any Size.
+    pairs = zip_longest(x.shape[::-1], sizes[::-1], fillvalue=1)
+    return x.broadcast_to([own if asked == 1 else asked for own, asked in pairs][::-1])
 
 
 @reads("Shape")

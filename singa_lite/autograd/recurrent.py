@@ -43,7 +43,7 @@ def through_time(
 
     Where `active` (T, N, 1) is false, the state stays as it is and the output is zero.
     """
-    length, batch, width = xs.held.shape
+    length, (batch, width) = len(xs), xs.shape[1:]
     # One Split has one Concat for its gradient. Indexing would cost a whole sequence per step.
     rows = xs.reshape(length * batch, width).split([batch] * length)
     gates = None if active is None else active.reshape(length * batch, 1).split([batch] * length)
