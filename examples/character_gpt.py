@@ -18,6 +18,12 @@ from singa_lite import models, opt
 LENGTH = 64
 
 
+def language_reference():
+    """Its lines of prose, each once, without the tables and the indentation."""
+    lines = (line.strip() for topic in topics.values() for line in topic.splitlines())
+    return "\n".join(dict.fromkeys(line for line in lines if line[:1].isalpha()))
+
+
 def windows(ids, stride):
     """Stretches of the text, and the same stretches one character later."""
     rows = sliding_window_view(ids, LENGTH + 1)[::stride]
@@ -35,7 +41,7 @@ def main():
     parser.add_argument("--sample", type=int, default=400, help="characters to generate")
     arguments = parser.parse_args()
 
-    text = arguments.text.read_text("utf-8") if arguments.text else "".join(topics.values())
+    text = arguments.text.read_text("utf-8") if arguments.text else language_reference()
     alphabet, ids = np.unique(list(arguments.prompt + text), return_inverse=True)
     cut = len(ids) * 19 // 20
 

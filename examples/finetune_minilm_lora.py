@@ -1,6 +1,6 @@
 """Fine-tune an imported MiniLM with LoRA, as a text classifier, and export it.
 
-    pip install huggingface_hub tokenizers
+    pip install ".[examples]"
     python examples/finetune_minilm_lora.py [--csv rows_of_text_and_label.csv]
 
 It downloads Xenova/all-MiniLM-L6-v2 (90 MB). Without a CSV file, the job is to tell from the first
@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 import onnx_io
 import singa_lite
@@ -54,9 +54,8 @@ def read_examples(path):
         with open(path, newline="", encoding="utf-8") as file:
             labelled = dict(filter(None, csv.reader(file)))
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_truncation(LENGTH)
-    tokenizer.enable_padding(length=LENGTH)
-    encoded = tokenizer.encode_batch(list(labelled))
+    tokenizer.truncation, tokenizer.padding = Truncation(LENGTH), Padding(length=LENGTH)
+    encoded = tokenizer.compile().encode_batch(list(labelled))
     ids, mask = np.array([e.ids for e in encoded]), np.array([e.attention_mask for e in encoded])
     classes, labels = np.unique(list(labelled.values()), return_inverse=True)
     order = np.random.default_rng(0).permutation(len(labels))

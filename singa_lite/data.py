@@ -140,4 +140,6 @@ def stacked(examples: list[Any]) -> Any:
             )
         return np.stack(arrays)
 
-    return map_leaves(stack, *examples)
+    # A list of numbers is one array, but a list that holds arrays is several things.
+    several = isinstance(examples[0], list) and any(getattr(x, "ndim", 0) for x in examples[0])
+    return map_leaves(stack, *(map(tuple, examples) if several else examples))

@@ -32,6 +32,12 @@ def test_examples_are_stacked_in_their_own_form(prefetch):
     assert inputs["n"].tolist() == [3, 4] and inputs["square"].tolist() == [[9, 9], [16, 16]]
 
 
+def test_a_list_is_one_array_if_it_holds_numbers_and_several_if_it_holds_arrays():
+    assert order(DataLoader([[1, 2], [3, 4]])) == [[1, 2], [3, 4]]
+    ((images, labels),) = DataLoader([[np.zeros(3), 0], [np.ones(3), 1]])
+    assert images.shape == (2, 3) and labels.tolist() == [0, 1]
+
+
 def test_columns_stay_paired_and_a_memory_map_gives_plain_arrays(tmp_path):
     np.save(tmp_path / "x.npy", np.arange(20).reshape(10, 2))
     x = np.load(tmp_path / "x.npy", mmap_mode="r")

@@ -12,7 +12,14 @@ import onnx_io
 import singa_lite
 from singa_lite import Parameter, autograd, callbacks, layer, metrics, model, opt
 from singa_lite.data import DataLoader
-from singa_lite.errors import ArgumentError, BoundsError, NonFiniteError, ShapeError, StateError
+from singa_lite.errors import (
+    ArgumentError,
+    BoundsError,
+    EagerFallbackWarning,
+    NonFiniteError,
+    ShapeError,
+    StateError,
+)
 from tests.checks import assert_close
 
 MODES = pytest.mark.parametrize("use_graph", [False, True], ids=["eager", "graph"])
@@ -131,10 +138,16 @@ def test_predict_drops_targets_and_keeps_the_form_of_the_outputs():
         def forward(self, x):
             return x + 1, {"sum": x.sum(1)}
 
+    class Cut(model.Model):
+        def forward(self, x):
+            return x[:3]
+
     for data in X, [x for x, _ in batches()], DataLoader((X, Y), 5):
         plus_one, named = Two().predict(data, batch_size=8, **EAGER)
         assert_close([plus_one, named["sum"]], [X + 1, X.sum(1)])
     assert Two().predict(X[:0], **EAGER)[0].shape == (0, 4)
+    with pytest.raises(ShapeError, match=r"a batch of 4 must give \(4,\), but gave \(3,\)"):
+        Cut().predict(list(X), **EAGER)
 
 
 def test_predict_will_not_guess_whether_an_item_is_a_target():
@@ -267,6 +280,28 @@ def test_a_finite_loss_with_an_infinite_gradient_stops_too(use_graph):
     with pytest.raises(NonFiniteError, match="A gradient became"):
         net.fit((X, 2 * X), Y, loss=lambda out, y: (out * out).sum().sqrt(), **options)
     assert not net.w.numpy().any() and net.w.grad is None
+
+
+def test_checking_each_step_copies_no_weights():
+    def copies(train):
+        net = Stepping()
+        net.set_optimizer(opt.Adam())
+        net.compile([X], use_graph=True)
+        with autograd.profile() as profile:
+            train(net)
+        assert profile.rows["[matmul]"].calls
+        return profile.rows["[copy]"].calls
+
+    assert copies(lambda net: net.fit(X, Y)) <= copies(lambda net: net(X, Y))
+
+
+def test_a_step_that_cannot_be_compiled_warns_once_for_all_epochs():
+    def loss(out, y):
+        return ENTROPY(out, y) * (2 if out.sum() > 0 else 1)
+
+    with pytest.warns(EagerFallbackWarning, match="Net runs in eager mode") as warned:
+        Net().fit(X, Y, loss=loss, optimizer=opt.SGD(), epochs=4, batch_size=8)
+    assert len(warned) == 1
 
 
 class Terminal(io.StringIO):

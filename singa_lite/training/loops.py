@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path as FilePath
 from typing import TYPE_CHECKING, Any
 
@@ -65,7 +66,7 @@ def fit(
 
     A loss or gradient that is not finite raises NonFiniteError, and that batch changes nothing.
     """
-    objective = _objective(model, loss, metrics)
+    objective = _objective(model, loss, metrics, use_graph)
     columns, validation = columns_of(model, x, y), None
     if validation_split and validation_data is not None:
         raise ArgumentError("Give validation_data or validation_split, not both.")
@@ -97,13 +98,13 @@ def fit(
             run.notify("on_epoch_begin", run.epoch)
             title = f"Epoch {run.epoch + 1}/{epochs}"
             with Progress(title, steps_per_epoch or count_batches(batches), verbose) as progress:
-                step = objective.trainer(use_graph)
+                step = objective.step(training=True)
                 means = run.train_epoch(step, batches, steps_per_epoch, progress)
                 if run.stopped and not any(run.world.gather(means.count)):
                     break
                 logs = means.over(run.world)
                 if validation is not None:
-                    measured = measure(objective, validation, use_graph, run.world)
+                    measured = measure(objective, validation, run.world)
                     logs |= {f"val_{name}": value for name, value in measured.items()}
             progress.report(logs)
             if checkpoint is not None:
@@ -128,7 +129,7 @@ def evaluate(
     The data takes the same forms as for `fit`.
     """
     batches = batches_of(x, columns_of(model, x, y), batch_size)
-    return measure(_objective(model, loss, metrics), batches, use_graph, ALONE)
+    return measure(_objective(model, loss, metrics, use_graph), batches, ALONE)
 
 
 def predict(model: Model, x: Any, *, batch_size: int = 32, use_graph: bool = True) -> Any:
@@ -146,30 +147,34 @@ def predict(model: Model, x: Any, *, batch_size: int = 32, use_graph: bool = Tru
     run = steps.runner(model, step, use_graph)
     with in_mode(model, training=False):
         shares = shares_of(batches_of(x, columns, batch_size), ALONE)
-        outputs = [steps.to_numpy(run(batch)) for batch, _ in shares]
+        outputs = [(steps.to_numpy(run(batch)), count) for batch, count in shares]
         if not outputs:
             if not all(isinstance(column, np.ndarray) for column in leaves(columns)):
                 raise ArgumentError("The data gave no examples.")
             return steps.to_numpy(run(columns))  # No rows, but the right shape after them.
-    return map_leaves(_joined, *outputs)
+    parts, counts = zip(*outputs)
+    return map_leaves(partial(_joined, counts), *parts)
 
 
-def _joined(*parts: Any) -> Any:
+def _joined(counts: Sequence[int], *parts: Any) -> Any:
     if parts[0] is None or len(parts) == 1:
         return parts[0]
-    if len(shapes := {np.shape(part)[1:] for part in parts}) > 1 or not np.ndim(parts[0]):
-        raise ShapeError(
-            "predict joins the batches' outputs along their first axis, so they need one shape "
-            f"after it, but have {sorted(shapes)[:4]}. Call the model on each batch instead."
-        )
+    for count, part in zip(counts, parts):
+        if np.shape(part) != (wanted := (count, *np.shape(parts[0])[1:])):
+            raise ShapeError(
+                f"predict joins outputs by rows, so a batch of {count} must give {wanted}, but "
+                f"gave {np.shape(part)}. Call the model on each batch instead. A list counts as "
+                "batches, so stack single examples into one array."
+            )
     return np.concatenate(parts)
 
 
-def _objective(model: Model, loss: Loss | None, metrics: Metrics | None) -> Objective:
-    last = model._remembered
-    return Objective(
-        model, last.loss if loss is None else loss, last.metrics if metrics is None else metrics
-    )
+def _objective(
+    model: Model, loss: Loss | None, metrics: Metrics | None, use_graph: bool
+) -> Objective:
+    loss = model._remembered.loss if loss is None else loss
+    metrics = model._remembered.metrics if metrics is None else metrics
+    return Objective(model, loss, metrics, use_graph)
 
 
 def _validation_batches(model: Model, data: Any, batch_size: int) -> Any:

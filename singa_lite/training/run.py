@@ -137,9 +137,9 @@ class Run:
         self.world.gather(None)  # No rank goes on to read a checkpoint that is yet to be written.
 
 
-def measure(objective: Objective, batches: Iterable[Any], use_graph: bool, world: World) -> Logs:
+def measure(objective: Objective, batches: Iterable[Any], world: World) -> Logs:
     """The loss and the metrics in eval mode."""
-    means, step = Means(), objective.tester(use_graph)
+    means, step = Means(), objective.step(training=False)
     with in_mode(objective.model, training=False):
         for batch, weight in shares_of(batches, world):
             means.add(step(batch), weight)

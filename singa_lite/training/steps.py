@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -38,7 +39,7 @@ def forward(model: Model, inputs: Any) -> Any:
 
 
 def runner(model: Model, step: Callable[[Any], Any], use_graph: bool) -> Callable[[Any], Any]:
-    """`step` as a function of a batch of arrays. In graph mode, each runner traces afresh."""
+    """`step` as a function of a batch of arrays."""
 
     def adapted(value: Any) -> Any:
         return model.adapt(value) if isinstance(value, np.ndarray | Tensor) else value
@@ -59,7 +60,7 @@ def to_numpy(outputs: Any) -> Any:
 class Objective:
     """A model's loss and metrics. With no `loss`, its `train_one_batch` supplies one."""
 
-    def __init__(self, model: Model, loss: Loss | None, metrics: Metrics) -> None:
+    def __init__(self, model: Model, loss: Loss | None, metrics: Metrics, use_graph: bool) -> None:
         if loss is None and not model.defines_step:
             raise ArgumentError(
                 f"{type(model).__name__} has no train_one_batch, so it needs a loss, such as "
@@ -71,12 +72,13 @@ class Objective:
                 f"or layer.MeanSquareError(), but got {loss!r}."
             )
         self.model, self.loss, self.metrics = model, loss, _by_name(metrics)
+        self._steps = [runner(model, step, use_graph) for step in (self._test, self._train)]
 
-    def trainer(self, use_graph: bool) -> Callable[[Any], Logs]:
-        return partial(self._measured, runner(self.model, self._train, use_graph))
-
-    def tester(self, use_graph: bool) -> Callable[[Any], Logs]:
-        return partial(self._measured, runner(self.model, self._test, use_graph))
+    def step(self, training: bool) -> Callable[[Any], Logs]:
+        """A function from a batch to its figures, which in graph mode is traced afresh."""
+        # A copy of a compiled function has no plans, but remembers that it has warned.
+        self._steps[training] = copy.copy(self._steps[training])
+        return partial(self._measured, self._steps[training])
 
     def _measured(self, step: Callable[[Any], Any], batch: Any) -> Logs:
         """Metrics run outside the step, so that they can be any NumPy code."""
