@@ -219,7 +219,10 @@ class TestDynamicAxes:
         assert run_in_onnxruntime(proto, [random(5, 3)]) == [15, 2]
 
     def test_outputs_keep_the_names_of_axes(self):
-        proto = onnx_io.to_onnx(heads, [random(2, 3, 4)], dynamic_axes={0: {0: "n", 1: "time"}})
+        def function(x):
+            return heads(x) + Tensor(random(9, 4))[: x.shape[1]]
+
+        proto = onnx_io.to_onnx(function, [random(2, 3, 4)], dynamic_axes={0: {0: "n", 1: "time"}})
         assert shapes(proto.graph.output) == {"output": ["n", "time", 4]}
 
     @pytest.mark.parametrize(

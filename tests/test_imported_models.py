@@ -100,6 +100,7 @@ class TestWhichWeightsTrain:
             ("h = Sub(x, a)  y = Div(h, b)", {"a": (3, 1), "b": (3, 1)}),
             ("y = Mul(x, a)", {"a": np.cos(np.arange(3)[:, None] / [1, 4, 16, 64]).astype(F)}),
             ("h = Add(x, a)  y = ReduceSum<keepdims = 0>(h, b)", {"a": GRID, "b": [0]}),
+            ("t = MatMul(x, a)  s = Sin(t)  c = Cos(t)  y = Mul(s, c)", {"a": (4, 1)}),
             ("y = Clip(x, a, b)", {"a": F(0), "b": F(6)}),
             ('y = Resize(x, "", a)', {"a": np.array([1, 1.5, 2], F)}),
             ("s = Cast<to = 7>(a)  y = Reshape(x, s)", {"a": np.array([0, 4, 3], F)}),
@@ -114,6 +115,11 @@ class TestWhichWeightsTrain:
         net = onnx_io.load(proto)
         assert not net.get_params()
         assert_close(net(x), run_in_onnxruntime(proto, [x]))
+
+    def test_not_the_scale_that_pytorch_makes_up_for_a_norm_without_one(self):
+        name = "/norm/Constant_output_0"
+        proto = parse(f'{ROWS} {{ y = LayerNormalization(x, "{name}") }}', **{name: ONES})
+        assert not onnx_io.load(proto).get_params()
 
     def test_a_slice_of_a_table(self):
         stored = {"table": (9, 4), "start": [0], "end": [3]}
@@ -317,6 +323,8 @@ class TestBatchOne:
                 7,
                 False,
             ),
+            ("j = Concat<axis = 1>(token, f)  g = MatMul(j, down)  y = MatMul(g, head)", 13, False),
+            ('r = Resize(h, "", "", size)  g = Flatten(r)  y = MatMul(g, head)', 13, False),
             ("m = ReduceMean(f)  g = Sub(f, m)  y = MatMul(g, head)", 8, True),
             ("g = MatMul(f, head)  y = Softmax<axis = 0>(g)", 13, True),
             ("g = MatMul(f, head)  y = Squeeze(g)", 13, True),
@@ -325,7 +333,8 @@ class TestBatchOne:
     def test_gives_what_the_samples_give(self, rest, opset, loops):
         shape = "3" if "Squeeze" in rest else "1, 3"
         text = f"(float[1, 1, 4, 4] x) => (float[{shape}] y) {{ {self.START}  {rest} }}"
-        proto = parse(text, opset, rows=[1, -1, 2], **self.STORED)
+        more = {"rows": [1, -1, 2], "token": (1, 2), "down": (10, 8), "size": [1, 2, 1, 4]}
+        proto = parse(text, opset, **self.STORED, **more)
         net, x = onnx_io.load(proto), random(5, 1, 4, 4)
         want = np.vstack([run_in_onnxruntime(proto, [x[i : i + 1]])[0] for i in range(5)])
         assert_close(net(x), want)

@@ -6,6 +6,7 @@ from importlib.metadata import version
 import onnx
 from onnx import helper
 
+from onnx_io.exporting.axes import NAMELESS
 from onnx_io.exporting.recorder import Recorder
 from onnx_io.exporting.signature import Signature
 from onnx_io.importing.contents import Contents
@@ -50,7 +51,7 @@ def assemble(recorder: Recorder, signature: Signature, results: Sequence[Tensor]
 def _described(name: str, kind: onnx.TypeProto, axes: Mapping[int, str]) -> onnx.ValueInfoProto:
     value = helper.make_value_info(name, kind)
     for axis, dim in enumerate(value.type.tensor_type.shape.dim):
-        if dim.dim_param.startswith("?"):  # The recorder's name for a size that has none.
+        if dim.dim_param.startswith(NAMELESS):
             dim.dim_param = f"{name}_{axis}"
         if axis in axes and dim.dim_param:
             dim.dim_param = axes[axis]

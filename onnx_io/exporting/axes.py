@@ -3,13 +3,17 @@
 import operator
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from onnx_io.importing.graphs import Dims
 from singa_lite import autograd
 from singa_lite.autograd.operator import Inputs
 from singa_lite.callers import SourceLine, users_line
+
+NAMELESS = "?"
+"""Starts the name that the recorder gives a varying size which is no input's axis."""
 
 
 class Comparison(NamedTuple):
@@ -53,6 +57,9 @@ def stated_dims(op: autograd.Operator, inputs: Inputs) -> Dims | None:
     if isinstance(op, autograd.Arange):
         counts_from_zero = _dim(op.start) == 0 and _dim(op.delta) == 1
         return [_dim(op.limit)] if counts_from_zero else None
+    if isinstance(op, autograd.Add | autograd.Sub | autograd.Mul | autograd.Where):
+        axes = zip_longest(*[x.shape[::-1] for x in inputs if x is not None])
+        return [_only_named(sizes) for sizes in axes][::-1]
     if not isinstance(op, autograd.Reshape | autograd.BroadcastTo) or inputs[0] is None:
         return None
     dims = [_dim(n) for n in op.shape]
@@ -66,6 +73,13 @@ def stated_dims(op: autograd.Operator, inputs: Inputs) -> Dims | None:
             1 if before == after and None not in after and 0 not in dims else None
         )
     return dims
+
+
+def _only_named(sizes: Sequence[int | None]) -> int | str | None:
+    """An input's axis that is broadcast against nameless ones, as in x + table[: x.shape[1]]."""
+    varying = {n.axis for n in sizes if isinstance(n, AxisSize) and int(n) > 1}
+    named = [axis for axis in varying if not axis.startswith(NAMELESS)]
+    return named[0] if len(named) == 1 else None
 
 
 def _dim(size: int) -> int | str | None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnx_io.errors import ExportError
-from onnx_io.exporting.axes import AxisSize, Comparison, stated_dims
+from onnx_io.exporting.axes import NAMELESS, AxisSize, Comparison, stated_dims
 from onnx_io.exporting.builder import Builder
 from onnx_io.importing.graphs import Dims, names_read
 from singa_lite import Parameter, Tensor, autograd, layer
@@ -88,7 +88,7 @@ class Recorder:
         if isinstance(dim, int):
             return n
         if dim is None or int(self._sizes.get(dim, n)) != n:
-            dim = f"?{len(self._sizes)}"
+            dim = f"{NAMELESS}{len(self._sizes)}"
         if dim not in self._sizes:
             frozen = Tensor.wrap(tensor.held)
             size = self._sizes[dim] = AxisSize(n, lambda: _size_of(frozen, axis))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import TensorProto, helper
 
 from onnx_io.errors import InputError
 from onnx_io.importing.contents import Contents, decoded
@@ -61,7 +61,7 @@ def for_any_batch(
     samples = [batch | {name: batch[name][i : i + 1] for name in batched} for i in range(_PROBE)]
     results = list(zip(*[evaluate(contents, sample) for sample in samples]))
     has_axis = [ys[0].shape[:1] == (1,) for ys in results]
-    for candidate in _with_free_reshapes(contents) if all(has_axis) else ():
+    for candidate in _with_free_shapes(contents) if all(has_axis) else ():
         try:
             if _confirms(evaluate(candidate, batch), results):
                 return _declared_batched(candidate, batched, has_axis)
@@ -88,71 +88,95 @@ def _confirms(together: Sequence[NumpyArray], apart: Sequence[Sequence[NumpyArra
     return tells_samples_apart
 
 
-def _with_free_reshapes(contents: Contents) -> Iterator[Contents]:
-    """Guess that the batch is a target's leading axis, and then that it is its first 1."""
-    stored, varying = stored_tensors(contents.proto.graph), Flow(contents.proto).varying
+def _with_free_shapes(contents: Contents) -> Iterator[Contents]:
+    """Guess that the batch is a Reshape's leading axis, and then that it is its first 1."""
+    varying = Flow(contents.proto).varying
     for leading in True, False:
-        candidate = contents.copy()
-        names = names_in(candidate.proto.graph)
-        for node in candidate.proto.graph.node:
-            if node.op_type != "Reshape" or len(node.input) != 2 or node.input[0] not in varying:
-                continue
-            name = node.input[1]
-            if name not in stored or not (target := decoded(stored[name], name).ravel().tolist()):
-                continue
-            if -1 not in target:
-                target[0 if leading or 1 not in target else target.index(1)] = -1
-            elif target[0] == 1:
-                target[0] = 0
-            node.input[1] = candidate.store(names.claim(name), np.array(target, np.int64))
-            keep_only(node.attribute, lambda attribute: attribute.name != "allowzero")
-        yield candidate
+        editor = _Editor(contents.copy())
+        graph = editor.contents.proto.graph
+        stored = stored_tensors(graph)
+        for node in graph.node:
+            data = next((name for name in node.input if name in varying), None)
+            last = node.input[-1] if data and node.op_type in ("Reshape", "Resize") else ""
+            sizes = decoded(stored[last], last).ravel().tolist() if last in stored else []
+            if node.op_type == "Reshape" and sizes:
+                node.input[1] = editor.integers(_freed(sizes, leading))
+                keep_only(node.attribute, lambda attribute: attribute.name != "allowzero")
+            elif node.op_type == "Resize" and len(node.input) == 4 and sizes[:1] == [1]:
+                count = editor.add(
+                    "Gather", editor.add("Shape", node.input[0]), editor.integers([0])
+                )
+                node.input[3] = editor.add("Concat", count, editor.integers(sizes[1:]), axis=0)
+            elif node.op_type == "Concat" and data and not varying.issuperset(node.input):
+                # A class token, say, which every sample needs a copy of.
+                axis = next((a.i for a in node.attribute if a.name == "axis"), 1)
+                shape = editor.add(
+                    "Shape", editor.add("Gather", data, editor.integers([0]), axis=axis)
+                )
+                node.input[:] = [
+                    x if x in varying else editor.add("Expand", x, shape) for x in node.input
+                ]
+            editor.nodes.append(node)
+        refill(graph.node, editor.nodes)
+        yield editor.contents
+
+
+def _freed(target: list[int], leading: bool) -> list[int]:
+    if -1 in target:
+        return [0, *target[1:]] if target[0] == 1 else target
+    axis = 0 if leading or 1 not in target else target.index(1)
+    return [*target[:axis], -1, *target[axis + 1 :]]
+
+
+class _Editor:
+    def __init__(self, contents: Contents) -> None:
+        self.contents, self.names = contents, names_in(contents.proto.graph)
+        self.nodes: list[onnx.NodeProto] = []
+
+    def add(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        output = self.names.claim(f"batch_{op_type}")
+        self.nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
+        return output
+
+    def integers(self, values: int | list[int]) -> str:
+        return self.contents.store(self.names.claim("batch_constant"), np.array(values, np.int64))
 
 
 def _sample_by_sample(
     contents: Contents, batched: Collection[str], has_axis: Sequence[bool]
 ) -> Contents:
     """The graph as the body of a Loop, in operators that every opset spells alike."""
-    looped = contents.copy()
-    graph = looped.proto.graph
-    names, outputs = names_in(graph), [value.name for value in graph.output]
+    editor = _Editor(contents.copy())
+    graph, names, add = editor.contents.proto.graph, editor.names, editor.add
+    outputs = [value.name for value in graph.output]
     body = onnx.GraphProto(name="one_sample", node=graph.node)
     made = {name for node in graph.node for name in node.output}
     inner = {name: names.claim(f"{name}_sample") for name in (*batched, *made & set(outputs))}
     rename(body, inner)
 
-    def add(nodes: list[onnx.NodeProto], op_type: str, *inputs: str) -> str:
-        output = names.claim(f"batch_{op_type}")
-        nodes.append(helper.make_node(op_type, inputs, [output]))
-        return output
-
-    zero = looped.store(names.claim("batch_axis"), np.array(0, np.int64))
-    one = looped.store(names.claim("batch_one"), np.array([1], np.int64))
     # Before opset 11, a Loop must carry at least one value.
-    index, going, carried = (names.claim(f"batch_{x}") for x in ("index", "going", "carried"))
-    nodes: list[onnx.NodeProto] = []
-    position = add(nodes, "Reshape", index, one)
-    nodes += [helper.make_node("Gather", [name, position], [inner[name]]) for name in batched]
-    nodes += body.node
-    results = [add(nodes, "Identity", going), add(nodes, "Identity", carried)] + [
-        add(nodes, "Gather", inner.get(y, y), zero)
-        if axis
-        else add(nodes, "Identity", inner.get(y, y))
+    types = {"index": TensorProto.INT64, "going": TensorProto.BOOL, "carried": TensorProto.INT64}
+    for stem, element in types.items():
+        body.input.append(helper.make_tensor_value_info(names.claim(f"batch_{stem}"), element, []))
+    index, going, carried = (value.name for value in body.input)
+    zero, position = editor.integers(0), add("Reshape", index, editor.integers([1]))
+    editor.nodes += [helper.make_node("Gather", [x, position], [inner[x]]) for x in batched]
+    editor.nodes += body.node
+    results = [add("Identity", going), add("Identity", carried)] + [
+        add("Gather", inner.get(y, y), zero) if axis else add("Identity", inner.get(y, y))
         for y, axis in zip(outputs, has_axis)
     ]
-    refill(body.node, nodes)
-    body.input.append(helper.make_tensor_value_info(index, onnx.TensorProto.INT64, []))
-    body.input.append(helper.make_tensor_value_info(going, onnx.TensorProto.BOOL, []))
-    body.input.append(helper.make_tensor_value_info(carried, onnx.TensorProto.INT64, []))
+    refill(body.node, editor.nodes)
     body.output.extend(onnx.ValueInfoProto(name=name) for name in results)
 
-    nodes = []
-    count = add(nodes, "Gather", add(nodes, "Shape", next(iter(batched))), zero)
+    editor.nodes = []
+    count = add("Gather", add("Shape", next(iter(batched))), zero)
     for value in graph.output:
         value.name = value.name if value.name in made else names.claim(value.name)
     stacked = [names.claim("batch_unused"), *[value.name for value in graph.output]]
-    refill(graph.node, [*nodes, helper.make_node("Loop", [count, "", zero], stacked, body=body)])
-    return looped
+    loop = helper.make_node("Loop", [count, "", zero], stacked, body=body)
+    refill(graph.node, [*editor.nodes, loop])
+    return editor.contents
 
 
 def _declared_batched(

@@ -73,6 +73,18 @@ class Flow:
 
         return _reached(names, onward)
 
+    def is_angle(self, name: str) -> bool:
+        """Whether only its sine and cosine are used."""
+
+        def onward(name: str) -> list[str]:
+            return [
+                y for node, _ in self.readers[name] if node.op_type in passing for y in node.output
+            ]
+
+        passing = {"Concat", *_REARRANGING}
+        ends = {node.op_type for x in _reached([name], onward) for node, _ in self.readers[x]}
+        return ends - passing - {"Shape"} == {"Sin", "Cos"}
+
     def made_by(self, name: str) -> set[str]:
         return {node.op_type for node in self.makers[name]}
 

@@ -33,6 +33,8 @@ _STATISTICS = {("BatchNormalization", 3), ("BatchNormalization", 4)}
 _INITIAL_STATES = {("RNN", 5), ("GRU", 5), ("LSTM", 5), ("LSTM", 6)}
 
 _PARAMETER_NAME = re.compile(r"\.(weight|bias)$")
+_FROM_FORWARD = re.compile(r"^/(.*/)?Constant(_\d+)?_output_0$")
+"""What PyTorch calls a tensor that no module holds, such as the scale of a norm without one."""
 _WEIGHT_WORDS = re.compile(r"gamma|beta|lambda|layer_?scale|token|embed|weight|bias", re.IGNORECASE)
 _CONSTANT_WORDS = re.compile(r"(^|[._/])(mean|std|var|variance|mask|eps|epsilon|inv_freq)$")
 
@@ -48,11 +50,22 @@ def _role(name: str, values: NumpyArray, flow: Flow) -> Role:
     if any(use.slot in _STATISTICS for use in uses):
         return Role.STATISTIC
     uses = [use for use in uses if not is_setting(*use)]
+    if _is_frequencies(name, values, uses, flow) or (
+        _FROM_FORWARD.search(name) and is_uniform(values)
+    ):
+        return Role.CONSTANT
     if values.size and values.ndim and any(_feeds_layer(use, values, flow) for use in uses):
         return Role.WEIGHT
     # A few floats that reach no output's gradient are most likely sizes or Resize factors.
     matters = name in flow.influential or (bool(uses) and values.size > 8)
     return Role.WEIGHT if matters and _looks_learned(name, values, uses, flow) else Role.CONSTANT
+
+
+def _is_frequencies(name: str, values: NumpyArray, uses: list[Use], flow: Flow) -> bool:
+    """Whether it is a rotary embedding's angles, or the vector that turns positions into those."""
+    products = [use.node for use in uses if use.node.op_type in ("MatMul", "Mul", "Einsum")]
+    angles = [y for node in products for y in node.output] if values.squeeze().ndim == 1 else []
+    return any(map(flow.is_angle, [name, *angles]))
 
 
 def _feeds_layer(use: Use, values: NumpyArray, flow: Flow) -> bool:
@@ -65,8 +78,6 @@ def _feeds_layer(use: Use, values: NumpyArray, flow: Flow) -> bool:
         return not is_uniform(values)  # PyTorch spells GroupNorm so, with the real weights later.
     if node.op_type == "Attention" and node.domain == "com.microsoft":
         return use.position in (1, 2)
-    if node.op_type in PRODUCTS and flow.varying.isdisjoint(use.partners):
-        return False  # Such as rotary frequencies times positions. The values may yet decide.
     return node.op_type in _LAYERS and use.slot not in _INITIAL_STATES
 
 
