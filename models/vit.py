@@ -39,7 +39,8 @@ class ViT(Classifier):
         self.positions = Parameter(initializer.normal((1 + count, self.width), 0.02))
 
     def forward(self, x: Tensor) -> Any:
-        patches = autograd.reshape(self.patches(x), (0, 0, -1)).swapaxes(1, 2)
+        grid = self.patches(x)
+        patches = grid.reshape(*grid.shape[:2], grid.shape[2] * grid.shape[3]).swapaxes(1, 2)
         first = self.class_token.broadcast_to(x.shape[0], 1, self.width)
         x = autograd.cat([first, patches], 1) + self.positions
         for block in self.blocks:

@@ -97,10 +97,23 @@ def test_lora_trains_alone_and_merges_on_export(net, imported):
     assert losses[-1] < losses[0] / 2
     assert_close([net.get_params()[name] for name in weights], list(weights.values()), 0)
     merged, tuned = onnx_io.to_onnx(net, [X]), net(X)
-    assert [t.name for t in merged.graph.initializer] == [t.name for t in original.graph.initializer]
+    assert [t.name for t in merged.graph.initializer] == [
+        t.name for t in original.graph.initializer
+    ]
     assert_close(run_in_onnxruntime(merged, [X]), tuned)
     layer.merge_lora(net)
     assert net.get_params().keys() == weights.keys()
+    assert_close(net(X), tuned)
+
+
+def test_merging_leaves_a_layer_that_shared_the_weight_as_it_was():
+    net = layer.Sequential(layer.Linear(5), layer.Linear(5))
+    net(X)
+    net[1].W = net[0].W
+    layer.add_lora(net, "1")
+    net[1].adapters["W"].B.set_value(0.1)
+    tuned = net(X)
+    layer.merge_lora(net)
     assert_close(net(X), tuned)
 
 
@@ -163,6 +176,7 @@ def test_an_export_follows_the_image_size(net):
     [
         (lambda: layer.Conv2d(5, 3, group=2), ArgumentError, "5 kernels do not divide"),
         (lambda: layer.Conv2d(5, 3, pad_mode="same"), ArgumentError, "SAME_UPPER"),
+        (lambda: setattr(layer.Layer(), "members", []), ArgumentError, "another name"),
         (lambda: layer.Sequential([layer.ReLU()]), ArgumentError, "one by one"),
         (lambda: layer.MultiHeadAttention(5, 2), ArgumentError, "multiple of num_heads"),
         (lambda: layer.MultiHeadAttention(4, 2)(X), ShapeError, "batch, length"),

@@ -7,13 +7,10 @@ import onnx_io
 import singa_lite
 from singa_lite import Tensor, autograd, layer
 from tests.checks import assert_close, gradients_of, run_in_onnxruntime
+from tests.onnx_nodes import floats
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
-
-
-def random(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def flat(result):
@@ -40,7 +37,7 @@ def assert_exports(net, arrays, op_type, **options):
 def copy_weights(ours, theirs):
     """Both list their parameters in one order. They are random, so that none can hide."""
     for mine, twin in zip(ours.get_params().values(), theirs.parameters(), strict=True):
-        values = random(*twin.shape) / 2
+        values = floats(*twin.shape) / 2
         twin.data = torch.tensor(values)
         mine.copy_from(values.T if isinstance(theirs, nn.Linear) else values)
 
@@ -67,7 +64,9 @@ PAIRS = [
     (layer.ConvTranspose3d(2, 2), nn.ConvTranspose3d(4, 2, 2), VOLUME, "ConvTranspose"),
     (
         layer.SeparableConv2d(4, 5, 3, 2, 1),
-        nn.Sequential(nn.Conv2d(4, 4, 3, 2, 1, groups=4, bias=False), nn.Conv2d(4, 5, 1, bias=False)),
+        nn.Sequential(
+            nn.Conv2d(4, 4, 3, 2, 1, groups=4, bias=False), nn.Conv2d(4, 5, 1, bias=False)
+        ),
         IMAGE,
         "Conv",
     ),
@@ -106,7 +105,12 @@ PAIRS = [
     (layer.RMSNorm(9), nn.RMSNorm(9), LINE, "RMSNormalization"),
     (layer.GroupNorm(2, 4), nn.GroupNorm(2, 4), IMAGE, "GroupNormalization"),
     (layer.InstanceNorm(), nn.InstanceNorm3d(4), VOLUME, "InstanceNormalization"),
-    (layer.InstanceNorm(affine=True), nn.InstanceNorm1d(4, affine=True), LINE, "InstanceNormalization"),
+    (
+        layer.InstanceNorm(affine=True),
+        nn.InstanceNorm1d(4, affine=True),
+        LINE,
+        "InstanceNormalization",
+    ),
     (layer.PReLU(4), nn.PReLU(4), IMAGE, "PRelu"),
     (layer.ReLU6(), nn.ReLU6(), LINE, "Clip"),
     (layer.LeakyReLU(0.2), nn.LeakyReLU(0.2), LINE, "LeakyRelu"),
@@ -129,7 +133,7 @@ PAIRS = [
     ("ours", "theirs", "shape", "op_type"), PAIRS, ids=[type(p[0]).__name__ for p in PAIRS]
 )
 def test_layer(ours, theirs, shape, op_type):
-    x = 3 * random(*shape)
+    x = 3 * floats(*shape)
     ours(x)
     copy_weights(ours, theirs)
     assert_same(ours, theirs, x)
@@ -140,8 +144,10 @@ def test_layer(ours, theirs, shape, op_type):
 def test_running_statistics():
     ours, theirs = layer.BatchNorm2d(momentum=0.7), nn.BatchNorm2d(4, momentum=0.3)
     for batch in 2, 5:
-        assert_close(ours(random(batch, 4, 3, 3)), theirs(torch.tensor(random(batch, 4, 3, 3))).data)
-    assert_same(ours.eval(), theirs.eval(), random(*IMAGE))
+        assert_close(
+            ours(floats(batch, 4, 3, 3)), theirs(torch.tensor(floats(batch, 4, 3, 3))).data
+        )
+    assert_same(ours.eval(), theirs.eval(), floats(*IMAGE))
 
 
 def test_embedding_leaves_its_padding_row_alone():
@@ -156,8 +162,10 @@ def test_embedding_leaves_its_padding_row_alone():
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
 def test_antialiased_shrinking(mode):
     options = {"size": (3, 4), "mode": mode, "antialias": True}
-    x = random(1, 2, 11, 9)
-    assert_same(lambda x: autograd.interpolate(x, **options), lambda x: F.interpolate(x, **options), x)
+    x = floats(1, 2, 11, 9)
+    assert_same(
+        lambda x: autograd.interpolate(x, **options), lambda x: F.interpolate(x, **options), x
+    )
 
 
 GATE_ORDERS = {"RNN": [0], "GRU": [1, 0, 2], "LSTM": [0, 3, 1, 2]}
@@ -181,9 +189,9 @@ def recurrent_pair(kind, x, **options):
 
 @pytest.mark.parametrize("kind", GATE_ORDERS)
 def test_recurrent_layer_with_lengths_and_state(kind):
-    x, lengths = random(3, 4, 5), np.array([2, 4, 1])
+    x, lengths = floats(3, 4, 5), np.array([2, 4, 1])
     ours, theirs = recurrent_pair(kind, x, batch_first=True, bidirectional=True)
-    states = [random(4, 3, 3), -random(4, 3, 3)][: 1 + (kind == "LSTM")]
+    states = [floats(4, 3, 3), -floats(4, 3, 3)][: 1 + (kind == "LSTM")]
 
     def packed(x, lengths, *state):
         rows = nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False)
@@ -198,7 +206,7 @@ def test_recurrent_layer_with_lengths_and_state(kind):
     ("kind", "options"), [("RNN", {"nonlinearity": "relu"}), ("GRU", {"bias": False}), ("LSTM", {})]
 )
 def test_recurrent_layer_exports_any_length(kind, options):
-    x, longer = random(4, 2, 5), random(9, 2, 5)
+    x, longer = floats(4, 2, 5), floats(9, 2, 5)
     ours, theirs = recurrent_pair(kind, x, **options)
     assert_same(ours, theirs, x)
     assert_close(run_in_onnxruntime(onnx_io.to_onnx(ours, [x]), [longer]), flat(ours(longer)))
@@ -206,7 +214,7 @@ def test_recurrent_layer_exports_any_length(kind, options):
 
 def copy_block(ours, theirs, names):
     for twin in theirs.parameters():
-        twin.data = torch.tensor(random(*twin.shape) / 2)
+        twin.data = torch.tensor(floats(*twin.shape) / 2)
     for name, twin_name in names.items():
         mine, twin = getattr(ours, name), getattr(theirs, twin_name)
         if isinstance(twin, nn.MultiheadAttention):
@@ -223,7 +231,7 @@ PADDING = np.arange(5) >= [[5], [3]]
 
 @pytest.mark.parametrize("norm_first", [False, True])
 def test_encoder_layer(norm_first):
-    x, options = random(2, 5, 8), {"activation": "gelu", "norm_first": norm_first}
+    x, options = floats(2, 5, 8), {"activation": "gelu", "norm_first": norm_first}
     ours = layer.TransformerEncoderLayer(8, 2, 11, 0.0, **options)
     theirs = nn.TransformerEncoderLayer(8, 2, 11, 0.0, batch_first=True, **options)
     ours(x)
@@ -234,14 +242,14 @@ def test_encoder_layer(norm_first):
         return ours(x, key_padding_mask=padding, is_causal=True)
 
     assert_same(causal, lambda x, padding: theirs(x, hidden, padding), x, PADDING)
-    assert_same(ours, theirs, x, random(5, 5))
+    assert_same(ours, theirs, x, floats(5, 5))
     assert_exports(causal, [x, PADDING], "Attention", opset=23)
     tensors = Tensor(x), Tensor(PADDING)
     assert_close(singa_lite.jit(causal)(*tensors), causal(*tensors))
 
 
 def test_decoder_layer():
-    x, memory = random(2, 3, 8), random(2, 5, 8)
+    x, memory = floats(2, 3, 8), floats(2, 5, 8)
     ours = layer.TransformerDecoderLayer(8, 4, 11, 0.0)
     theirs = nn.TransformerDecoderLayer(8, 4, 11, 0.0, batch_first=True)
     ours(x, memory)
@@ -255,8 +263,8 @@ def test_decoder_layer():
     )
 
 
-SCORES, LABELS = 3 * random(6, 4), np.array([0, 3, 2, 3, 1, 0])
-ROWS = np.exp(random(4, 6).T) / np.exp(random(4, 6).T).sum(1, keepdims=True)
+SCORES, LABELS = 3 * floats(6, 4), np.array([0, 3, 2, 3, 1, 0])
+ROWS = np.exp(floats(4, 6).T) / np.exp(floats(4, 6).T).sum(1, keepdims=True)
 WEIGHT = np.array([0.5, 2, 1, 3], np.float32)
 SMOOTHED = {"weight": WEIGHT, "label_smoothing": 0.2}
 
@@ -267,7 +275,7 @@ SMOOTHED = {"weight": WEIGHT, "label_smoothing": 0.2}
     [
         ("CrossEntropyLoss", SCORES, LABELS, {**SMOOTHED, "ignore_index": 3}),
         ("CrossEntropyLoss", SCORES, ROWS, SMOOTHED),
-        ("CrossEntropyLoss", random(2, 4, 3), LABELS.reshape(2, 3), SMOOTHED),
+        ("CrossEntropyLoss", floats(2, 4, 3), LABELS.reshape(2, 3), SMOOTHED),
         ("NLLLoss", SCORES, LABELS, {"weight": WEIGHT}),
         ("BCELoss", ROWS, ROWS[::-1].copy(), {"weight": WEIGHT}),
         ("BCEWithLogitsLoss", 40 * SCORES, ROWS, {"weight": WEIGHT, "pos_weight": WEIGHT + 1}),
@@ -289,8 +297,8 @@ def test_loss(name, x, t, options, reduction):
 
 
 def test_dlpack_goes_both_ways_by_copy():
-    x = Tensor(random(2, 3), requires_grad=True)
+    x = Tensor(floats(2, 3), requires_grad=True)
     twin = torch.from_dlpack(x.T)
     back = singa_lite.tensor.from_dlpack(twin)
     twin.zero_()
-    assert_close([x, back], [random(2, 3), random(2, 3).T])
+    assert_close([x, back], [floats(2, 3), floats(2, 3).T])

@@ -287,7 +287,11 @@ def test_mistaken_calls_are_refused():
 @pytest.mark.parametrize("distribution", ["normal", "uniform"])
 @pytest.mark.parametrize(
     ("family", "shape", "variance"),
-    [("he", (200, 100), 2 / 200), ("lecun", (90, 20, 3, 3), 1 / 180), ("glorot", (50, 70, 5), 1 / 300)],
+    [
+        ("he", (200, 100), 2 / 200),
+        ("lecun", (90, 20, 3, 3), 1 / 180),
+        ("glorot", (50, 70, 5), 1 / 300),
+    ],
 )
 def test_initializers_fill_in_place(family, shape, variance, distribution):
     singa_lite.seed(0)
@@ -299,5 +303,8 @@ def test_initializers_fill_in_place(family, shape, variance, distribution):
 
 def test_eye_and_orthogonal():
     assert_close(initializer.eye(tensor.ones((2, 3))), np.eye(2, 3))
-    wide, tall = initializer.orthogonal((3, 4, 2), 2.0).reshape(3, 8), initializer.orthogonal((5, 3))
+    wide, tall = (
+        initializer.orthogonal((3, 4, 2), 2.0).reshape(3, 8),
+        initializer.orthogonal((5, 3)),
+    )
     assert_close([wide @ wide.T, tall.T @ tall], [4 * np.eye(3), np.eye(3)])

@@ -39,6 +39,11 @@ def write_gelu_formula(builder: Builder, op: ag.Gelu, x: str) -> str:
     return builder.name_of(builder.inputs[0] * op.gate(builder.inputs[0]))
 
 
+@writes(ag.Swish, since=25)
+def write_swish_formula(builder: Builder, op: ag.Swish, x: str) -> None:
+    """onnxruntime has Swish at opset 24 alone."""
+
+
 @writes(ag.Expm1)
 def write_expm1_formula(builder: Builder, op: ag.Expm1, x: str) -> str:
     return builder.name_of(builder.inputs[0].exp() - 1)

@@ -65,10 +65,8 @@ def read_uniform(node: Node, like: Tensor | None = None) -> Tensor:
 
 @reads("RandomNormal", "RandomNormalLike")
 def read_normal(node: Node, like: Tensor | None = None) -> Tensor:
-    """By the Box-Muller transform."""
     shape, dtype = _shape_and_dtype(node, like)
-    radial, angular = uniform(node, (2, *shape))
-    standard = (-2 * (1 - radial).log()).sqrt() * ag.cos(2 * math.pi * angular)
+    standard = ag.randomness.box_muller(uniform(node, (2, *shape)))
     return (standard * float(node["scale"]) + float(node["mean"])).astype(dtype)
 
 

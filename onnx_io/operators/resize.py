@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnx_io.errors import ModelError
+from onnx_io.limits import check_size
 from onnx_io.table import Node, reads, setting, writes
-from singa_lite import Tensor, backend
+from singa_lite import Tensor, backend, dtypes
 from singa_lite import autograd as ag
 
 if TYPE_CHECKING:
@@ -21,14 +22,22 @@ _SETTINGS = [
 ]
 
 
+def _resized(op: ag.Resize, x: Tensor) -> Tensor:
+    # Axes change one by one, so one may grow before another shrinks.
+    check_size([max(before, after) for before, after, _ in op.extents(x.shape)], dtypes.int64)
+    return op(x)
+
+
 @reads("Upsample", "Resize")
 def read_upsample(node: Node, x: Tensor, scales: Tensor | None = None) -> Tensor:
     """Before opset 11 the first samples are aligned, and shrinking rounds positions up."""
     factors, mode = node["scales"] or setting(scales), node["mode"].removeprefix("bi")
-    if mode != "nearest" or min(factors, default=1) >= 1:
-        return ag.upsample(x, mode, factors)
-    shrunk = ag.Resize(tuple(min(s, 1) for s in factors), None, mode, "asymmetric", "ceil")(x)
-    return ag.upsample(shrunk, mode, [max(s, 1) for s in factors])
+    if mode == "nearest" and min(factors, default=1) < 1:
+        x = _resized(
+            ag.Resize(tuple(min(s, 1) for s in factors), None, mode, "asymmetric", "ceil"), x
+        )
+        factors = tuple(max(s, 1) for s in factors)
+    return _resized(ag.Resize(factors, None, mode, "asymmetric", "floor"), x)
 
 
 @reads("Resize", since=11)
@@ -57,7 +66,7 @@ def read_resize(
         region += on_all_axes(box[len(axes) :], [1] * x.ndim)
     settings = {name: node[name] for name in _SETTINGS if node[name] is not None}
     extents = on_all_axes(factors, [1] * x.ndim), on_all_axes(lengths, x.shape)
-    return ag.Resize(*extents, roi=region, **settings)(x)
+    return _resized(ag.Resize(*extents, roi=region, **settings), x)
 
 
 @writes(ag.Resize, since=13)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from onnx_io.table import Mapping, Node, add, reads, writes
+from onnx_io.limits import check_size
+from onnx_io.table import Mapping, Node, add, reads, setting, writes
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
 
@@ -23,6 +24,13 @@ add(
 )
 
 
+@reads("Tile", since=6)
+def read_tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
+    counts = setting(repeats.flatten())
+    check_size((*x.shape, *counts), x.dtype)
+    return ag.Tile(counts)(x)
+
+
 @reads("Scatter")
 def read_scatter(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     return ag.scatter_elements(x, indices, updates, node["axis"])
@@ -30,7 +38,7 @@ def read_scatter(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Ten
 
 @writes(ag.ScatterElements, since=11)
 def write_scatter_elements(builder: Builder, op: ag.ScatterElements, *inputs: str) -> str | None:
-    if op.reduction == "mean" and builder.opset < 29:
+    if builder.opset < {"max": 18, "min": 18, "mean": 29}.get(op.reduction, 0):
         return None
     x, indices, updates = builder.inputs
     names = inputs[0], _as_int64(builder, indices), builder.name_of(updates.astype(x.dtype))
@@ -75,7 +83,9 @@ def write_top_k(builder: Builder, op: ag.TopK | ag.TopIndices, x: str) -> Sequen
 
 @reads("OneHot")
 def read_one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
-    return ag.onehot(node["axis"], indices, int(depth.item()), values)
+    count = int(depth.item())
+    check_size((max(indices.size, 1), count), dtypes.int64)
+    return ag.onehot(node["axis"], indices, count, values)
 
 
 @writes(ag.OneHot, since=11)

@@ -76,8 +76,9 @@ class NegativeLogLikelihood(Composite):
             raise ArgumentError(f"label_smoothing must be from 0 to 1, but got {share}.")
         return (1 - share) * losses - share * logs.mean(1) if share else losses
 
-    @staticmethod
-    def _check(x: Tensor, labels: Tensor, weight: Tensor | None) -> None:
+    def _check(self, x: Tensor, labels: Tensor, weight: Tensor | None) -> None:
+        if self.reduction not in ("mean", "sum", "none"):
+            raise ArgumentError("needs a reduction of 'mean', 'sum' or 'none'.")
         if x.ndim < 2:
             raise ShapeError(f"needs scores of shape (batch, classes, ...), but got {x.shape}.")
         if labels.shape != (wanted := (x.shape[0], *x.shape[2:])):

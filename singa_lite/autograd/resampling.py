@@ -54,7 +54,7 @@ class Resize(Composite):
                 f"{', '.join(_ROUNDINGS)}."
             )
         y, blanks = x, []
-        for axis, (length, size, scale) in enumerate(self._extents(x.held.shape)):
+        for axis, (length, size, scale) in enumerate(self.extents(x.held.shape)):
             if length == size and scale == 1 and self._region(axis) == (0, 1):
                 continue
             sources = self._sources(axis, length, size, scale)
@@ -67,7 +67,7 @@ class Resize(Composite):
             y = where(blank, self.extrapolation_value, y)
         return y.astype(x.dtype)
 
-    def _extents(self, shape: Shape) -> list[tuple[int, int, float]]:
+    def extents(self, shape: Shape) -> list[tuple[int, int, float]]:
         """For each axis: its length before and after, and the scale."""
         given: Any = self.scales or self.sizes or ()
         if len(given) != len(shape) or len(self.roi or shape * 2) != 2 * len(shape):

@@ -43,6 +43,8 @@ class Layer:
                 setattr(cls, name, wrap(vars(cls)[name]))
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("adapt", "members", "walk"):
+            raise ArgumentError(f"{name} is a method of every Layer. Choose another name.")
         super().__setattr__(name, value)
         if isinstance(value, Layer | Parameter):
             _give_name(value, self._path + name)

@@ -29,7 +29,7 @@ class LowRank(Layer):
         """x times the correction, which is never formed."""
         return x @ self.A * self.scale @ self.B
 
-    def merged(self, weight: Tensor, name: str) -> Tensor:
+    def merged(self, weight: Tensor, name: str | None) -> Tensor:
         """The corrected weight, as one that an export stores under `name`."""
         with no_grad(), switched(apply=None, exported_shape=None):
             merged = Parameter(self(weight))
@@ -72,7 +72,12 @@ def merge_lora(net: Layer) -> None:
     for _, owner in _adaptable(net):
         for key, adapter in owner.adapters.items():
             weight = owner.matmul_weights()[key]
-            weight.data = adapter(weight)
+            merged = adapter.merged(weight, weight.name)
+            if isinstance(vars(owner).get(key), Parameter):  # Another layer may share the old one.
+                merged.requires_grad = weight.requires_grad
+                setattr(owner, key, merged)
+            else:
+                weight.data = merged
         owner.adapters = {}
 
 

@@ -133,5 +133,9 @@ class RMSNorm(LayerNorm):
         return autograd.RMSNorm(self.axis, self.epsilon)(x, self.scale_and_bias(x)[0])
 
 
-BatchNorm1d = BatchNorm2d = BatchNorm3d = BatchNorm
+class BatchNorm2d(BatchNorm):
+    """BatchNorm, under the name that SINGA's `register_layers` gives it."""
+
+
+BatchNorm1d = BatchNorm3d = BatchNorm
 InstanceNorm1d = InstanceNorm2d = InstanceNorm3d = InstanceNorm

@@ -1,0 +1,124 @@
+"""Writes docs/api.md from the signatures and docstrings: `python -m tests.api_reference`."""
+
+import importlib
+import inspect
+from pathlib import Path
+
+from singa_lite.autograd import Operator
+
+PAGE = Path(__file__).parent.parent / "docs" / "api.md"
+SUBMODULES = "tensor layer initializer autograd model models opt data callbacks metrics device errors"
+MODULES = ["singa_lite", *[f"singa_lite.{name}" for name in SUBMODULES.split()], "onnx_io"]
+WITH_METHODS = {
+    "Tensor", "Layer", "Sequential", "Model", "Operator", "Optimizer", "DistOpt", "ImportedModel",
+    "LanguageModel", "ResNet", "BERT", "GPT2", "Embedding", "Callback",
+}  # fmt: skip
+INTRODUCTION = """# API reference
+
+Every public name, with the first paragraph of its docstring. `help(name)` shows the rest. `python -m tests.api_reference` writes this page.
+"""  # noqa: E501
+
+
+class Shown(str):
+    """A default as the page shows it: the same on every machine."""
+
+    __repr__ = str.__str__
+
+
+def is_ours(thing):
+    return str(getattr(thing, "__module__", "")).startswith(("singa_lite", "onnx_io"))
+
+
+def signature(thing, skip=0):
+    if hasattr(thing, "_configure"):
+        thing, skip = thing._configure, 1
+    elif isinstance(thing, Operator):
+        thing = thing.forward
+    if not is_ours(thing) or isinstance(thing, property):
+        return ""
+    if inspect.isclass(thing) and not inspect.isfunction(thing.__init__):
+        return "()" if not issubclass(thing, BaseException | tuple) else ""
+    parameters = [
+        p.replace(annotation=p.empty, default=shown(p.default))
+        for p in list(inspect.signature(thing).parameters.values())[skip:]
+    ]
+    return str(inspect.Signature(parameters))
+
+
+def shown(default):
+    if default is inspect.Parameter.empty or " at 0x" not in repr(default):
+        return Shown(default) if hasattr(default, "itemsize") else default
+    return Shown(getattr(default, "__name__", "..."))
+
+
+def summary(thing):
+    if isinstance(thing, Operator):
+        thing = type(thing)
+    if inspect.isclass(thing):
+        # A dataclass with no docstring is given its signature as one.
+        docs = [c.__doc__ for c in thing.__mro__ if is_ours(c) and c.__doc__]
+        text = next((d for d in docs if not d.startswith(f"{thing.__name__}(")), "")
+    else:
+        text = inspect.getdoc(thing) if is_ours(thing) or isinstance(thing, property) else ""
+    first = " ".join((text or "").split("\n\n")[0].split())
+    parts = first.replace("|", "\\|").split("`")
+    return "`".join(part if i % 2 else part.replace("*", "\\*") for i, part in enumerate(parts))
+
+
+def row(names, thing, skip=0):
+    others = "".join(f", `{name}`" for name in names[1:])
+    return f"| `{names[0]}{signature(thing, skip)}`{others} | {summary(thing)} |\n"
+
+
+def public(module):
+    """Each object once, under all its names."""
+    own = [n for n, x in vars(module).items() if n[0] != "_" and is_inside(x, module)]
+    found = {}
+    for name in getattr(module, "__all__", None) or starred(module) or own:
+        if not inspect.ismodule(thing := getattr(module, name)):
+            found.setdefault(id(thing), (thing, []))[1].append(name)
+    for thing, names in found.values():
+        names.sort(key=lambda name: name != getattr(thing, "__name__", ""))
+    return sorted(found.values(), key=lambda entry: (entry[1][0].lower(), entry[1][0]))
+
+
+def is_inside(thing, module):
+    return getattr(thing, "__module__", None) == module.__name__
+
+
+def starred(package):
+    families = [x for x in vars(package).values() if inspect.ismodule(x)]
+    inside = [x for x in families if x.__name__.startswith(f"{package.__name__}.")]
+    names = [name for family in inside for name in getattr(family, "__all__", ())]
+    return [name for name in dict.fromkeys(names) if hasattr(package, name)]
+
+
+def methods(cls):
+    owners = [c for c in cls.__mro__ if c is cls or (is_ours(c) and c.__name__ == "Extras")]
+    for name in sorted({name for owner in owners for name in vars(owner) if name[0] != "_"}):
+        member = getattr(cls, name)
+        if (callable(member) or isinstance(member, property)) and name != "forward":
+            yield row([name], member, skip=int(inspect.isfunction(member)))
+
+
+def entries():
+    """Each module's name, and those of its objects that no earlier module has."""
+    seen = set()
+    for name in MODULES:
+        fresh = [entry for entry in public(importlib.import_module(name)) if id(entry[0]) not in seen]
+        seen.update(id(thing) for thing, _ in fresh)
+        yield name, fresh
+
+
+def page():
+    text, header = INTRODUCTION, "\n\n| Name | What it is |\n|---|---|\n"
+    for module, found in entries():
+        text += f"\n## {module}{header}" + "".join(row(names, thing) for thing, names in found)
+        for thing, (name, *_) in found:
+            if name in WITH_METHODS and (rows := "".join(methods(thing))):
+                text += f"\n### {name}{header}{rows}"
+    return text
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
