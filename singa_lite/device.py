@@ -8,6 +8,8 @@ from singa_lite.errors import ArgumentError, StateError
 
 @dataclass(frozen=True)
 class Device:
+    """Where tensors live. There is only one."""
+
     name: str
 
 
@@ -15,14 +17,17 @@ CPU = Device("cpu")
 
 
 def get_default_device() -> Device:
+    """The CPU."""
     return CPU
 
 
 def create_cpu_device() -> Device:
+    """The CPU."""
     return CPU
 
 
 def create_cuda_gpu() -> NoReturn:
+    """Raises, since there is only the CPU."""
     raise StateError("singa_lite runs on the CPU only. Use device.get_default_device().")
 
 

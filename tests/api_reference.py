@@ -2,20 +2,36 @@
 
 import importlib
 import inspect
+import typing
 from pathlib import Path
 
 from singa_lite.autograd import Operator
+from singa_lite.layer.activations import Activation
+from singa_lite.layer.losses import Loss
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
-SUBMODULES = "tensor layer initializer autograd model models opt data callbacks metrics device errors"
+SUBMODULES = (
+    "tensor layer initializer autograd model models opt data callbacks metrics device errors"
+)
 MODULES = ["singa_lite", *[f"singa_lite.{name}" for name in SUBMODULES.split()], "onnx_io"]
 WITH_METHODS = {
-    "Tensor", "Layer", "Sequential", "Model", "Operator", "Optimizer", "DistOpt", "ImportedModel",
+    "Tensor", "Layer", "Sequential", "Model", "Optimizer", "DistOpt", "ImportedModel",
     "LanguageModel", "ResNet", "BERT", "GPT2", "Embedding", "Callback",
 }  # fmt: skip
+GENERIC = [
+    "Operator",
+    "Builtin",
+    "Promoting",
+    "Floating",
+    "Composite",
+    "Stepwise",
+    "Layer",
+    "Model",
+    "Optimizer",
+]
 INTRODUCTION = """# API reference
 
-Every public name, with the first paragraph of its docstring. `help(name)` shows the rest. `python -m tests.api_reference` writes this page.
+Every public name, with its docstring. An operator that has no settings is listed as a function, with its class beside it. `python -m tests.api_reference` writes this page.
 """  # noqa: E501
 
 
@@ -32,15 +48,22 @@ def is_ours(thing):
 def signature(thing, skip=0):
     if hasattr(thing, "_configure"):
         thing, skip = thing._configure, 1
+    elif inspect.isclass(thing) and issubclass(thing, Activation | Loss):
+        thing, skip = thing.function, 1 + issubclass(thing, Loss)
+        return "()" if isinstance(thing, Operator) else signature(thing, skip)
     elif isinstance(thing, Operator):
+        if not inspect.ismethod(thing.forward):  # It is a primitive.
+            own = type(thing).backward is not Operator.backward
+            return signature(thing.backward, skip=2) if own else "(...)"
         thing = thing.forward
-    if not is_ours(thing) or isinstance(thing, property):
+    if not is_ours(thing) or not callable(thing):
         return ""
     if inspect.isclass(thing) and not inspect.isfunction(thing.__init__):
         return "()" if not issubclass(thing, BaseException | tuple) else ""
     parameters = [
         p.replace(annotation=p.empty, default=shown(p.default))
-        for p in list(inspect.signature(thing).parameters.values())[skip:]
+        for i, p in enumerate(inspect.signature(thing).parameters.values())
+        if i >= skip or p.kind == p.VAR_POSITIONAL
     ]
     return str(inspect.Signature(parameters))
 
@@ -54,14 +77,16 @@ def shown(default):
 def summary(thing):
     if isinstance(thing, Operator):
         thing = type(thing)
-    if inspect.isclass(thing):
+    if hasattr(thing, "itemsize"):
+        text = "A NumPy dtype."
+    elif inspect.isclass(thing):
         # A dataclass with no docstring is given its signature as one.
-        docs = [c.__doc__ for c in thing.__mro__ if is_ours(c) and c.__doc__]
+        owners = [thing, *[c for c in thing.__mro__ if is_ours(c) and c.__name__ not in GENERIC]]
+        docs = [c.__doc__ for c in owners if c.__doc__]
         text = next((d for d in docs if not d.startswith(f"{thing.__name__}(")), "")
     else:
         text = inspect.getdoc(thing) if is_ours(thing) or isinstance(thing, property) else ""
-    first = " ".join((text or "").split("\n\n")[0].split())
-    parts = first.replace("|", "\\|").split("`")
+    parts = " ".join((text or "").split()).replace("|", "\\|").split("`")
     return "`".join(part if i % 2 else part.replace("*", "\\*") for i, part in enumerate(parts))
 
 
@@ -75,8 +100,12 @@ def public(module):
     own = [n for n, x in vars(module).items() if n[0] != "_" and is_inside(x, module)]
     found = {}
     for name in getattr(module, "__all__", None) or starred(module) or own:
-        if not inspect.ismodule(thing := getattr(module, name)):
+        thing = getattr(module, name)
+        if not inspect.ismodule(thing) and not typing.get_origin(thing):
             found.setdefault(id(thing), (thing, []))[1].append(name)
+    for thing, names in list(found.values()):
+        if isinstance(thing, Operator) and not vars(thing) and id(type(thing)) in found:
+            names += found.pop(id(type(thing)))[1]
     for thing, names in found.values():
         names.sort(key=lambda name: name != getattr(thing, "__name__", ""))
     return sorted(found.values(), key=lambda entry: (entry[1][0].lower(), entry[1][0]))
@@ -97,7 +126,7 @@ def methods(cls):
     owners = [c for c in cls.__mro__ if c is cls or (is_ours(c) and c.__name__ == "Extras")]
     for name in sorted({name for owner in owners for name in vars(owner) if name[0] != "_"}):
         member = getattr(cls, name)
-        if (callable(member) or isinstance(member, property)) and name != "forward":
+        if (callable(member) or isinstance(member, property)) and summary(member):
             yield row([name], member, skip=int(inspect.isfunction(member)))
 
 
@@ -105,7 +134,9 @@ def entries():
     """Each module's name, and those of its objects that no earlier module has."""
     seen = set()
     for name in MODULES:
-        fresh = [entry for entry in public(importlib.import_module(name)) if id(entry[0]) not in seen]
+        fresh = [
+            entry for entry in public(importlib.import_module(name)) if id(entry[0]) not in seen
+        ]
         seen.update(id(thing) for thing, _ in fresh)
         yield name, fresh
 

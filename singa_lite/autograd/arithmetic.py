@@ -24,6 +24,8 @@ class Arithmetic(Promoting):
 
 
 class Add(Arithmetic):
+    """a + b."""
+
     forward = backend.add
 
     def backward(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Grads:
@@ -31,6 +33,8 @@ class Add(Arithmetic):
 
 
 class Sub(Arithmetic):
+    """a - b."""
+
     forward = backend.subtract
 
     def backward(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Grads:
@@ -38,6 +42,8 @@ class Sub(Arithmetic):
 
 
 class Mul(Arithmetic):
+    """a * b."""
+
     keeps = ("a", "b")
     forward = backend.multiply
 
@@ -46,6 +52,8 @@ class Mul(Arithmetic):
 
 
 class Div(Floating):
+    """a / b, as floats."""
+
     keeps = ("y", "b")
     forward = backend.divide
 
@@ -55,6 +63,8 @@ class Div(Floating):
 
 
 class FloorDiv(Arithmetic):
+    """a / b, rounded down."""
+
     forward = backend.floor_divide
 
     def backward(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Grads:
@@ -72,6 +82,8 @@ class Mod(Arithmetic):
 
 
 class Pow(Arithmetic):
+    """a to the power b."""
+
     keeps = ("y", "a", "b")
     forward = backend.power
 
@@ -84,7 +96,7 @@ class Pow(Arithmetic):
 
 
 class Maximum(Promoting):
-    """A tie shares the gradient evenly."""
+    """The larger of a and b. A tie shares the gradient evenly."""
 
     keeps = ("a", "b")
     forward = backend.maximum
@@ -95,6 +107,8 @@ class Maximum(Promoting):
 
 
 class Minimum(Maximum):
+    """The smaller of a and b. A tie shares the gradient evenly."""
+
     forward = backend.minimum
 
     def backward(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Grads:
@@ -103,6 +117,8 @@ class Minimum(Maximum):
 
 @dataclass(frozen=True)
 class Cast(Builtin):
+    """x in the dtype `to`."""
+
     to: dtypes.DType
 
     def forward(self, x: Array) -> Array:
@@ -117,4 +133,5 @@ maximum, minimum = Maximum(), Minimum()
 
 
 def cast(x: Any, to: DTypeLike) -> Tensor:
+    """x in the dtype `to`."""
     return as_tensor(x).astype(np.dtype(to))

@@ -18,6 +18,8 @@ __all__ = [
 
 
 class Identity(Builtin):
+    """x itself, as a new tensor."""
+
     def forward(self, x: Array) -> Array:
         return x
 
@@ -52,6 +54,7 @@ identity, undefined_grad = Identity(), UndefinedGrad()
 
 
 def delayed_error(x: Tensor, message: str) -> Tensor:
+    """x, with `message` raised if a gradient is ever sent back through it."""
     return DelayedError(message)(x)
 
 

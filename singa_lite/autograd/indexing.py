@@ -132,6 +132,7 @@ class NonZero(Builtin):
 
 
 def gather(x: Any, axis: int, indices: Any) -> Tensor:
+    """x[..., indices, ...] along `axis`."""
     return Gather(axis)(x, indices)
 
 
@@ -142,6 +143,7 @@ def slice(
     axes: Sequence[int] | None = None,
     steps: Sequence[int] | None = None,
 ) -> Tensor:
+    """x[start:end:step] along each of `axes`, which default to the first ones."""
     axes = range(len(starts)) if axes is None else axes
     steps = [1] * len(starts) if steps is None else steps
     return Slice(*[sizes_of([values]) for values in (starts, ends, axes, steps)])(x)

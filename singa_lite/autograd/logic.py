@@ -18,30 +18,44 @@ __all__ = [
 
 
 class Equal(Promoting):
+    """a == b, as bools."""
+
     forward = backend.equal
 
 
 class Less(Promoting):
+    """a < b, as bools."""
+
     forward = backend.less
 
 
 class LessOrEqual(Promoting):
+    """a <= b, as bools."""
+
     forward = backend.less_equal
 
 
 class BitwiseAnd(Promoting):
+    """a & b, on bools or integers."""
+
     forward = backend.bitwise_and
 
 
 class BitwiseOr(Promoting):
+    """a | b, on bools or integers."""
+
     forward = backend.bitwise_or
 
 
 class BitwiseXor(Promoting):
+    """a ^ b, on bools or integers."""
+
     forward = backend.bitwise_xor
 
 
 class Invert(Builtin):
+    """~x, on bools or integers."""
+
     forward = backend.invert
 
 
@@ -67,10 +81,12 @@ bitwise_and, bitwise_or, bitwise_xor, invert = BitwiseAnd(), BitwiseOr(), Bitwis
 
 
 def greater(a: Any, b: Any) -> Tensor:
+    """a > b, as bools."""
     return less(b, a)
 
 
 def greater_equal(a: Any, b: Any) -> Tensor:
+    """a >= b, as bools."""
     return less_equal(b, a)
 
 

@@ -62,6 +62,7 @@ def enable_grad() -> Any:
 
 
 def is_grad_enabled() -> bool:
+    """Whether this thread records gradients."""
     return mode.recording
 
 

@@ -71,4 +71,5 @@ class Pad(Builtin):
 
 
 def pad(x: Any, mode: PadMode, pads: Sequence[int], constant: float = 0.0) -> Tensor:
+    """Widen each axis by `pads`: all leading widths, then all trailing ones."""
     return Pad(sizes_of([pads]), mode, constant)(x)

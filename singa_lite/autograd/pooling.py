@@ -123,6 +123,7 @@ class GlobalAveragePool(Composite):
 
 
 def globalaveragepool(x: Any, data_format: str = "channels_first") -> Tensor:
+    """The mean over the spatial axes, which stay as size 1. "channels_last" is the other format."""
     if data_format == "channels_first":
         return GlobalAveragePool()(x)
     tensor = as_tensor(x)

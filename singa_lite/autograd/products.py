@@ -79,4 +79,5 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
+    """alpha * A @ B + beta * C on matrices, with A or B transposed first if asked."""
     return Gemm(alpha, beta, bool(transA), bool(transB))(A, B, C)

@@ -58,14 +58,7 @@ def through_time(
 
 @dataclass(frozen=True)
 class Recurrence(Composite):
-    """With D directions, G gates and H hidden units, the inputs are:
-
-    x (T, N, I), W (D, G * H, I), R (D, G * H, H), and optionally B (D, 2 * G * H) with the input's
-    bias before the state's, lengths (N,), and initial states (D, N, H). The outputs are all hidden
-    states (T, D, N, H), zero past each length, and the final states (D, N, H).
-
-    `direction` is "forward", "reverse" or "bidirectional". `clip` bounds the gates' inputs.
-    """
+    """What RNN, GRU and LSTM share. LSTM describes the inputs."""
 
     direction: str = "forward"
     activations: tuple[str, ...] | None = None
@@ -154,7 +147,7 @@ def _both_biases(B: Tensor | None) -> Tensor | None:
 
 
 class RNN(Recurrence):
-    """h = tanh(x W + h R + b). See `Recurrence` for the shapes."""
+    """h = tanh(x W + h R + b). See LSTM for the shapes."""
 
     gates, default_activations = 1, ("Tanh",)
 
@@ -166,7 +159,7 @@ class RNN(Recurrence):
 
 @dataclass(frozen=True)
 class GRU(Recurrence):
-    """The gates are update, reset and candidate. See `Recurrence` for the shapes.
+    """The gates are update, reset and candidate. See LSTM for the shapes.
 
     With `linear_before_reset`, as in PyTorch, the reset gate scales h R + b, and otherwise h.
     """
@@ -201,10 +194,16 @@ class GRU(Recurrence):
 
 @dataclass(frozen=True)
 class LSTM(Recurrence):
-    """The gates are input, output, forget and cell. See `Recurrence` for the shapes.
+    """The gates are input, output, forget and cell, and the states h and c. A last input
+    (D, 3 * H) lets the first three gates see c, and `input_forget` sets forget to 1 - input.
 
-    The states are h and c. A last input (D, 3 * H) lets the first three gates see c, and
-    `input_forget` ties the forget gate to 1 - input.
+    With D directions, G gates and H hidden units, the inputs are:
+
+    x (T, N, I), W (D, G * H, I), R (D, G * H, H), and optionally B (D, 2 * G * H) with the input's
+    bias before the state's, lengths (N,), and initial states (D, N, H). The outputs are all hidden
+    states (T, D, N, H), zero past each length, and the final states (D, N, H).
+
+    `direction` is "forward", "reverse" or "bidirectional". `clip` bounds the gates' inputs.
     """
 
     input_forget: bool = False

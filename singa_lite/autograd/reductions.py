@@ -44,6 +44,8 @@ class Reduce(Promoting):
 
 
 class ReduceSum(Reduce):
+    """The sum along `axes`, or along all of them for None."""
+
     primitive = backend.sum
 
     def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
@@ -51,6 +53,8 @@ class ReduceSum(Reduce):
 
 
 class ReduceMean(Reduce, Floating):
+    """The mean along `axes`, or along all of them for None."""
+
     def reduce(self, x: Array, axes: Shape) -> Array:
         return mean(x, axes)
 
@@ -60,6 +64,8 @@ class ReduceMean(Reduce, Floating):
 
 
 class ReduceProd(Reduce):
+    """The product along `axes`, or along all of them for None."""
+
     primitive = backend.prod
     keeps = ("x",)
 
@@ -74,7 +80,7 @@ class ReduceProd(Reduce):
 
 
 class ReduceMax(Reduce):
-    """Ties share the gradient evenly."""
+    """The largest along `axes`, or along all of them for None. Ties share the gradient."""
 
     primitive = backend.max
     keeps = ("y", "x")
@@ -91,6 +97,8 @@ class ReduceMax(Reduce):
 
 
 class ReduceMin(ReduceMax):
+    """The smallest along `axes`, or along all of them for None. Ties share the gradient."""
+
     primitive = backend.min
 
 
@@ -148,22 +156,27 @@ def _countable(x: Any) -> Tensor:
 
 
 def reduce_sum(x: Any, axes: Axes = None, keepdims: bool = True) -> Tensor:
+    """The sum along `axes`, or along all of them for None."""
     return ReduceSum(_axes(axes), bool(keepdims))(_countable(x))
 
 
 def reduce_prod(x: Any, axes: Axes = None, keepdims: bool = True) -> Tensor:
+    """The product along `axes`, or along all of them for None."""
     return ReduceProd(_axes(axes), bool(keepdims))(_countable(x))
 
 
 def reduce_mean(x: Any, axes: Axes = None, keepdims: bool = True) -> Tensor:
+    """The mean along `axes`, or along all of them for None."""
     return ReduceMean(_axes(axes), bool(keepdims))(x)
 
 
 def reduce_max(x: Any, axes: Axes = None, keepdims: bool = True) -> Tensor:
+    """The largest along `axes`, or along all of them for None."""
     return ReduceMax(_axes(axes), bool(keepdims))(x)
 
 
 def reduce_min(x: Any, axes: Axes = None, keepdims: bool = True) -> Tensor:
+    """The smallest along `axes`, or along all of them for None."""
     return ReduceMin(_axes(axes), bool(keepdims))(x)
 
 

@@ -109,6 +109,8 @@ class Transpose(Builtin):
 
 @dataclass(frozen=True)
 class BroadcastTo(Builtin):
+    """x stretched to `shape`, by NumPy's rule."""
+
     shape: Shape
 
     def forward(self, x: Array) -> Array:
@@ -160,14 +162,17 @@ def reshape(x: Any, shape: Sequence[int]) -> Tensor:
 
 
 def flatten(x: Any, axis: int = 1) -> Tensor:
+    """To 2-D: the axes before `axis` become the rows, and the rest the columns."""
     return Flatten(axis)(x)
 
 
 def squeeze(x: Any, axis: Axes = None) -> Tensor:
+    """Drop `axis`, which has size 1, or for None all such axes."""
     return Squeeze(None if axis is None else sizes_of([axis]) or None)(x)
 
 
 def unsqueeze(x: Any, axis: int | Sequence[int] = -1) -> Tensor:
+    """Insert an axis of size 1 at each position `axis` of the result."""
     return Unsqueeze(sizes_of([axis]))(x)
 
 
@@ -184,6 +189,7 @@ def swapped_axes(rank: int, first: int, second: int) -> Shape:
 
 
 def cat(xs: Sequence[Any], axis: int = 0) -> Tensor:
+    """Join tensors end to end along `axis`."""
     return Concat(axis)(*xs)
 
 

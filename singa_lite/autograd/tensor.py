@@ -78,25 +78,31 @@ class Tensor(Cell, Extras):
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         return self.held.shape if mode.exported_shape is None else mode.exported_shape(self)
 
     @property
     def dtype(self) -> dtypes.DType:
+        """The NumPy dtype of the elements."""
         return self.held.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.held.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def device(self) -> devices.Device:
+        """The CPU."""
         return devices.CPU
 
     def to_device(self, device: devices.Device | str) -> Self:
+        """This tensor, if `device` is the CPU."""
         devices.require(device)
         return self
 
@@ -109,15 +115,18 @@ class Tensor(Cell, Extras):
         return np.array(self.held if outside_any_trace else self.array, order="C")
 
     def item(self) -> Any:
+        """The only element, as a Python number."""
         if self.held.size != 1:
             raise ShapeError(f"A Python number needs one element, but the shape is {self.shape}.")
         return self.numpy().item()
 
     def tolist(self) -> Any:
+        """The values as nested lists."""
         return self.numpy().tolist()
 
     @property
     def requires_grad(self) -> bool:
+        """Whether gradients flow to this tensor. It can be set on a leaf."""
         return self._requires_grad
 
     @requires_grad.setter
@@ -169,6 +178,7 @@ class Tensor(Cell, Extras):
 
     @property
     def data(self) -> Tensor:
+        """`detach()`. Assigning to it overwrites the values."""
         return self.detach()
 
     @data.setter
@@ -228,30 +238,38 @@ class Tensor(Cell, Extras):
         self.assign(autograd.replace_at(self, index, value))
 
     def reshape(self, *shape: Any) -> Tensor:
+        """The same elements in `shape`, where -1 infers one size."""
         reshaped = autograd.Reshape(sizes_of(shape), allowzero=True)(self)
         return self._view(reshaped, lambda view: self.assign(view.reshape(self.shape)))
 
     def transpose(self, *axes: Any) -> Tensor:
+        """With its axes in the given order, or else reversed."""
         op = autograd.Transpose(sizes_of(axes) or None)
         return self._view(op(self), lambda view: self.assign(op.inverse()(view)))
 
     @property
     def T(self) -> Tensor:
+        """The axes in reverse order."""
         return self.transpose()
 
     def swapaxes(self, first: int, second: int) -> Tensor:
+        """With two axes exchanged."""
         return self.transpose(autograd.shapes.swapped_axes(self.ndim, first, second))
 
     def flatten(self) -> Tensor:
+        """All elements along one axis."""
         return autograd.Reshape((-1,))(self)
 
     def squeeze(self, axis: Axes = None) -> Tensor:
+        """Without `axis`, which has size 1, or for None without all such axes."""
         return autograd.squeeze(self, axis)
 
     def unsqueeze(self, axis: int | Sequence[int]) -> Tensor:
+        """With an axis of size 1 at each position `axis` of the result."""
         return autograd.unsqueeze(self, axis)
 
     def broadcast_to(self, *shape: Any) -> Tensor:
+        """Stretched to `shape`, by NumPy's rule."""
         return autograd.BroadcastTo(sizes_of(shape))(self)
 
     def split(self, parts: int | Sequence[int], axis: int = 0) -> tuple[Tensor, ...]:
@@ -259,21 +277,27 @@ class Tensor(Cell, Extras):
         return autograd.split(self, axis, parts)
 
     def astype(self, dtype: DTypeLike) -> Tensor:
+        """The values in another dtype."""
         return self if self.held.dtype == dtype else autograd.Cast(np.dtype(dtype))(self)
 
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The sum along `axis`, or of all for None."""
         return autograd.reduce_sum(self, axis, keepdims)
 
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The mean along `axis`, or of all for None."""
         return autograd.reduce_mean(self, axis, keepdims)
 
     def prod(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The product along `axis`, or of all for None."""
         return autograd.reduce_prod(self, axis, keepdims)
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The largest along `axis`, or of all for None."""
         return autograd.reduce_max(self, axis, keepdims)
 
     def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        """The smallest along `axis`, or of all for None."""
         return autograd.reduce_min(self, axis, keepdims)
 
     exp, log, sqrt, tanh = map(_shorthand, ("exp", "log", "sqrt", "tanh"))

@@ -23,6 +23,8 @@ def _or_one_if_unused(divisor: Tensor, dy: Tensor) -> Tensor:
 
 
 class Negative(Promoting):
+    """-x."""
+
     forward = backend.negative
 
     def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
@@ -30,6 +32,8 @@ class Negative(Promoting):
 
 
 class Abs(Promoting):
+    """|x|."""
+
     keeps = ("x",)
     forward = backend.absolute
 
@@ -38,6 +42,8 @@ class Abs(Promoting):
 
 
 class Sqrt(Floating):
+    """The square root."""
+
     keeps = ("y",)
     forward = backend.sqrt
 
@@ -46,6 +52,8 @@ class Sqrt(Floating):
 
 
 class Exp(Floating):
+    """e to the power x."""
+
     keeps = ("y",)
     forward = backend.exp
 
@@ -54,6 +62,8 @@ class Exp(Floating):
 
 
 class Log(Floating):
+    """The natural logarithm."""
+
     keeps = ("x",)
     forward = backend.log
 
@@ -82,6 +92,8 @@ class Log1p(Floating):
 
 
 class Erf(Floating):
+    """The error function."""
+
     keeps = ("x",)
     forward = backend.erf
 
@@ -90,6 +102,8 @@ class Erf(Floating):
 
 
 class Sin(Floating):
+    """The sine."""
+
     keeps = ("x",)
     forward = backend.sin
 
@@ -98,6 +112,8 @@ class Sin(Floating):
 
 
 class Cos(Floating):
+    """The cosine."""
+
     keeps = ("x",)
     forward = backend.cos
 
@@ -106,6 +122,8 @@ class Cos(Floating):
 
 
 class Tan(Floating):
+    """The tangent."""
+
     keeps = ("y",)
     forward = backend.tan
 
@@ -114,6 +132,8 @@ class Tan(Floating):
 
 
 class Asin(Floating):
+    """The inverse sine."""
+
     keeps = ("x",)
     forward = backend.asin
 
@@ -122,6 +142,8 @@ class Asin(Floating):
 
 
 class Acos(Floating):
+    """The inverse cosine."""
+
     keeps = ("x",)
     forward = backend.acos
 
@@ -130,6 +152,8 @@ class Acos(Floating):
 
 
 class Atan(Floating):
+    """The inverse tangent."""
+
     keeps = ("x",)
     forward = backend.atan
 
@@ -138,6 +162,8 @@ class Atan(Floating):
 
 
 class Sinh(Floating):
+    """The hyperbolic sine."""
+
     keeps = ("x",)
     forward = backend.sinh
 
@@ -146,6 +172,8 @@ class Sinh(Floating):
 
 
 class Cosh(Floating):
+    """The hyperbolic cosine."""
+
     keeps = ("x",)
     forward = backend.cosh
 
@@ -154,6 +182,8 @@ class Cosh(Floating):
 
 
 class Tanh(Floating):
+    """The hyperbolic tangent."""
+
     keeps = ("y",)
     forward = backend.tanh
 
@@ -162,6 +192,8 @@ class Tanh(Floating):
 
 
 class Asinh(Floating):
+    """The inverse hyperbolic sine."""
+
     keeps = ("x",)
     forward = backend.asinh
 
@@ -170,6 +202,8 @@ class Asinh(Floating):
 
 
 class Acosh(Floating):
+    """The inverse hyperbolic cosine."""
+
     keeps = ("x",)
     forward = backend.acosh
 
@@ -178,6 +212,8 @@ class Acosh(Floating):
 
 
 class Atanh(Floating):
+    """The inverse hyperbolic tangent."""
+
     keeps = ("x",)
     forward = backend.atanh
 
@@ -193,19 +229,25 @@ class Stepwise(Promoting):
 
 
 class Sign(Stepwise):
+    """-1, 0 or 1."""
+
     forward = backend.sign
 
 
 class Floor(Stepwise, Floating):
+    """x rounded down."""
+
     forward = backend.floor
 
 
 class Ceil(Stepwise, Floating):
+    """x rounded up."""
+
     forward = backend.ceil
 
 
 class Round(Stepwise, Floating):
-    """Halves go to the even neighbour."""
+    """The nearest whole number. Halves go to the even neighbour."""
 
     forward = backend.rint
 
@@ -218,4 +260,5 @@ expm1, log1p = Expm1(), Log1p()
 
 
 def reciprocal(x: Any) -> Tensor:
+    """1 / x."""
     return 1 / as_tensor(x)

@@ -80,9 +80,7 @@ MultiheadAttention = MultiHeadAttention  # PyTorch's spelling.
 
 
 class TransformerBlock(Layer):
-    """`activation` is "relu", "gelu", "silu" or a function. `norm_first` normalises each branch's
-    input, as GPT does, rather than the sum after it, as BERT does.
-    """
+    """What encoder and decoder layers share."""
 
     def __init__(
         self,
@@ -117,7 +115,11 @@ class TransformerBlock(Layer):
 
 
 class TransformerEncoderLayer(TransformerBlock):
-    """Self-attention with its masks, then a feed-forward network, on (N, L, d_model)."""
+    """Self-attention with its masks, then a feed-forward network, on (N, L, d_model).
+
+    `activation` is "relu", "gelu", "silu" or a function. `norm_first` normalises each branch's
+    input, as GPT does, rather than the sum after it, as BERT does.
+    """
 
     def forward(
         self,

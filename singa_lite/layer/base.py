@@ -15,7 +15,7 @@ from singa_lite.autograd.modes import mode, switched
 from singa_lite.autograd.tensor import FromArray
 from singa_lite.errors import ArgumentError, StateError
 from singa_lite.graph.trace import untraced, watch
-from singa_lite.layer import first_call, hooks, states
+from singa_lite.layer import first_call, hooks, named_tensors
 
 __all__ = ["Layer"]
 
@@ -114,22 +114,22 @@ class Layer:
 
     def get_states(self) -> dict[str, Tensor]:
         """The live parameters and other state, such as running statistics, by dotted name."""
-        return states.get(self._created(), "states")
+        return named_tensors.get(self._created(), "states")
 
     def get_params(self) -> dict[str, Tensor]:
         """The live parameters, frozen ones included, by dotted name."""
-        return states.get(self._created(), "params")
+        return named_tensors.get(self._created(), "params")
 
-    def set_states(self, values: Mapping[str, Any], /) -> None:
+    def set_states(self, states: Mapping[str, Any]) -> None:
         """Copy in Tensors or arrays by name. Nothing is copied unless all of them fit.
 
         Names that this layer lacks are ignored, as long as one is known.
         """
-        states.put(self._created(), "states", values)
+        named_tensors.put(self._created(), "states", states)
 
-    def set_params(self, values: Mapping[str, Any], /) -> None:
+    def set_params(self, parameters: Mapping[str, Any]) -> None:
         """`set_states`, for the parameters alone."""
-        states.put(self._created(), "params", values)
+        named_tensors.put(self._created(), "params", parameters)
 
     def _created(self) -> Self:
         inside = () if self._initialized else [self, *[member for _, member in self.walk()]]
@@ -181,6 +181,7 @@ class Layer:
         return self.in_own_dtype(Tensor(value)) if is_array else value
 
     def in_own_dtype(self, x: Tensor) -> Tensor:
+        """A float x in the parameters' dtype. Any other stays as it is."""
         if not dtypes.is_float(x.dtype):
             return x
         parameters = (member for _, member in self.walk() if isinstance(member, Parameter))
@@ -243,7 +244,7 @@ def _once(initialize: Callable[..., None]) -> Callable[..., None]:
 _WRAPPERS = {
     "forward": _managed,
     "initialize": _once,
-    **dict.fromkeys(states.METHODS, states.overriding),
+    **dict.fromkeys(named_tensors.METHODS, named_tensors.overriding),
 }
 
 

@@ -17,18 +17,18 @@ __all__ = [
 
 
 class Loss(Layer):
-    """Takes the keyword options of its function in `autograd`."""
+    """Takes the options of its function in `autograd`."""
 
     function: ClassVar[Callable[..., Tensor]]
 
-    def __init__(self, **options: Any) -> None:
-        self.options = options
+    def __init__(self, *settings: Any, **options: Any) -> None:
+        self.settings, self.options = settings, options
 
     def adapt(self, value: Any) -> Any:
         return Tensor(value) if isinstance(value, np.ndarray) else value
 
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
-        return type(self).function(x, t, **self.options)
+        return type(self).function(x, t, *self.settings, **self.options)
 
 
 class SoftMaxCrossEntropy(Loss):

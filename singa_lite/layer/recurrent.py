@@ -12,15 +12,7 @@ __all__ = ["GRU", "LSTM", "RNN"]
 
 
 class Recurrent(Layer):
-    """`layer(x, state=None, lengths=None)` gives `(outputs, state)`.
-
-    x is (T, N, features), or (N, T, features) with `batch_first`, and the outputs likewise, with
-    directions * hidden_size features. A state is (num_layers * directions, N, hidden_size). With
-    `lengths` (N,), each sequence stops at its length, and its outputs beyond are zeros.
-
-    Write `LSTM(hidden_size)` or `LSTM(input_size, hidden_size[, num_layers])`. `dropout` acts
-    between layers. Layer i has the weights `W.i`, `R.i` and `B.i` of ONNX's operator.
-    """
+    """What RNN, GRU and LSTM share. LSTM describes the arguments."""
 
     operator: ClassVar[type[Recurrence]]
 
@@ -118,6 +110,16 @@ class GRU(Recurrent):
 
 
 class LSTM(Recurrent):
-    """Long short-term memory. The state is a pair `(h, c)`."""
+    """Long short-term memory. The state is a pair `(h, c)`.
+
+    `layer(x, state=None, lengths=None)` gives `(outputs, state)`.
+
+    x is (T, N, features), or (N, T, features) with `batch_first`, and the outputs likewise, with
+    directions * hidden_size features. A state is (num_layers * directions, N, hidden_size). With
+    `lengths` (N,), each sequence stops at its length, and its outputs beyond are zeros.
+
+    Write `LSTM(hidden_size)` or `LSTM(input_size, hidden_size[, num_layers])`. `dropout` acts
+    between layers. Layer i has the weights `W.i`, `R.i` and `B.i` of ONNX's operator.
+    """
 
     operator = autograd.LSTM
