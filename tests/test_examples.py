@@ -50,7 +50,7 @@ def test_gan(run, tmp_path):
 
 
 def test_character_gpt(run):
-    sizes = "--epochs", 1, "--steps", 120, "--width", 32, "--depth", 1, "--sample", 20
+    sizes = "--epochs", 1, "--steps", 300, "--width", 32, "--depth", 1, "--sample", 20
     output = run("character_gpt.py", *sizes)
     from_frequencies, learned = last_figures(output, 2)
     assert "\nThe " in output and learned < from_frequencies - 0.5
