@@ -92,3 +92,26 @@ def test_four_bit_blocks(zero):
     stored = {name: rng.integers(256, size=shape, dtype=np.uint8) for name, shape in stored.items()}
     proto, x = parse(text, domains='"com.microsoft": 1', scale=(3, 3), **stored), random(2, 40)
     assert_close(onnx_io.load(proto, dequantize=True)(x), run_in_onnxruntime(proto, [x]))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = com.microsoft.DynamicQuantizeMatMul(x, w, step, zero, bias)",
+        """q, scale, offset = DynamicQuantizeLinear(x)
+        y = com.microsoft.MatMulIntegerToFloat(q, w, scale, step, offset, zero, bias)""",
+        """q = QuantizeLinear(x, step, zero)
+        r = com.microsoft.QLinearLeakyRelu<alpha = 0.5>(q, step, zero, step, zero)
+        m = com.microsoft.QLinearMul(q, step, zero, r, step, zero, step, zero)
+        c = com.microsoft.QLinearConcat<axis = 1>(step, zero, r, step, zero, m, step, zero)
+        y = DequantizeLinear(c, step, zero)""",
+    ],
+)
+def test_onnxruntimes_own_operators(body):
+    w = np.random.default_rng(0).integers(90, 170, (4, 8), np.uint8)
+    stored = {"w": w, "step": np.float32(0.02), "zero": np.uint8(128), "bias": (8,)}
+    text = f"(float[n, 4] x) => (float[n, 8] y) {{ {body} }}"
+    proto, x = parse(text, domains='"com.microsoft": 1', **stored), random(5, 4)
+    net = onnx_io.load(proto, dequantize=True)
+    assert_close(net(x), run_in_onnxruntime(proto, [x]), 0.02)
+    assert not [node for node in onnx_io.to_onnx(net).graph.node if node.domain]

@@ -147,6 +147,13 @@ class TestInsideALargerModel:
         assert [name for name in initializers(saved) if name.endswith(".w")] == ["old.w", "new.w"]
         assert_runs_like(saved, function, random(4, 5, 40), random(4, 5, 40, seed=1))
 
+    def test_an_operator_that_the_opset_lacks_is_written_from_ours(self):
+        text = "(float[n, 4] x) => (float[n, 2] y) { h = MatMul(x, w)  y = Gelu(h) }"
+        net = onnx_io.load(parse(text, 20, w=(4, 2)))
+        saved = onnx_io.to_onnx(net, opset=13)
+        assert "Erf" in op_types(saved) and "w" in initializers(saved)
+        assert_runs_like(saved, net, random(5, 4))
+
     def test_a_head_that_needs_a_newer_opset(self):
         net = layer.Sequential(onnx_io.load(encoder(13)), lambda y: y.argmax(1) & 3)
         assert_runs_like(onnx_io.to_onnx(net, [random(2, 3, 40)]), net, random(5, 7, 40))
