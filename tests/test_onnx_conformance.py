@@ -14,7 +14,7 @@ import onnx_io.backend
 from onnx_io.importing.handover import HandedOver
 from onnx_io.importing.program import Program
 from singa_lite import Tensor
-from tests.checks import check_gradient
+from tests.checks import assert_close, check_gradient, run_in_onnxruntime
 from tests.conformance import arrays_of, node_cases
 from tests.operator_table import is_differentiable
 
@@ -58,6 +58,50 @@ def test_node_cases(monkeypatch):
     assert {name: error for name, error in failures.items() if not known_failure(name)} == {}
     assert not list(filter(known_failure, passed))
     assert len(passed) >= 2190 and len(passed - handed_over) >= 2000
+
+
+# onnxruntime disagrees with the suite on these, or reads "mean" as "none" before it existed.
+_NO_ORACLE = (
+    "bernoulli|training_dropout|qk_matmul_bias_.d_mask_causal|averagepool_1d_dilations_same"
+    "|mvn_zero_variance|scatter.*_mean"
+)
+
+
+def at_every_version(case):
+    """A case of one node, at each opset from 7 in which its operator changed."""
+    (node,) = case.model.graph.node
+    opsets = range(7, onnx.defs.onnx_opset_version() + 1)
+    schemas = [
+        onnx.defs.get_schema(node.op_type, n) for n in opsets if onnx.defs.has(node.op_type, n)
+    ]
+    for version in sorted({max(schema.since_version, 7) for schema in schemas}):
+        model = onnx.ModelProto(ir_version=10, graph=case.model.graph)
+        model.opset_import.add(version=version)
+        for output in model.graph.output:
+            output.ClearField("type")
+        yield version, model
+
+
+def test_node_cases_at_other_opsets_match_onnxruntime():
+    failures, compared = {}, 0
+    for name, case in node_cases().items():
+        inputs, outputs = map(arrays_of, case.data_sets[0])
+        is_plain = all(map(_is_plain, inputs + outputs)) and not re.search(_NO_ORACLE, name)
+        for version, model in (
+            at_every_version(case) if is_plain and len(case.model.graph.node) == 1 else ()
+        ):
+            try:
+                want = run_in_onnxruntime(model, list(map(np.array, inputs)))
+            except Exception:
+                continue  # The node is not valid at that opset, or onnxruntime lacks it.
+            compared += 1
+            try:
+                got = onnx_io.backend.run_model(model, inputs)
+                assert_close(got, want, 2e-3 if want[0].dtype == np.float16 else 1e-4)
+            except Exception as error:
+                failures[name, version] = error
+    assert failures == {}
+    assert compared > 2500
 
 
 @pytest.mark.parametrize("case", load_model_tests(kind="simple"), ids=lambda case: case.name)

@@ -21,14 +21,17 @@ Values = dict[str, Any]
 Observer = Callable[[onnx.NodeProto, Values], object]
 """Called with each node of the main graph, and its outputs by name."""
 
-# What NumPy and Python raise when a node's attributes or inputs make no sense.
-_NONSENSE = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
+# What Python, NumPy and onnx raise when a node's attributes or inputs make no sense.
+_NONSENSE = (
+    ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError,
+    onnx.checker.ValidationError, onnx.shape_inference.InferenceError,
+)  # fmt: skip
 SWITCHED = frozenset({"BatchNormalization", "Dropout"})
 """The operators that behave differently in training."""
 
 
 def describe(node: onnx.NodeProto) -> str:
-    """A node for a message. Quoting keeps a name from the file from steering a terminal."""
+    """A node for a message. Escaping keeps text from the file from steering a terminal."""
     kind = repr(node.op_type)[1:-1]
     if node.name:
         return f"{kind} node {node.name!r}"

@@ -92,8 +92,10 @@ class Linker:
         opset = max(place.opsets.get(domain, 1), _EARLY_ARRIVALS.get(name, 1))
         is_standard = onnx.defs.has(source.op_type, opset, domain)
         schema = onnx.defs.get_schema(source.op_type, opset, domain) if is_standard else None
+        if schema:
+            _check(source, schema)
         wanted = tuple(output in needed for output in source.output)
-        node = Node(source.op_type, _checked_attributes(source, schema), opset, wanted)
+        node = Node(source.op_type, attributes_of(source, schema), opset, wanted)
         subgraphs = {
             role: self.link(body, _inside(place, source, role))
             for role, body in functions.bodies_of(source, graph).items()
@@ -177,17 +179,20 @@ def _inside(place: Place, node: onnx.NodeProto, role: str) -> Place:
     return Place(place.opsets, scope, place.depth + 1)
 
 
-def _checked_attributes(node: onnx.NodeProto, schema: Any) -> dict[str, Any]:
+def _check(node: onnx.NodeProto, schema: Any) -> None:
     given = {attribute.name: attribute.type for attribute in node.attribute}
-    for name, declared in schema.attributes.items() if schema else ():
+    for name, declared in schema.attributes.items():
         if given.get(name, None if declared.required else declared.type) != declared.type:
             kind = declared.type.name
             raise ModelError(f"In {describe(node)}: it needs an attribute {name!r} of type {kind}.")
-    if schema and not schema.min_input <= len(node.input) <= schema.max_input:
+    if not schema.min_input <= len(node.input) <= schema.max_input:
         raise ModelError(f"In {describe(node)}: it cannot take {len(node.input)} inputs.")
-    if schema and given.keys() >= {"broadcast", "axis"}:
+    for name, formal in zip(node.input, schema.inputs):
+        # Exporters leave out Resize's region and scales before opset 13 made them optional.
+        if not name and formal.option.name == "Single" and node.op_type != "Resize":
+            raise ModelError(f"In {describe(node)}: it needs the input {formal.name!r}.")
+    if given.keys() >= {"broadcast", "axis"}:
         raise ModelError(
             f"In {describe(node)}: it broadcasts as opsets before 7 did. "
             "Upgrade the file with onnx.version_converter."
         )
-    return attributes_of(node, schema)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 
 from onnx_io.errors import ModelError
@@ -47,7 +48,8 @@ class Program:
         if missing := [name for name in self.inputs if name not in values]:
             raise ModelError(f"The inputs {missing} are missing.")
         run = Run(values, training, Barrier(values.values()) if self._quantized else None)
-        return self._block.evaluate({name: values[name] for name in self.inputs}, run, observe)
+        with np.errstate(all="ignore"):
+            return self._block.evaluate({name: values[name] for name in self.inputs}, run, observe)
 
 
 class Survey(NamedTuple):

@@ -12,10 +12,6 @@ def moved_axis(x: Tensor, source: int, target: int) -> Tensor:
     return x.transpose(order)
 
 
-def flipped(x: Tensor, axis: int) -> Tensor:
-    return ag.slice(x, [-1], [-x.shape[axis] - 1], [axis], [-1])
-
-
 def padded(x: Tensor, axis: int, before: int, after: int, value: float = 0) -> Tensor:
     """x widened along one axis. A negative width crops."""
     widths = [0] * (2 * x.ndim)

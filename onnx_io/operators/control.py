@@ -9,14 +9,23 @@ from onnx import helper
 
 from onnx_io.errors import ModelError
 from onnx_io.operators.axes import filled, moved_axis, resized
-from onnx_io.table import Node, number, reads
+from onnx_io.operators.casts import on_host
+from onnx_io.table import Node, is_constant, number, reads
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
 
 
+def _holds(condition: Tensor) -> bool:
+    """The condition's value. Graph mode assumes it, and checks on every replay that it is right."""
+    if is_constant(condition):
+        return bool(condition)
+    # A plan holds only while each host call returns the shape that it did when traced.
+    return on_host(lambda value: np.zeros(1 + bool(value)), condition).size == 2
+
+
 @reads("If")
 def read_if(node: Node, condition: Tensor) -> Any:
-    return node["then_branch" if condition else "else_branch"]()
+    return node["then_branch" if _holds(condition) else "else_branch"]()
 
 
 @reads("Loop")
@@ -26,7 +35,7 @@ def read_loop(
     going_on = Tensor(True) if condition is None else condition
     count, rows = len(carried), []
     for turn in itertools.count() if trips is None else range(number(trips)):
-        if not going_on:
+        if not _holds(going_on):
             break
         going_on, *results = node["body"](Tensor(np.int64(turn)), going_on, *carried)
         carried = tuple(results[:count])

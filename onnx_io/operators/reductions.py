@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from onnx_io.operators.axes import flipped, padded
+from onnx_io.operators.axes import padded
 from onnx_io.table import Mapping, Node, add, integers, number, reads, writes
 from singa_lite import Tensor, backend, dtypes
 from singa_lite import autograd as ag
@@ -54,13 +54,6 @@ def lp_norm(x: Tensor, p: float, axes: Shape, keepdims: bool) -> Tensor:
     )
 
 
-def _log_sum_exp(x: Tensor, axes: Shape, keepdims: bool) -> Tensor:
-    peak = _nonempty(x.detach(), axes, 0).max(axes, keepdims=True)
-    shift = ag.where(abs(peak) < math.inf, peak, 0)
-    y = (x - shift).exp().sum(axes, keepdims).log()
-    return y + shift.reshape(y.shape)
-
-
 def _wide(x: Tensor) -> Tensor:
     return widened(x) if dtypes.is_float(x.dtype) else x.astype(dtypes.float64)
 
@@ -69,7 +62,7 @@ _FORMULAS: dict[str, Callable[[Tensor, Shape, bool], Tensor]] = {
     "ReduceL1": lambda x, *how: abs(x).sum(*how),
     "ReduceL2": lambda x, *how: lp_norm(x, 2, *how),
     "ReduceLogSum": lambda x, *how: _wide(x).sum(*how).log(),
-    "ReduceLogSumExp": lambda x, *how: _log_sum_exp(_wide(x), *how),
+    "ReduceLogSumExp": lambda x, *how: ag.logsumexp(_nonempty(_wide(x), how[0], -math.inf), *how),
     "ReduceSumSquare": lambda x, *how: (x * x).sum(*how),
 }
 
@@ -81,12 +74,11 @@ def read_formula(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
 
 @reads("ArgMax", "ArgMin")
 def read_arg_extreme(node: Node, x: Tensor) -> Tensor:
-    if node.op_type == "ArgMin":  # Negating would leave the lowest integer the lowest.
-        x = -x if dtypes.is_float(x.dtype) else ~x
-    op = ag.ArgMax(node["axis"], bool(node["keepdims"]))
+    find = ag.argmax if node.op_type == "ArgMax" else ag.argmin
+    axis, keepdims = int(node["axis"]), bool(node["keepdims"])
     if not node["select_last_index"]:
-        return op(x)
-    return x.shape[op.axis] - 1 - op(flipped(x, op.axis))
+        return find(x, axis, keepdims)
+    return x.shape[axis] - 1 - find(ag.flip(x, axis), axis, keepdims)
 
 
 @reads("CumProd")

@@ -28,7 +28,7 @@ def _roots(rows: int, columns: int, length: int, like: Tensor) -> Complex:
 def _transform(real: Tensor, imaginary: Tensor) -> Complex:
     """The DFT of the last axis: a matrix product, after Cooley and Tukey's splitting if long."""
     *batch, n = real.shape
-    rows = next(d for d in range(math.isqrt(n), 0, -1) if n % d == 0)
+    rows = max((d for d in range(1, math.isqrt(n) + 1) if n % d == 0), default=1)
     if n <= _LONGEST_DIRECT or rows == 1:
         cos, sin = _roots(n, n, n, real)
         return real @ cos - imaginary @ sin, real @ sin + imaginary @ cos

@@ -67,7 +67,7 @@ class Compiled:
         try:
             return replay.run(arguments)
         except StalePlan:
-            self._give_up("has a hook or a NumPy operator whose results vary in shape")
+            self._give_up("changes branch, or has a hook or operator whose results vary in shape")
         return self._run_eagerly(form, arguments)
 
     def _run_eagerly(self, form: Any, arguments: list[Any]) -> Any:
