@@ -13,7 +13,7 @@ import safetensors.numpy
 
 import onnx_io
 import singa_lite
-from singa_lite import Parameter, Tensor, autograd, layer, model, opt, tensor
+from singa_lite import Parameter, Tensor, autograd, layer, model, models, opt, tensor
 from singa_lite.errors import ArgumentError, CheckpointError, StateError
 from tests.checks import assert_close
 from tests.test_fit import EAGER, ENTROPY, MODES, Net, Stepping, X, Y, states
@@ -84,6 +84,22 @@ def test_fit_resumes_with_its_history_shuffling_and_rate(path, use_graph):
     history, got = fit(1, 4, checkpoint=path, resume=True)
     assert history == want_history
     assert_close(got, want, 0)
+
+
+def test_eager_filters_come_back_in_their_memory_order_which_decides_the_rounding(path):
+    def make():
+        net = models.ResNet((1, 1, 1, 1), 3)
+        net.layer2 = net.layer3 = net.layer4 = layer.Sequential()
+        net.set_optimizer(opt.AdamW())
+        return net
+
+    x, whole, resumed = np.random.default_rng(0).standard_normal((3, 3, 16, 16)), make(), make()
+    whole(x, Y[:3])
+    whole.save_states(path)
+    resumed.load_states(path)
+    for net in whole, resumed, whole, resumed:
+        net(x, Y[:3])
+    assert_close(states(resumed), states(whole), 0)
 
 
 def test_a_rate_chosen_for_the_new_run_wins(path):

@@ -72,6 +72,9 @@ def save_states(model: Model, fpath: Path, aux_states: Mapping[str, Any] | None 
             tensors[f"aux/{name}"] = value
         else:
             notes[name] = value
+    arrays = {
+        key: np.asarray(x.array if isinstance(x, Tensor) else x) for key, x in tensors.items()
+    }
     layers = layers_of(model)
     header = {
         "version": VERSION,
@@ -79,20 +82,29 @@ def save_states(model: Model, fpath: Path, aux_states: Mapping[str, Any] | None 
         "others": [key for key in tensors if not key.startswith("model/")],
         "first_calls": {name: x._first_call for name, x in layers.items() if x._initialized},
         "uncalled": [name for name, x in layers.items() if not x._initialized],
+        "orders": {key: _order(x) for key, x in arrays.items() if not x.flags.c_contiguous},
         "random": generator.get_state(),
         "aux": notes,
     }
     metadata = {"singa_lite": json.dumps(header, default=_as_json)}
     # safetensors reads the memory as it lies, whatever the strides.
-    arrays = {
-        key: np.asarray(x.array if isinstance(x, Tensor) else x, order="C")
-        for key, x in tensors.items()
-    }
+    arrays = {key: np.asarray(x, order="C") for key, x in arrays.items()}
     with files.replacing(fpath) as draft:
         try:
             safetensors.numpy.save_file(arrays, draft, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(f"Cannot write {fpath}: {error}") from None
+
+
+def _order(array: NumpyArray) -> list[int]:
+    """The axes as they lie in memory. Sums follow that order, so it decides the last bits."""
+    return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+
+
+def _in_order(array: NumpyArray, order: list[int] | None) -> NumpyArray:
+    if order is None or len(order) != array.ndim:
+        return array
+    return np.ascontiguousarray(array.transpose(order)).transpose(np.argsort(order))
 
 
 def _as_json(value: Any) -> Any:
@@ -154,7 +166,8 @@ def _read(path: Path) -> tuple[dict[str, Any], Arrays]:
             if not all(isinstance(header[key], kind) for key, kind in _HEADER.items()):
                 raise ValueError("its header is damaged")
             Generator().set_state(header["random"])
-            return header, file.get_tensors()
+            orders, keys = dict(header.get("orders", {})), file.keys()
+            return header, {key: _in_order(file.get_tensor(key), orders.get(key)) for key in keys}
     except safetensors.SafetensorError as error:
         cause = f"it is cut short, or is no safetensors file ({error})"
     except (KeyError, TypeError, OverflowError):
