@@ -9,7 +9,7 @@ from singa_lite.graph.plan import Segment
 from singa_lite.native import target
 from singa_lite.native.language import Buffer, Kernel, Lanes
 from singa_lite.native.launch import Launch
-from singa_lite.native.products import Tile, tile_product
+from singa_lite.native.tiles import Tile, tile_product
 from singa_lite.native.views import View
 
 _DEPTH = 1_000_000

@@ -14,8 +14,8 @@ from singa_lite.autograd.modes import Apply, observing
 
 # The composites that peers have operators of their own for. Others are recorded as their parts.
 _WHOLE = {
-    "Attention", "AveragePool", "BatchNorm", "Clip", "Flatten", "GRU", "Gemm", "GlobalAveragePool",
-    "GroupNorm", "InstanceNorm", "LSTM", "LayerNorm", "Resize", "SoftmaxCrossEntropy",
+    "Attention", "AveragePool", "BatchNorm", "Flatten", "GRU", "Gemm", "GlobalAveragePool",
+    "GroupNorm", "InstanceNorm", "LSTM", "LayerNorm", "ReLU6", "Resize", "SoftmaxCrossEntropy",
 }  # fmt: skip
 
 

@@ -56,7 +56,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ReLU": F.relu,
     "CheckBounds": lambda ids, **_: ids,
     "Gelu": F.gelu,
-    "Clip": lambda x, low, high: F.relu6(x),
+    "ReLU6": F.relu6,
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
     "MaxPool": lambda x, kernel_shape, strides, pads, **_: F.max_pool2d(

@@ -80,6 +80,8 @@ class TestAtEveryWidth:
             ((3, 65, 17, 15), 65, 1, Window((3, 3), (1, 1), (1, 1), (1, 0, 3, 1))),
             ((1, 128, 16, 20), 48, 1, Window((3, 3), (1, 1), (1, 1), (1, 1, 1, 1))),
             ((17, 32, 18, 18), 32, 1, Window((3, 3), (1, 1), (1, 1), (0, 0, 0, 0))),
+            ((1, 3, 67, 9), 17, 1, Window((5, 3), (2, 1), (2, 1), (1, 1, 1, 1))),
+            ((2, 16, 65), 17, 1, Window((4,), (1,), (2,), (1, 5))),
             ((17, 3, 17, 17), 3, 1, Window((3, 3), (1, 1), (1, 1), (1, 1, 1, 1))),
         ],
     )
@@ -97,6 +99,21 @@ class TestAtEveryWidth:
         y = floats(x[0], filters, *window.output_size(x[2:]))
         check(all_three, floats(*x), w, y, tolerance=1e-5)
         check(all_three, *map(channels_last, (floats(*x), w, y)), tolerance=1e-5)
+
+    @pytest.mark.parametrize(("channels", "size"), [(17, 1), (17, 3), (65, 3), (900, 1)])
+    def test_bias_activation_and_residual_ride_on_products(self, channels, size):
+        window = Window((size, size), (1, 1), (1, 1), (size // 2,) * 4)
+
+        def block(x, w, bias, m):
+            y = backend.conv(x, w, window=window, groups=1)
+            z = backend.matmul(backend.transpose(x, axes=(0, 2, 3, 1)), m)
+            return backend.maximum(y + bias + x, 0), backend.tanh(z * 0.01), z, backend.less(z, 99)
+
+        x, w = channels_last(floats(3, channels, 17, 15)), floats(channels, channels, size, size)
+        arrays = x, w, floats(channels, 1, 1), floats(channels, 65)
+        check(block, *arrays, tolerance=1e-5)
+        (segment,) = plan_of(block, arrays).steps
+        assert sum(bool(each.settings.get("epilogue")) for each in segment.launches) == 2
 
     @pytest.mark.parametrize("channels", SIZES)
     def test_pooling(self, channels):

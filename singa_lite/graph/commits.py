@@ -1,12 +1,10 @@
 """The end of a plan: handing over the outputs, and writing the new state last and together."""
 
-from singa_lite.graph.lowering import HostStep
+from singa_lite.graph.lowering import HostStep, Steps
 from singa_lite.graph.value import Graph, Value
 from singa_lite.native import copies
 from singa_lite.native.launch import Launch
 from singa_lite.native.views import Block, View
-
-Steps = list[Launch | HostStep]
 
 
 def output_views(graph: Graph, views: dict[Value, View], steps: Steps) -> list[View]:

@@ -1,5 +1,6 @@
 """Deciding which elementwise and reduction primitives share a loop, and in what order all run."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from singa_lite import backend
@@ -51,7 +52,9 @@ class Schedule:
         """Values that something outside their own group reads."""
         self._leaves: dict[Value, list[Value]] = {}
         self._cost: dict[Value, int] = {}
-        self._position: dict[Value, int] = {}
+        self.position: dict[Value, int] = {}
+        self.readers: dict[Block, set[int]] = defaultdict(set)
+        """The positions of the steps that read each block."""
         self._last_reader: dict[Block, int] = {}
         # Arithmetic on settings goes first, or it would come between loops that could be one.
         early: set[Value] = set()
@@ -64,20 +67,20 @@ class Schedule:
 
     def _add(self, value: Value) -> None:
         if value.primitive in (INPUT, CONSTANT):
-            self._position[value] = -1
+            self.position[value] = -1
         elif not _fusable(value):
             self.stored.update(value.inputs)
             if value not in self.layout.aliases:
+                for x in value.inputs:
+                    self.readers[self.layout.views[x].block].add(len(self.steps))
                 self.steps.append(value)
             alias = value in self.layout.aliases
-            self._position[value] = (
-                self._position[value.inputs[0]] if alias else len(self.steps) - 1
-            )
+            self.position[value] = self.position[value.inputs[0]] if alias else len(self.steps) - 1
         else:
             inner = [x for x in dict.fromkeys(value.inputs) if x in self.inlined]
             outer = [x for x in value.inputs if x not in self.inlined]
             self._leaves[value] = list(dict.fromkeys(sum((self._leaves[x] for x in inner), outer)))
-            own = _MOST_REPEATED + 1 if value.primitive.name in functions.COSTLY else 1
+            own = functions.COSTS.get(value.primitive.name, 1)
             self._cost[value] = own + sum(self._cost[x] for x in inner)
             if self._should_inline(value):
                 self.inlined.add(value)
@@ -95,7 +98,7 @@ class Schedule:
 
     def _add_root(self, root: Value) -> None:
         leaves, domain = self._leaves[root], _domain(root)
-        ready = max(self._position[leaf] for leaf in leaves)
+        ready = max(self.position[leaf] for leaf in leaves)
         streams = [self.layout.views[x].block for x in leaves if x.size == domain.size > 1]
         candidates = [ready, *[self._last_reader.get(block, -1) for block in streams]]
         position = next((i for i in candidates if i >= max(ready, 0) and self._fits(root, i)), None)
@@ -108,9 +111,11 @@ class Schedule:
         group.size += self._cost[root]
         if is_reduction(root):
             group.axes = root.settings["axes"]
-        self._position[root] = position
+        self.position[root] = position
+        for leaf in leaves:
+            self.readers[self.layout.views[leaf].block].add(position)
         self._last_reader |= dict.fromkeys(streams, position)
-        self.stored.update(leaf for leaf in leaves if self._position[leaf] != position)
+        self.stored.update(leaf for leaf in leaves if self.position[leaf] != position)
 
     def _fits(self, root: Value, position: int) -> bool:
         group = self.steps[position]
@@ -118,7 +123,7 @@ class Schedule:
             return False
         if backend.fold in (root.primitive, group.roots[0].primitive):
             return False
-        inside = [leaf for leaf in self._leaves[root] if self._position[leaf] == position]
+        inside = [leaf for leaf in self._leaves[root] if self.position[leaf] == position]
         if not set(inside) <= set(group.roots):
             return False  # A view of a root reads other elements than the loop has at hand.
         if is_reduction(root) and group.axes not in ((), root.settings["axes"]):

@@ -32,6 +32,13 @@ def with_axes(order: Sequence[int], axis: int, count: int) -> list[int]:
     return [a for span in spans for a in span]
 
 
+def _samples(value: Value) -> bool:
+    """Whether it reads chosen pixels of an image."""
+    if value.primitive is backend.take:
+        return bool(value.inputs[0].ndim > 3 and value.settings["axis"] > 1)
+    return value.primitive is backend.unfold
+
+
 def _region_in(whole: Value, part: Value) -> backend.Region | None:
     """Where `part` lies in `whole`, if it lies there once and without gaps."""
     if whole.primitive is backend.embed:
@@ -111,9 +118,8 @@ class Layout:
 
     def _place(self, value: Value, order: Sequence[int]) -> None:
         """A value that is about to be padded or joined is written straight into the larger one."""
-        windowed = [value.primitive is backend.fold]
-        windowed += [user.primitive is backend.unfold for user in self.users[value]]
-        if any(windowed) and value.shape[1] >= _ENOUGH_CHANNELS:
+        sampled = value.primitive is backend.embed and any(map(_samples, self.users[value]))
+        if (sampled or value.primitive is backend.fold) and value.shape[1] >= _ENOUGH_CHANNELS:
             order = channels_last(value.ndim)
             self._firm.add(value)
         view = View.new(value.shape, value.dtype, order)

@@ -17,7 +17,7 @@ from singa_lite.graph.arena import Arena, padded, plan_offsets
 from singa_lite.graph.buffers import allocate
 from singa_lite.graph.fusion import Schedule
 from singa_lite.graph.layout import Layout
-from singa_lite.graph.lowering import HostStep, lower
+from singa_lite.graph.lowering import HostStep, Lowering, Steps
 from singa_lite.graph.passes import optimize
 from singa_lite.graph.trace import Cell, active, untraced
 from singa_lite.graph.value import Graph
@@ -94,7 +94,7 @@ class Plan:
         self._first_state = len(graph.inputs) - state_count
         state = graph.inputs[self._first_state :]
         layout = Layout(graph, expected, state)
-        steps = lower(Schedule(layout))
+        steps = Lowering(Schedule(layout), set(graph.updates.values())).steps
         self._outputs = commits.output_views(graph, layout.views, steps)
         merged = commits.commit_state(graph, layout.views, steps, self._outputs)
 
@@ -113,7 +113,7 @@ class Plan:
             same: list[Any] = list(run)
             self.steps += [Segment(same, self._places.__getitem__)] if native else same
 
-    def _place_the_rest(self, steps: commits.Steps) -> None:
+    def _place_the_rest(self, steps: Steps) -> None:
         def blocks(step: Launch | HostStep) -> list[Block]:
             explain = step.explain if isinstance(step, Launch) else None
             views = [*step.views(), *(explain.inputs if explain else ())]

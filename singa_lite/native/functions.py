@@ -142,8 +142,11 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     **{f"arc{name}": partial(c_function, f"a{name}") for name in _INVERSES},
 }
 
-COSTLY = {"exp", "log", "tanh", "erf", "power", "sqrt", *_FROM_C, *[f"arc{n}" for n in _INVERSES]}
-"""Those that take longer to compute again than to load."""
+COSTS = {
+    **dict.fromkeys(["exp", "log", "tanh", "erf", "sqrt"], 4),
+    **dict.fromkeys(["power", *_FROM_C, *[f"arc{name}" for name in _INVERSES]], 32),
+}
+"""Roughly how many of the other functions each of these is worth."""
 
 REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], Callable[[DType], Any]]] = {
     "sum": (operator.add, lambda dtype: 0),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from singa_lite.dtypes import DType, float32
 from singa_lite.native import target as targets
-from singa_lite.native.functions import COSTLY, ELEMENTWISE, REDUCTIONS, across_lanes
+from singa_lite.native.functions import COSTS, ELEMENTWISE, REDUCTIONS, across_lanes
 from singa_lite.native.language import Buffer, Index, Kernel, Lanes, is_known
 from singa_lite.native.launch import Launch
 from singa_lite.native.values import Value
@@ -44,7 +44,7 @@ class Formula:
         return stages
 
 
-class _Evaluation:
+class Evaluation:
     """The steps of a formula at one index, emitted when first asked for."""
 
     def __init__(self, formula: Formula, inputs: list[Buffer], index: Any, known: Any) -> None:
@@ -112,13 +112,13 @@ def fused_loop(
         for i in k.vectors(start, stop, lanes, ragged) if last else k.range(start, stop):
             yield from ((i, *rest) for rest in sweep(part, axes[1:]))
 
-    def store(values: _Evaluation, chosen: list[tuple[Buffer, int]]) -> None:
+    def store(values: Evaluation, chosen: list[tuple[Buffer, int]]) -> None:
         # Every load comes before any store, since an output may take the place of an input.
         for output, value in [(output, values[step]) for output, step in chosen]:
             output[values.index] = output[values.index] + value if formula.adds else value
 
     def item(outer: list[Value], column: list[Lanes]) -> None:
-        fixed = _Evaluation(formula, inputs, (*outer, *[0] * swept, *column), constants.known)
+        fixed = Evaluation(formula, inputs, (*outer, *[0] * swept, *column), constants.known)
         results = list(zip(outputs, formula.results))
         for stage in range(max(stages) + 1):
             for step in steady(sweep_axes, True) if swept else ():
@@ -132,7 +132,7 @@ def fused_loop(
             now = [(output, step) for output, step in results if stages[step] == stage]
             moving = [(output, step) for output, step in now if moves(output, sweep_axes)]
             for at in sweep(outer[0], sweep_axes) if totals or moving else ():
-                values = _Evaluation(formula, inputs, (*outer, *at, *column), fixed.known)
+                values = Evaluation(formula, inputs, (*outer, *at, *column), fixed.known)
                 for i, total in totals.items():
                     combined = REDUCTIONS[steps[i].name][0](
                         total.value, values[steps[i].operands[0]]
@@ -145,7 +145,7 @@ def fused_loop(
                 combine = REDUCTIONS[steps[i].name][0]
                 fixed.known[i] = total.value if columns else across_lanes(combine, total.value)
 
-    constants = _Evaluation(formula, inputs, (0,) * len(shape), {})
+    constants = Evaluation(formula, inputs, (0,) * len(shape), {})
     for step in steady(range(len(shape)), False):
         constants[step]
     if not columns:
@@ -230,7 +230,7 @@ def loop(
         "ragged": bool(shape[-1] % lanes),
         "blocked": blocked,
     }
-    work = len(views) * 3 + sum(12 if step.name in COSTLY else 0.5 for step in formula.steps)
+    work = len(views) * 3 + sum(3 * COSTS.get(step.name, 0.2) for step in formula.steps)
     launch = Launch(
         fused_loop,
         grid,
@@ -248,7 +248,7 @@ def _lanes(formula: Formula, length: int, sweeps: bool) -> int:
     lanes = targets.current().lanes(float32)
     if length == 1:
         return 1
-    short = sweeps and not any(step.name in COSTLY for step in formula.steps)
+    short = sweeps and not any(step.name in COSTS for step in formula.steps)
     widths = [lanes * n for n in ((4, 2) if short else ()) if length % (lanes * n) == 0]
     return max([lanes, *widths])
 

@@ -13,10 +13,12 @@ import numpy as np
 
 from singa_lite.dtypes import float32
 from singa_lite.native import loops
+from singa_lite.native.epilogues import Epilogue, Form
 from singa_lite.native.functions import fma
 from singa_lite.native.language import Buffer, Index, Kernel, Lanes
 from singa_lite.native.launch import Launch
-from singa_lite.native.products import Tile, best_tile, even_step, tile_product
+from singa_lite.native.products import even_step
+from singa_lite.native.tiles import Tile, best_tile, tile_product
 from singa_lite.native.values import Value
 from singa_lite.native.views import Sizes, View
 
@@ -101,20 +103,28 @@ class _Writer:
             whole = Lanes(i, lanes)
             yield self.k.first_lanes(i, lanes, count - i) if self.ragged else whole, whole
 
+    @staticmethod
+    def corner(tiles: Sequence[Value], number: Value) -> tuple[Value, Value, Value]:
+        """The sample, row and column at which tile `number` starts."""
+        down, across, top, left = tiles
+        return (
+            number // (down * across),
+            number // across % down * 4 - top,
+            number % across * 4 - left,
+        )
+
     def pixels(
         self, image: Buffer, tiles: Sequence[Value], number: Value, size: int, outside: Buffer
     ) -> list[list[Buffer]]:
         """The size x size pixels of tile `number`. `outside` stands for those off the image."""
-        down, across, top, left = tiles
-        sample = image.at(number // (down * across))
-        rows = [number // across % down * 4 + (i - top) for i in range(size)]
-        columns = [number % across * 4 + (j - left) for j in range(size)]
+        n, top, left = self.corner(tiles, number)
+        sample = image.at(n)
 
         def pixel(row: Value, column: Value) -> Buffer:
             inside = (row >= 0) & (row < image.shape[1]) & (column >= 0) & (column < image.shape[2])
             return sample.at(row, column).or_else(inside, outside)
 
-        return [[pixel(row, column) for column in columns] for row in rows]
+        return [[pixel(top + i, left + j) for j in range(size)] for i in range(size)]
 
     def read_tiles(
         self, image: Buffer, tiles: Sequence[Value], first: Value, count: Value, width: Value,
@@ -204,10 +214,12 @@ def _convolve(
     y: Buffer,
     tiles: list[Value],
     per_item: Value,
+    operands: list[Buffer],
     *,
     tile: Tile,
     ragged: bool,
     ready: bool,
+    epilogue: Form | None,
 ) -> None:
     """With `ready`, w holds transformed filters. Otherwise each item transforms its own."""
     writer = _Writer(k, tile, ragged)
@@ -230,6 +242,13 @@ def _convolve(
             unshifted = [*tiles[:2], *[k.value(0)] * 2]
             pixels = writer.pixels(y.shifted(start), unshifted, first + t, 4, writer.discarded)
             writer.write(products, t, width, _TILE, pixels)
+            if epilogue:
+                sample, top, left = writer.corner(unshifted, first + t)
+                for i in k.range(top, k.min(top + 4, y.shape[1])):
+                    for j in k.range(left, k.min(left + 4, y.shape[2])):
+                        row = sample * y.strides[0] + i * y.strides[1] + j * y.strides[2]
+                        for at, _ in writer.vectors(width):
+                            epilogue.apply(operands, row, [at + start])
 
 
 def _weight_gradient(
@@ -293,7 +312,7 @@ def _images(*views: View) -> list[View]:
     return [view.transpose(0, 2, 3, 1) for view in views]
 
 
-def convolve(x: View, w: View, y: View, top: int, left: int) -> list[Launch]:
+def convolve(x: View, w: View, y: View, top: int, left: int, then: Epilogue | None) -> list[Launch]:
     """y = conv(x, w), with x padded by `top` and `left`, and elsewhere as far as y needs."""
     down, across, count = _tiles(y.shape)
     per_item = count if count <= _FEW_TILES else _TILES_PER_ITEM
@@ -308,12 +327,18 @@ def convolve(x: View, w: View, y: View, top: int, left: int) -> list[Launch]:
         )
     x, y = _images(x, y)
     arguments, cycles = (
-        [x, w, y, [down, across, top, left], per_item],
+        [x, w, y, [down, across, top, left], per_item, then.operands() if then else []],
         1.5 * count * x.shape[3] * y.shape[3],
     )
     return [
         *launches,
-        Launch(_convolve, (items, panels), arguments, {**settings, "ready": ready}, cycles),
+        Launch(
+            _convolve,
+            (items, panels),
+            arguments,
+            {**settings, "ready": ready, "epilogue": then.form() if then else None},
+            cycles,
+        ),
     ]
 
 

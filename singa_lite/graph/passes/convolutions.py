@@ -1,5 +1,7 @@
 """Respell convolutions in the forms that kernels take."""
 
+from dataclasses import replace
+
 from singa_lite import backend
 from singa_lite.backend import Array, Window
 from singa_lite.dtypes import float32
@@ -20,6 +22,9 @@ def rule(value: Value, rewrite: Rewrite) -> Array | None:
     primitive = value.primitive
     if primitive is backend.unfold:
         return _patches(rewrite.inputs(value)[0], value.settings["window"])
+    if primitive is backend.take and value.inputs[0].ndim > 3 and value.settings["axis"] > 1:
+        image, indices = rewrite.inputs(value)
+        return primitive(_placed(image), indices, **value.settings)
     if primitive not in (backend.conv, backend.conv_transpose, backend.conv_weight_gradient):
         return None
     window: Window = value.settings["window"]
@@ -30,6 +35,10 @@ def rule(value: Value, rewrite: Rewrite) -> Array | None:
         return None
     depthwise = groups > 1 and w.shape[:2] == (groups, 1)
 
+    if primitive is backend.conv_transpose and _keeps_size(window, a, value, groups):
+        # Then it is a convolution with the weights flipped, and needs no adding into patches.
+        swapped = window.pads[window.rank :] + window.pads[: window.rank]
+        primitive, b, window = backend.conv, _flipped(b, depthwise), replace(window, pads=swapped)
     if primitive is backend.conv_transpose:
         size = window.padded_size(value.shape[2:])
         if depthwise:
@@ -50,11 +59,27 @@ def rule(value: Value, rewrite: Rewrite) -> Array | None:
     return backend.reshape(total, shape=value.shape)
 
 
+def _keeps_size(window: Window, y: Array, x: Array, groups: int) -> bool:
+    """Whether each position gives one cell, and the channels fill vectors as they are."""
+    wide = groups == x.shape[1] == y.shape[1] or (groups == 1 and x.shape[1] % 16 == 0)
+    return wide and set(window.strides) == {1} and x.shape[2:] == y.shape[2:]
+
+
+def _flipped(w: Array, depthwise: bool) -> Array:
+    w = w if depthwise else backend.transpose(w, axes=(1, 0, *range(2, w.ndim)))
+    region = tuple(range(n)[:: -1 if axis > 1 else 1] for axis, n in enumerate(w.shape))
+    return backend.slice(w, region=region)
+
+
 def _patches(x: Array, window: Window) -> Array:
-    """An image that has a place of its own can be given the layout that windows want."""
-    if not made_by(x, backend.embed):
-        x = backend.embed(x, shape=x.shape, region=tuple(map(range, x.shape)), fill=0)
-    return backend.unfold(x, window=window)
+    return backend.unfold(_placed(x), window=window)
+
+
+def _placed(x: Array) -> Array:
+    """An image that has a place of its own can be given the layout that sampling it wants."""
+    if made_by(x, backend.embed):
+        return x
+    return backend.embed(x, shape=x.shape, region=tuple(map(range, x.shape)), fill=0)
 
 
 def _per_tap(w: Array) -> Array:

@@ -1,0 +1,65 @@
+"""Elementwise work that rides on a product: bias, activation and residual, while they are hot."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from singa_lite.native.language import Buffer, Index, Lanes
+from singa_lite.native.launch import Launch
+from singa_lite.native.loops import Evaluation, Formula, loop
+from singa_lite.native.views import View
+
+
+class Form(NamedTuple):
+    """What is compiled in. An operand is `whole` if it lies as the product does, and else a row."""
+
+    formula: Formula
+    whole: tuple[bool, ...]
+
+    def fetch(self, operands: Sequence[Buffer], start: Index, columns: Sequence[Lanes]) -> None:
+        for x, whole in zip(operands, self.whole):
+            for at in columns if whole else ():
+                x.shifted(start + at.start).prefetch()
+
+    def apply(self, operands: Sequence[Buffer], row: Index, columns: Sequence[Lanes]) -> None:
+        """Finish `columns` of the row that starts `row` elements into the product."""
+        buffers = [x.shifted(row) if whole else x for x, whole in zip(operands, self.whole)]
+        outputs = buffers[-len(self.formula.results) :]
+        for at in columns:
+            values = Evaluation(self.formula, buffers, at, {})
+            for output, value in zip(outputs, [values[step] for step in self.formula.results]):
+                output[at] = value
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    formula: Formula
+    inputs: Sequence[View]
+    outputs: Sequence[View]
+    product: View
+
+    def _views(self) -> list[View]:
+        return [view.broadcast_to(self.product.shape) for view in (*self.inputs, *self.outputs)]
+
+    def _is_whole(self, view: View) -> bool:
+        return view.strides == self.product.broadcast_to(view.shape).strides
+
+    def fits(self) -> bool:
+        """Whether the product's own offsets can find every operand."""
+        *outer, inner = self.product.order
+
+        def is_row(view: View) -> bool:
+            return view.strides[inner] in (0, 1) and not any(view.strides[axis] for axis in outer)
+
+        contiguous = self.product.shape[inner] > 1 and self.product.strides[inner] == 1
+        return contiguous and all(self._is_whole(view) or is_row(view) for view in self._views())
+
+    def form(self) -> Form:
+        return Form(self.formula, tuple(map(self._is_whole, self._views())))
+
+    def operands(self) -> list[View]:
+        return [view.transpose(self.product.order[-1]) for view in self._views()]
+
+    def alone(self) -> list[Launch]:
+        """For a kernel that cannot carry it."""
+        return loop(self.formula, self.inputs, self.outputs, self.product)

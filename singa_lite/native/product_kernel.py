@@ -1,0 +1,124 @@
+"""The matrix product's kernel: pack a panel of b, then pass register tiles down it.
+
+Rows and depth may each span several axes of any strides. The kernel finds them through tables of
+offsets, so the same code multiplies transposed matrices, attention heads and image patches.
+"""
+
+from singa_lite.native.epilogues import Form
+from singa_lite.native.functions import transposed
+from singa_lite.native.language import Buffer, Kernel, Lanes
+from singa_lite.native.tiles import Tile, tile_product
+from singa_lite.native.values import Value
+
+PANEL_DEPTH = 768
+"""A packed panel of this many rows stays in the L2 cache."""
+
+
+def _pack(
+    k: Kernel, b: Buffer, offsets: Buffer, depth: Value, columns: list[Lanes], to: Buffer
+) -> None:
+    lanes = columns[0].count
+    for p in k.range(depth):
+        for v, at in enumerate(columns):
+            to[p, Lanes(v * lanes, lanes)] = b.shifted(offsets[p])[at]
+
+
+def _pack_transposed(
+    k: Kernel, b: Buffer, depth: Value, width: Value, to: Buffer, lanes: int
+) -> None:
+    """For a b whose depth is contiguous. Columns past `width` repeat the last one."""
+    for left in k.range(0, to.shape[1], lanes):
+        starts = [b.at(k.min(left + i, width - 1)) for i in range(lanes)]
+        for p in k.range(0, depth, lanes):
+            along = k.first_lanes(p, lanes, depth - p)
+            block = [Buffer(k, start.address, b.dtype, (0,), (1,))[along] for start in starts]
+            for i, row in enumerate(transposed(block)):
+                to[p + i, Lanes(left, lanes)] = row
+
+
+def product(
+    k: Kernel,
+    matrices: list[Buffer],
+    batches: Buffer,
+    rows: list[Buffer],
+    depths: list[Buffer],
+    panels: Buffer,
+    sizes: list[Value],
+    operands: list[Buffer],
+    *,
+    tile: Tile,
+    ragged: bool,
+    packing: str,
+    adds: bool,
+    fetches: bool,
+    epilogue: Form | None,
+) -> None:
+    """c = a @ b, or with `adds` c += a @ b; then the `epilogue` on its `operands`.
+
+    `batches` lists where a, b and c start, and the range of depth to cover. `panels[i]` lists the
+    (offset in b, offset in c, width) of the column panels that one item does in turn. `packing`
+    is how a panel of b reaches scratch memory: "rows", "transposed", or "none" to read it in place.
+    With `fetches`, the next panel is brought into the cache meanwhile.
+    """
+    unit, units_per_block, depth_step = sizes
+    (a_rows, c_rows), (a_depths, b_depths) = rows, depths
+    packed = k.scratch((PANEL_DEPTH + tile.lanes, tile.width), matrices[0].dtype)
+
+    def number(row: int, step: Value) -> Value:
+        return row_starts[row][a_depths[p + step]]
+
+    def vector(step: Value, v: int) -> Value:
+        if fetches and v == 0:
+            upcoming.shifted(b_depths[p + step]).prefetch()
+        if packing == "none":
+            return b_panel.shifted(b_depths[p + step])[columns[v]]
+        return packed[step, Lanes(v * tile.lanes, tile.lanes)]
+
+    def store(sums: list[list[Value]], adding: bool) -> None:
+        for row, totals in enumerate(sums):
+            with k.when(top + row < last_row):
+                target = c.shifted(left + c_rows[top + row])
+                for at, total in zip(columns, totals):
+                    target[at] = target[at] + total if adding else total
+
+    for (batch, block, group), first, last in k.runs():
+        first_row = (block * units_per_block + first) * unit
+        last_row = k.min(first_row + (last - first) * unit, a_rows.shape[0])
+        a, b, c = (matrix.shifted(batches[batch, i]) for i, matrix in enumerate(matrices))
+        begin, end = batches[batch, 3], batches[batch, 4]
+        for panel in k.range(k.where(first_row < last_row, panels.shape[1], 0)):
+            b_panel = b.shifted(panels[group, panel, 0])
+            left, width = panels[group, panel, 1], panels[group, panel, 2]
+            columns = [
+                k.first_lanes(i, tile.lanes, width - i) if ragged else Lanes(i, tile.lanes)
+                for i in range(0, tile.width, tile.lanes)
+            ]
+            for p in k.range(begin, end, depth_step):
+                depth, complete = k.min(depth_step, end - p), p + depth_step >= end
+                if packing == "transposed":
+                    _pack_transposed(k, b_panel.shifted(p), depth, width, packed, tile.lanes)
+                elif packing == "rows":
+                    _pack(k, b_panel, b_depths.shifted(p), depth, columns, packed)
+                ahead = b_depths[k.where(complete, begin, p + depth_step)] - b_depths[p]
+                next_panel = b_panel.shifted(ahead + k.where(complete, tile.width, 0))
+                for top in k.range(first_row, last_row, tile.rows):
+                    # Each of the first tiles fetches one line of every row of the next panel.
+                    line = k.min((top - first_row) // tile.rows * tile.lanes, tile.width - 1)
+                    upcoming = next_panel.shifted(line)
+                    # Rows past the end repeat the last one, and are not stored.
+                    repeated = [k.min(top + row, last_row - 1) for row in range(tile.rows)]
+                    row_starts = [a.shifted(a_rows[row]) for row in repeated]
+                    if epilogue:
+                        for row in repeated:
+                            epilogue.fetch(
+                                operands, batches[batch, 2] + left + c_rows[row], columns
+                            )
+                    sums = tile_product(k, tile, a.dtype, depth, number, vector)
+                    for adding in [True] if adds else [True, False]:
+                        with k.when(((p > begin) | adds).equals(adding)):
+                            store(sums, adding)
+                    if epilogue:
+                        stop = k.where(complete, k.min(top + tile.rows, last_row), top)
+                        for done in k.range(top, stop):
+                            start = batches[batch, 2] + c_rows[done]
+                            epilogue.apply(operands, start, [at + left for at in columns])
