@@ -169,7 +169,7 @@ def test_checkpointing_lowers_the_peak_of_memory():
     def peak(call):
         net, x = Blocks(call, width=128), np.tile(X, (128, 1))
         net(x).sum().backward()
-        buffers._idle.clear()  # Reused memory would not be counted.
+        buffers.recycler.idle.clear()  # Reused memory would not be counted.
         tracemalloc.start()
         net(x).sum().backward()
         _, most = tracemalloc.get_traced_memory()

@@ -11,6 +11,7 @@ from singa_lite.native import functions, loops
 from singa_lite.native.views import Block
 
 _MOST_INLINED, _MOST_PER_GROUP, _MOST_REPEATED = 48, 160, 8
+_CACHED_ELEMENTS = 1 << 15
 
 
 @dataclass(eq=False)
@@ -21,6 +22,8 @@ class Group:
     axes: Shape = ()
     roots: list[Value] = field(default_factory=list)
     size: int = 0
+    repeated: list[Value] = field(default_factory=list)
+    """Roots of earlier groups that this one computes again, from what it loads anyway."""
 
 
 def is_reduction(value: Value) -> bool:
@@ -64,6 +67,21 @@ class Schedule:
                 early.add(value)
         for value in sorted(layout.values, key=lambda value: value not in early):
             self._add(value)
+        for step in self.steps:
+            if isinstance(step, Group):
+                self._repeat_cheap_leaves(step)
+
+    def _repeat_cheap_leaves(self, group: Group) -> None:
+        leaves = dict.fromkeys(leaf for root in group.roots for leaf in self._leaves[root])
+        for leaf in leaves:
+            if leaf in group.roots or leaf not in self._leaves or _domain(leaf) is not leaf:
+                continue
+            at_hand = [
+                x in leaves or (x.size < leaf.size and x in self.stored) for x in self._leaves[leaf]
+            ]
+            large = leaf.shape == group.domain.shape and leaf.size > _CACHED_ELEMENTS
+            if large and all(at_hand) and self._cost[leaf] <= _MOST_REPEATED:
+                group.repeated.append(leaf)
 
     def _add(self, value: Value) -> None:
         if value.primitive in (INPUT, CONSTANT):

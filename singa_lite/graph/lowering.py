@@ -60,7 +60,7 @@ class Lowering:
 
     def _formula(self, group: Group, results: Sequence[Value]) -> tuple[Formula, list[Value]]:
         """The formula for `results`, and the values that it loads."""
-        members, steps, leaves = set(group.roots), list[Step](), list[Value]()
+        members, steps, leaves = {*group.roots, *group.repeated}, list[Step](), list[Value]()
         numbers: dict[Value, int] = {}
 
         def number(value: Value) -> int:
@@ -108,27 +108,32 @@ class Lowering:
         group = self.schedule.steps[position]
         if not isinstance(group, Group) or group.axes or group.roots[0].primitive is backend.fold:
             return None
-        formula, leaves = self._formula(group, kept := self._kept(group))
-        for x in leaves:
+        kept = self._kept(group)
+        if any(root in self.updates for root in kept):
+            return None  # A loop of its own can overwrite the state in place.
+        for x in self._formula(group, kept)[1]:
             readers = self.schedule.readers[self.views[x].block]
-            carries = x.primitive in (backend.matmul, backend.conv) and not self._recurs(x)
-            if not carries or x.shape != group.domain.shape or x.settings.get("groups", 1) > 1:
-                continue
             near = position - self.schedule.position[x] <= _FURTHEST_EPILOGUE
-            if not near or min(readers) < position or not planner_of(x.primitive, x.dtype):
+            if not (near and self._carries(x)) or x.shape != group.domain.shape:
                 continue
-            if any(root in self.updates for root in kept):
-                continue  # A loop of its own can overwrite the state in place.
-            # A product that nothing else reads goes where the first result will overwrite it.
-            private = readers == {position} and x not in self.schedule.layout.ends
-            place = self.views[kept[0] if private and kept[0].dtype == x.dtype else x]
-            others = [self.views[leaf].block for leaf in leaves if leaf is not x]
-            inputs = [place if leaf is x else self.views[leaf] for leaf in leaves]
-            epilogue = Epilogue(formula, inputs, self._places(kept), place)
-            same_order = place.order == self.views[x].order
-            if same_order and epilogue.fits() and self.views[x].block not in others:
+            formula, leaves = self._formula(group, [x, *kept])
+            place, outputs = self.views[x], self._places([x, *kept])
+            if readers == {position} and x not in self.schedule.layout.ends:
+                # Nothing else reads it, so its partial sums go where the first result will.
+                formula, outputs = replace(formula, results=formula.results[1:]), outputs[1:]
+                place = outputs[0] if outputs[0].dtype == x.dtype else place
+            others = self._places(leaves[1:])
+            epilogue = Epilogue(formula, [place, *others], outputs, place)
+            first = min(readers) == position and all(
+                v.block is not self.views[x].block for v in others
+            )
+            if first and place.order == self.views[x].order and epilogue.fits():
                 return group, (x, epilogue)
         return None
+
+    def _carries(self, value: Value) -> bool:
+        is_product = value.primitive in (backend.matmul, backend.conv) and value.dtype.char in "fd"
+        return is_product and value.settings.get("groups", 1) == 1 and not self._recurs(value)
 
     def _recurs(self, value: Value) -> bool:
         """Whether `value` is one of many products with one matrix, as in a recurrent layer."""

@@ -14,7 +14,7 @@ from singa_lite.backend import NumpyArray, Shape
 from singa_lite.dtypes import int64
 from singa_lite.graph import commits
 from singa_lite.graph.arena import Arena, padded, plan_offsets
-from singa_lite.graph.buffers import allocate
+from singa_lite.graph.buffers import recycler
 from singa_lite.graph.fusion import Schedule
 from singa_lite.graph.layout import Layout
 from singa_lite.graph.lowering import HostStep, Lowering, Steps
@@ -138,7 +138,7 @@ class Plan:
 
     def run(self, arguments: Sequence[NumpyArray], cells: Sequence[Cell] = ()) -> list[NumpyArray]:
         """The outputs. The cells are updated if it succeeds, and left alone if it raises."""
-        outputs = [allocate(block.nbytes) for block in self._output_blocks]
+        outputs = [recycler.allocate(block.nbytes) for block in self._output_blocks]
         arena = Arena.borrow(self.arena_bytes)
         try:
             inputs = self._bind(arguments, cells)
@@ -202,7 +202,7 @@ def _lies_as(array: NumpyArray, view: View) -> bool:
 
 
 def _copy_as(array: NumpyArray, view: View) -> NumpyArray:
-    memory = allocate(view.block.nbytes)
+    memory = recycler.allocate(view.block.nbytes)
     copy = np.ndarray(view.shape, view.dtype, memory, 0, _byte_strides(view))
     copy[...] = array
     return copy

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from singa_lite.native.language import Buffer, Index, Lanes
 from singa_lite.native.launch import Launch
 from singa_lite.native.loops import Evaluation, Formula, loop
+from singa_lite.native.values import Value
 from singa_lite.native.views import View
 
 
@@ -16,23 +17,23 @@ class Form(NamedTuple):
     formula: Formula
     whole: tuple[bool, ...]
 
-    def fetch(self, operands: Sequence[Buffer], start: Index, columns: Sequence[Lanes]) -> None:
-        for x, whole in zip(operands, self.whole):
-            for at in columns if whole else ():
-                x.shifted(start + at.start).prefetch()
-
-    def apply(self, operands: Sequence[Buffer], row: Index, columns: Sequence[Lanes]) -> None:
-        """Finish `columns` of the row that starts `row` elements into the product."""
+    def apply(
+        self, operands: Sequence[Buffer], row: Index, products: Sequence[tuple[Lanes, Value]]
+    ) -> None:
+        """Finish some vectors of the row that starts `row` elements into the product."""
         buffers = [x.shifted(row) if whole else x for x, whole in zip(operands, self.whole)]
-        outputs = buffers[-len(self.formula.results) :]
-        for at in columns:
-            values = Evaluation(self.formula, buffers, at, {})
-            for output, value in zip(outputs, [values[step] for step in self.formula.results]):
-                output[at] = value
+        outputs, stores = buffers[-len(self.formula.results) :], []
+        for at, product in products:
+            values = Evaluation(self.formula, buffers, at, {0: product})
+            stores += [(y, at, values[step]) for y, step in zip(outputs, self.formula.results)]
+        for output, at, value in stores:
+            output[at] = value
 
 
 @dataclass(frozen=True)
 class Epilogue:
+    """Step 0 of the formula loads the product, which is stored only if it is among the outputs."""
+
     formula: Formula
     inputs: Sequence[View]
     outputs: Sequence[View]

@@ -51,6 +51,7 @@ def product(
     packing: str,
     adds: bool,
     fetches: bool,
+    streams: bool,
     epilogue: Form | None,
 ) -> None:
     """c = a @ b, or with `adds` c += a @ b; then the `epilogue` on its `operands`.
@@ -58,7 +59,7 @@ def product(
     `batches` lists where a, b and c start, and the range of depth to cover. `panels[i]` lists the
     (offset in b, offset in c, width) of the column panels that one item does in turn. `packing`
     is how a panel of b reaches scratch memory: "rows", "transposed", or "none" to read it in place.
-    With `fetches`, the next panel is brought into the cache meanwhile.
+    Meanwhile `fetches` brings the next panel of b into the cache, and `streams` the next tile of c.
     """
     unit, units_per_block, depth_step = sizes
     (a_rows, c_rows), (a_depths, b_depths) = rows, depths
@@ -72,7 +73,14 @@ def product(
             upcoming.shifted(b_depths[p + step]).prefetch()
         if packing == "none":
             return b_panel.shifted(b_depths[p + step])[columns[v]]
-        return packed[step, Lanes(v * tile.lanes, tile.lanes)]
+        return packed[step, tile.places()[v]]
+
+    def fetch_row(row: Value) -> None:
+        start = batches[batch, 2] + left + c_rows[k.min(top + tile.rows + row, last_row - 1)]
+        others = [x for x, whole in zip(operands, epilogue.whole if epilogue else ()) if whole]
+        for x in others or [matrices[2]]:
+            for at in columns:
+                x.shifted(start + at.start).prefetch()
 
     def store(sums: list[list[Value]], adding: bool) -> None:
         for row, totals in enumerate(sums):
@@ -80,6 +88,20 @@ def product(
                 target = c.shifted(left + c_rows[top + row])
                 for at, total in zip(columns, totals):
                     target[at] = target[at] + total if adding else total
+
+    def finish(epilogue: Form, sums: list[list[Value]]) -> None:
+        """The tile is parked, so that the epilogue's code is written once and not for each row."""
+        parked, places = k.scratch((tile.rows, tile.width), c.dtype), tile.places()
+        for row, totals in enumerate(sums):
+            for place, total in zip(places, totals):
+                parked[row, place] = total
+        for i in k.range(k.min(tile.rows, last_row - top)):
+            start = c_rows[top + i]
+            with k.when(p > begin):
+                for place, at in zip(places, columns):
+                    parked[i, place] = parked[i, place] + c.shifted(left + start)[at]
+            products = [(at + left, parked[i, place]) for place, at in zip(places, columns)]
+            epilogue.apply(operands, batches[batch, 2] + start, products)
 
     for (batch, block, group), first, last in k.runs():
         first_row = (block * units_per_block + first) * unit
@@ -108,17 +130,12 @@ def product(
                     # Rows past the end repeat the last one, and are not stored.
                     repeated = [k.min(top + row, last_row - 1) for row in range(tile.rows)]
                     row_starts = [a.shifted(a_rows[row]) for row in repeated]
+                    meanwhile = fetch_row if streams else None
+                    sums = tile_product(k, tile, a.dtype, depth, number, vector, meanwhile)
+                    adding, finishing = (p > begin) | adds, complete & bool(epilogue)
+                    for wanted in [True] if adds else [True, False]:
+                        with k.when(adding.equals(wanted) & ~finishing):
+                            store(sums, wanted)
                     if epilogue:
-                        for row in repeated:
-                            epilogue.fetch(
-                                operands, batches[batch, 2] + left + c_rows[row], columns
-                            )
-                    sums = tile_product(k, tile, a.dtype, depth, number, vector)
-                    for adding in [True] if adds else [True, False]:
-                        with k.when(((p > begin) | adds).equals(adding)):
-                            store(sums, adding)
-                    if epilogue:
-                        stop = k.where(complete, k.min(top + tile.rows, last_row), top)
-                        for done in k.range(top, stop):
-                            start = batches[batch, 2] + c_rows[done]
-                            epilogue.apply(operands, start, [at + left for at in columns])
+                        with k.when(finishing):
+                            finish(epilogue, sums)

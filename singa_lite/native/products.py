@@ -16,7 +16,7 @@ from singa_lite.native.views import Sizes, View, coalesce
 
 _BLOCK_ROWS = 1024
 """This many rows of a and c stay in the L2 cache while each panel passes over them."""
-_ENOUGH_ITEMS = 32
+_ENOUGH_ITEMS, _CACHED_ELEMENTS = 32, 1 << 19
 
 
 @lru_cache(maxsize=256)
@@ -130,7 +130,8 @@ class _Contraction:
         products = len(starts) * self.height * self.depth * panels[..., 0].size * tile.vectors
         # Each step down the depth of a transposed a touches another page.
         (a_depth,) = coalesce([a], self.depth_axes[0])
-        longest = PANEL_DEPTH // 3 if max(a_depth.strides[-1:], default=0) > 256 else PANEL_DEPTH
+        strided = max(a_depth.strides[-1:], default=0) > 16
+        longest = PANEL_DEPTH // 3 if strided else PANEL_DEPTH
         arguments = [
             [a.strided([0], [1]), b_columns, c_columns],
             View.constant(batches.reshape(-1, 5)),
@@ -152,8 +153,9 @@ class _Contraction:
             "adds": adds,
             # With few rows to spread it over, waiting for a large b would take much of the time.
             "fetches": packing == "rows"
-            and self.height < 512
-            and b.size > 16 * self.height * tile.width,
+            and not strided
+            and self.height < 512 < self.depth * len(panels),
+            "streams": c.size > _CACHED_ELEMENTS and self.depth >= 32 and not adds,
             "epilogue": then.form() if then else None,
         }
         # An item that starts part-way down a panel has to pack it again.

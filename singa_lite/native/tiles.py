@@ -1,12 +1,12 @@
 """The register tile, which every product and convolution is a loop around."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from singa_lite.dtypes import DType
 from singa_lite.native import target as targets
 from singa_lite.native.functions import fma
-from singa_lite.native.language import Index, Kernel
+from singa_lite.native.language import Index, Kernel, Lanes
 from singa_lite.native.values import Value
 
 
@@ -20,6 +20,9 @@ class Tile(NamedTuple):
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
+
+    def places(self) -> list[Lanes]:
+        return [Lanes(start, self.lanes) for start in range(0, self.width, self.lanes)]
 
 
 def best_tile(rows: int, columns: int, dtype: DType, dividing: int = 0) -> Tile:
@@ -35,7 +38,7 @@ def best_tile(rows: int, columns: int, dtype: DType, dividing: int = 0) -> Tile:
 
     def cycles(tile: Tile) -> float:
         count = -(-rows // tile.rows) * -(-columns // tile.width)
-        return count * (max(tile.rows * tile.vectors, 8) + (tile.rows + tile.vectors) / 2)
+        return count * (max(tile.rows * tile.vectors, 8) + (tile.rows + tile.vectors) / 2 + 1)
 
     return min(tiles, key=cycles)
 
@@ -47,11 +50,24 @@ def tile_product(
     depth: Index,
     left: Callable[[int, Value], Value],
     right: Callable[[Value, int], Value],
+    meanwhile: Callable[[Value], None] | None = None,
 ) -> list[list[Value]]:
-    """result[row][v] = the sum over p of left(row, p) * right(p, v), a number times a vector."""
+    """result[row][v] = the sum over p of left(row, p) * right(p, v), a number times a vector.
+
+    `meanwhile(row)` runs for each row at even intervals, to spread out requests to memory.
+    """
+
+    def steps() -> Iterator[Value]:
+        if meanwhile is None:
+            yield from k.range(depth)
+            return
+        for row in k.range(tile.rows):
+            meanwhile(row)
+            yield from k.range(row * depth // tile.rows, (row + 1) * depth // tile.rows)
+
     zero = k.value(0, dtype, tile.lanes)
     sums = [[k.variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)]
-    for p in k.range(depth):
+    for p in steps():
         vectors = [right(p, v) for v in range(tile.vectors)]
         for row, totals in enumerate(sums):
             number = left(row, p).spread(tile.lanes)

@@ -225,6 +225,8 @@ def _convolve(
     writer = _Writer(k, tile, ragged)
     patches, products = (writer.planes(_FEW_TILES + tile.rows) for _ in range(2))
     filters, step = (w, _BLOCK) if ready else (writer.planes(_BLOCK // 2), _BLOCK // 2)
+    unshifted, parked = [*tiles[:2], *[k.value(0)] * 2], k.scratch((4, 4, _BLOCK), float32)
+    parked_pixels = [[parked.at(i, j) for j in range(4)] for i in range(4)]
     for number, panel in k.parallel():
         first, count = _block(k, number, x.shape[0] * tiles[0] * tiles[1], per_item)
         start, width = _block(k, panel, y.shape[3])
@@ -239,16 +241,19 @@ def _convolve(
                 )
             writer.multiply(patches, filters, products, (count, depth, width), channel > 0, ready)
         for t in k.range(count):
-            unshifted = [*tiles[:2], *[k.value(0)] * 2]
-            pixels = writer.pixels(y.shifted(start), unshifted, first + t, 4, writer.discarded)
-            writer.write(products, t, width, _TILE, pixels)
-            if epilogue:
-                sample, top, left = writer.corner(unshifted, first + t)
-                for i in k.range(top, k.min(top + 4, y.shape[1])):
-                    for j in k.range(left, k.min(left + 4, y.shape[2])):
-                        row = sample * y.strides[0] + i * y.strides[1] + j * y.strides[2]
-                        for at, _ in writer.vectors(width):
-                            epilogue.apply(operands, row, [at + start])
+            if epilogue is None:
+                pixels = writer.pixels(y.shifted(start), unshifted, first + t, 4, writer.discarded)
+                writer.write(products, t, width, _TILE, pixels)
+                continue
+            writer.write(products, t, width, _TILE, parked_pixels)
+            sample, top, left = writer.corner(unshifted, first + t)
+            for i in k.range(k.min(4, y.shape[1] - top)):
+                for j in k.range(k.min(4, y.shape[2] - left)):
+                    row = (
+                        sample * y.strides[0] + (top + i) * y.strides[1] + (left + j) * y.strides[2]
+                    )
+                    for at, slot in writer.vectors(width):
+                        epilogue.apply(operands, row, [(at + start, parked[i, j, slot])])
 
 
 def _weight_gradient(
