@@ -10,7 +10,7 @@ import singa_lite
 from singa_lite import Tensor, jit, layer, opt
 from singa_lite import autograd as ag
 from singa_lite.graph import standalone
-from tests.checks import assert_close, weighted_sum
+from tests.checks import assert_close
 
 
 def conv(x, n):
@@ -71,12 +71,13 @@ def train(parts, x, wrap):
         y = x
         for part in net:
             y = part(y)
-        optimizer(weighted_sum(y))
+        optimizer((y * np.random.default_rng(1).standard_normal(y.shape).astype(y.dtype)).sum())
         return y
 
     step, inputs = wrap(step), [Tensor(x, requires_grad=True) for _ in range(2)]
     outputs = [step(x) for x in inputs]
-    moments = [slots.tensors["moments"] for slots in optimizer.state.slots.values()]
+    parameters = sorted(optimizer.state.slots, key=lambda p: p.node.number)
+    moments = [optimizer.state[p].tensors["moments"] for p in parameters]
     return [*outputs, *[x.grad for x in inputs]], np.concatenate(
         [m.numpy().ravel() for m in moments]
     )
