@@ -120,3 +120,11 @@ def test_without_mpiexec_it_is_a_world_of_one():
     assert optimizer.communicator is None and (optimizer.lr, optimizer.momentum) == (0.5, 0.9)
     with pytest.raises(DistributedError, match="mpiexec -n 4"):
         opt.DistOpt(opt.SGD(), world_size=4)
+
+
+def test_a_filters_momentum_lies_in_memory_as_the_filter_does():
+    """Otherwise the update reads across the grain, at several times the cost."""
+    net = ranks.fresh(lambda: ranks.Net("backward_and_update_half"), opt.SGD(0.1, 0.9), True)
+    net(ranks.X, ranks.Y)
+    weight = net.body[2].W
+    assert net.optimizer.state[weight].tensors["moments"].held.strides == weight.held.strides

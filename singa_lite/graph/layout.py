@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from singa_lite import backend
 from singa_lite.backend import Shape, Window
-from singa_lite.graph.value import CONSTANT, INPUT, Graph, Value, users_of
+from singa_lite.graph.value import CONSTANT, HOST_RESULT, INPUT, Graph, Value, users_of
 from singa_lite.native.views import View
 
 _IMAGES = (backend.conv, backend.conv_transpose)
@@ -149,6 +149,10 @@ class Layout:
             if primitive is backend.matmul:
                 return self._order_for_reshape(value)
             return channels_last(rank) if primitive in _IMAGES else filters_last(rank)
+        if primitive is HOST_RESULT and any(
+            user.primitive is backend.transpose for user in self.users[value]
+        ):
+            self._firm.add(value)  # The host chose this order, as DistOpt does for filters.
         if isinstance(primitive, backend.Elementwise | backend.Reduction):
             return self._order_of_largest(value, value.inputs)
         match primitive:
