@@ -165,11 +165,12 @@ def test_checkpointing_changes_no_bit(call):
     assert_close(run(call), run(directly), 0)
 
 
-def test_checkpointing_lowers_the_peak_of_memory():
+def test_checkpointing_lowers_the_peak_of_memory(monkeypatch):
+    monkeypatch.setattr(buffers, "_SMALL", np.inf)  # Recycled memory would not be counted.
+
     def peak(call):
         net, x = Blocks(call, width=128), np.tile(X, (128, 1))
         net(x).sum().backward()
-        buffers.recycler.idle.clear()  # Reused memory would not be counted.
         tracemalloc.start()
         net(x).sum().backward()
         _, most = tracemalloc.get_traced_memory()
