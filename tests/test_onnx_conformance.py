@@ -152,10 +152,10 @@ def smooth_inputs(case):
     ]
 
 
+@np.errstate(invalid="ignore")  # A few cases hold uninitialised memory that nothing reads.
 def _is_plain(x):
-    return (
-        hasattr(x, "dtype") and x.dtype.kind in "fiub" and bool(np.all(abs(x.astype(float)) < 1e6))
-    )
+    is_number = hasattr(x, "dtype") and x.dtype.kind in "fiub"
+    return is_number and bool(np.all(abs(x.astype(float)) < 1e6))
 
 
 def check_case_gradient(case, positions):

@@ -113,6 +113,7 @@ LAYOUT = [
     node("Pad", ROWS, fixed([1, 2]), floats(), fixed([-1])),
     *[node("Pad", ROWS, fixed([2, 1, 0, 3]), mode=mode) for mode in ("reflect", "edge", "wrap")],
     node("Gather", ROWS, np.array([[0, -1], [2, 2]])),
+    node("Gather", CUBE, fixed(-1), axis=-2),
     node("GatherND", CUBE, np.array([[[-1], [0]], [[2], [2]]]), batch_dims=1),
     node("GatherND", CUBE, np.array([[1, -1], [1, 2]]), opset=11),
     *[

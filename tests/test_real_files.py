@@ -181,3 +181,22 @@ def test_command_line(name, tmp_path):
     np.savez(tmp_path / "inputs.npz", **dict(zip(names, FILES[name].inputs(1))))
     assert main(["inspect", path]) == ("quantized" in name)
     assert main(["verify", path, "--inputs", str(tmp_path / "inputs.npz")]) == 0
+
+
+@pytest.mark.parametrize("name", ["minilm", "distilgpt2-script", "resnet-50-script"])
+def test_a_file_that_onnxruntime_has_fused_still_trains(name, tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = fused = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(FILES[name].path(), options)
+    if name == "minilm":
+        from onnxruntime.transformers.optimizer import optimize_model
+
+        optimize_model(str(FILES[name].path()), "bert", 12, 384).save_model_to_file(fused)
+    net, arrays = onnx_io.load(fused), FILES[name].inputs(2)
+    y = net(*arrays)
+    assert_close(y, run_file(fused, arrays), 2e-4)
+    parameters = list(net.get_params().values())
+    assert all(np.any(g.numpy()) for g in autograd.grad((y * y).mean(), parameters))
+    unfused = onnx_io.load(FILES[name].path()).get_params().values()
+    assert sum(p.size for p in parameters) == sum(p.size for p in unfused)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import zip_longest
@@ -41,6 +42,14 @@ def read_expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
     backend.broadcast_shapes(x.shape, sizes)  # It raises, but its result would lose any Size.
     pairs = zip_longest(x.shape[::-1], sizes[::-1], fillvalue=1)
     return x.broadcast_to([own if asked == 1 else asked for own, asked in pairs][::-1])
+
+
+@reads("Gather")
+def read_gather(node: Node, x: Tensor, indices: Tensor) -> Tensor:
+    axis = backend.normalize_axis(node["axis"], x.ndim)
+    if dtypes.is_float(x.dtype) and not indices.ndim and is_constant(indices):
+        return x[(*[slice(None)] * axis, operator.index(indices))]  # A view, not a copy.
+    return ag.gather(x, axis, indices)
 
 
 @reads("Shape")
