@@ -377,7 +377,17 @@ def test_batches_of_any_size():
     assert_same_training(lambda net: [net(X[:n], Y[:n]) for n in [8, 8, 8, 3, 8, 5, 3, 3, 8]])
 
 
-def test_a_thousand_shapes_leave_memory_bounded():
+def test_tracing_stops_while_it_does_not_pay_and_resumes_when_it_does(plans):
+    function, x = jit(lambda x, n: x * n), Tensor(1.0)
+    assert [function(x, n).item() for n in range(300)] == [*range(300)]
+    assert plans.made < 40
+    assert all(function(x, -1).item() == -1 for _ in range(120))
+    runs = plans.runs
+    assert function(x, -1).item() == -1 and plans.runs == runs + 1
+
+
+def test_a_thousand_shapes_leave_memory_bounded(monkeypatch):
+    monkeypatch.setattr(sys.modules[jit.__module__], "_MOST_DEBT", np.inf)  # Compile every one.
     function = jit(lambda x: (x * 2).sum(1))
 
     def memory_after(lengths):

@@ -19,7 +19,10 @@ from singa_lite.jit import trees
 from singa_lite.jit.capture import Capture
 from singa_lite.jit.replay import Replay
 
-_MOST_SIGNATURES, _MOST_PLANS_EACH = 64, 4
+_MOST_SIGNATURES, _MOST_PLANS_EACH = 128, 4
+_MOST_DEBT, _REPAID_BY_REPLAY, _REPAID_BY_CALL = 32, 0.25, 0.02
+"""Each trace adds 1 to a debt. Past the limit, as when every call brings a new number or length,
+calls that have no plan run eagerly, which is far quicker than tracing each of them."""
 
 
 def jit(function: Callable[..., Any]) -> "Compiled":
@@ -34,13 +37,13 @@ def jit(function: Callable[..., Any]) -> "Compiled":
 class Compiled:
     """A function under `jit`. Slots keep its cache out of sight of its own guards."""
 
-    __slots__ = ("__wrapped__", "_changes", "_eager_while", "_lock", "_replays", "_warned")
+    __slots__ = ("__wrapped__", "_changes", "_debt", "_eager_while", "_lock", "_replays", "_warned")
 
     def __init__(self, function: Callable[..., Any], warns: bool = True) -> None:
         self.__wrapped__ = function
         self._replays: dict[object, list[Replay]] = {}
         self._eager_while: Callable[[], bool] | None = None
-        self._changes, self._lock = 0, RLock()
+        self._changes, self._debt, self._lock = 0, 0.0, RLock()
         self._warned = not warns
 
     def __get__(self, instance: object, owner: type) -> Any:
@@ -62,8 +65,16 @@ class Compiled:
         with self._lock:
             replays = self._replays[key] = self._replays.pop(key, [])  # Last, as the latest used.
             replay = next((replay for replay in replays if replay.holds(arguments)), None)
-            if replay is None or replay.fingerprint is not None:
-                return self._trace(form, arguments, replays, replay)
+            ready = replay is not None and replay.fingerprint is None
+            self._debt = max(self._debt - (_REPAID_BY_REPLAY if ready else _REPAID_BY_CALL), 0)
+            if not ready:
+                for stale in list(self._replays)[:-_MOST_SIGNATURES]:
+                    del self._replays[stale]
+                if self._debt < _MOST_DEBT:
+                    self._debt += 1
+                    return self._trace(form, arguments, replays, replay)
+        if replay is None or not ready:
+            return self._run_eagerly(form, arguments)
         try:
             return replay.run(arguments)
         except StalePlan:
@@ -79,8 +90,6 @@ class Compiled:
         self, form: Any, arguments: list[Any], replays: list[Replay], first: Replay | None
     ) -> Any:
         """Each plan is traced twice. If the traces differ, something else decides what it does."""
-        for key in list(self._replays)[:-_MOST_SIGNATURES]:
-            self._replays.pop(key, None)
         self._eager_while = None
         capture = Capture()
         capture.run(self.__wrapped__, form, arguments)

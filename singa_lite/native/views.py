@@ -130,8 +130,8 @@ def coalesce(views: Sequence[View], axes: Iterable[int]) -> list[View]:
 
 def joined(*parts: View) -> View:
     """One view with the axes of all `parts`, which start at the same place."""
-    shape, strides = (sum((getattr(p, n) for p in parts), ()) for n in ("shape", "strides"))
-    return parts[0].strided(shape, strides)
+    shape = [n for part in parts for n in part.shape]
+    return parts[0].strided(shape, [stride for part in parts for stride in part.strides])
 
 
 def aligned_bytes(count: int) -> np.ndarray[Any, Any]:
