@@ -3,13 +3,11 @@
 from functools import cache
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 DType: TypeAlias = np.dtype[Any]
 
 float16: DType = np.dtype(np.float16)
-bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float32: DType = np.dtype(np.float32)
 float64: DType = np.dtype(np.float64)
 int8: DType = np.dtype(np.int8)
@@ -21,8 +19,17 @@ uint32: DType = np.dtype(np.uint32)
 bool_: DType = np.dtype(np.bool_)
 
 
+def __getattr__(name: str) -> DType:
+    """`bfloat16`, whose module takes twice as long to import as all of singa_lite."""
+    if name != "bfloat16":
+        raise AttributeError(f"There is no dtype {name!r}.")
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype == bfloat16
+    return dtype.kind == "f" or dtype.type.__name__ == "bfloat16"
 
 
 def is_integer(dtype: DType) -> bool:
@@ -33,7 +40,7 @@ def is_integer(dtype: DType) -> bool:
 def promote(*dtypes: DType) -> DType:
     """NumPy's common dtype, except that integers never widen a float."""
     floats = {dtype for dtype in dtypes if is_float(dtype)}
-    if floats == {float16, bfloat16}:
+    if len(floats) == 2 and all(dtype.itemsize == 2 for dtype in floats):  # Both kinds of half.
         return float32
     return np.result_type(*(floats or dtypes))
 

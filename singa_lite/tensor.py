@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from singa_lite import dtypes
 from singa_lite.autograd import Arange, Parameter, RandomUniform, Tensor, as_tensor
 from singa_lite.autograd.randomness import standard_normal
 from singa_lite.autograd.tensor import sizes_of
 from singa_lite.backend import NumpyArray
 from singa_lite.device import Device
 from singa_lite.dtypes import (
-    bfloat16,
     bool_,
     float16,
     float32,
@@ -28,7 +28,6 @@ __all__ = [
     "Parameter",
     "Tensor",
     "arange",
-    "bfloat16",
     "bool_",
     "eye",
     "float16",
@@ -52,6 +51,12 @@ __all__ = [
 ]  # fmt: skip
 
 ShapeLike = int | Sequence[int]
+
+
+def __getattr__(name: str) -> dtypes.DType:
+    if name == "bfloat16":  # It is loaded when first asked for.
+        return dtypes.bfloat16
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def full(
