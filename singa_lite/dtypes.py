@@ -25,7 +25,8 @@ def __getattr__(name: str) -> DType:
         raise AttributeError(f"There is no dtype {name!r}.")
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
 
 
 def is_float(dtype: DType) -> bool:
