@@ -17,6 +17,9 @@ from singa_lite.world import World
 
 T = TypeVar("T")
 
+_PIECE = 1 << 16
+"""Elements per message. MPICH sums larger ones in fresh memory, which takes twice as long."""
+
 
 class MpiWorld(World):
     """Each rank tells the next one when it exits, and after how many exchanges.
@@ -77,7 +80,9 @@ class MpiWorld(World):
     def start_sum(self, array: NumpyArray) -> None:
         is_half = array.dtype == np.float16
         buffer, op = (array.view(np.uint16), _half_sum()) if is_half else (array, MPI.SUM)
-        self._begin(self.communicator.Iallreduce(MPI.IN_PLACE, buffer, op))
+        for start in range(0, buffer.size, _PIECE):
+            piece = buffer.reshape(-1)[start : start + _PIECE]
+            self._begin(self.communicator.Iallreduce(MPI.IN_PLACE, piece, op))
 
 
 @cache

@@ -1,6 +1,7 @@
 """Deciding which elementwise and reduction primitives share a loop, and in what order all run."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from singa_lite import backend
@@ -47,8 +48,9 @@ class Schedule:
     others are roots. A root joins an earlier group if that saves a trip through memory.
     """
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, layout: Layout, updates: Collection[Value]) -> None:
+        self.layout, self.updates = layout, updates
+        self._last_check = -1
         self.steps: list[Group | Value] = []
         self.inlined: set[Value] = set()
         self.stored = set(layout.ends)
@@ -91,6 +93,7 @@ class Schedule:
             if value not in self.layout.aliases:
                 for x in value.inputs:
                     self.readers[self.layout.views[x].block].add(len(self.steps))
+                self._last_check = len(self.steps) if value.primitive.can_fail else self._last_check
                 self.steps.append(value)
             alias = value in self.layout.aliases
             self.position[value] = self.position[value.inputs[0]] if alias else len(self.steps) - 1
@@ -117,6 +120,8 @@ class Schedule:
     def _add_root(self, root: Value) -> None:
         leaves, domain = self._leaves[root], _domain(root)
         ready = max(self.position[leaf] for leaf in leaves)
+        if root in self.updates:  # Ahead of a check, it could not overwrite the state in place.
+            ready = max(ready, self._last_check)
         streams = [self.layout.views[x].block for x in leaves if x.size == domain.size > 1]
         candidates = [ready, *[self._last_reader.get(block, -1) for block in streams]]
         position = next((i for i in candidates if i >= max(ready, 0) and self._fits(root, i)), None)

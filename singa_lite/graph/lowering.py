@@ -1,7 +1,7 @@
 """From scheduled values to launches of kernels, or where there is none, to steps on the host."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,8 +44,8 @@ _FURTHEST_EPILOGUE = 8
 class Lowering:
     """`steps` does what the schedule says."""
 
-    def __init__(self, schedule: Schedule, updates: Collection[Value]) -> None:
-        self.schedule, self.views, self.updates = schedule, schedule.layout.views, updates
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self.views = schedule, schedule.layout.views
         self.steps: Steps = []
         self._packed: dict[Value, View] = {}
         carried = dict(filter(None, map(self._epilogue_at, range(len(schedule.steps)))))
@@ -109,7 +109,7 @@ class Lowering:
         if not isinstance(group, Group) or group.axes or group.roots[0].primitive is backend.fold:
             return None
         kept = self._kept(group)
-        if any(root in self.updates for root in kept):
+        if any(root in self.schedule.updates for root in kept):
             return None  # A loop of its own can overwrite the state in place.
         for x in self._formula(group, kept)[1]:
             readers = self.schedule.readers[self.views[x].block]

@@ -94,7 +94,7 @@ class Plan:
         self._first_state = len(graph.inputs) - state_count
         state = graph.inputs[self._first_state :]
         layout = Layout(graph, expected, state)
-        steps = Lowering(Schedule(layout), set(graph.updates.values())).steps
+        steps = Lowering(Schedule(layout, set(graph.updates.values()))).steps
         self._outputs = commits.output_views(graph, layout.views, steps)
         merged = commits.commit_state(graph, layout.views, steps, self._outputs)
 
@@ -174,6 +174,7 @@ class Plan:
                     arrays[i] = _copy_as(arrays[i], view)
                     if j >= 0:
                         cells[j].held, cells[j].lent = arrays[i], False
+                self._forms[i] = _form_of(arrays[i])  # An axis of size 1 may have any stride.
         return arrays
 
     def _run_on_host(self, step: HostStep, arrays: tuple[NumpyArray, ...]) -> None:

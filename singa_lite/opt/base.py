@@ -172,7 +172,7 @@ class Optimizer(Rated):
         conditions = conditions or {}
         due: Tensor | int = 1
         with no_grad():
-            gradients = norms.checked(gradients)
+            norms.check_gradients(gradients.values())
             if self.accumulate > 1:
                 gradients, conditions, due = self._accumulated(gradients, conditions)
             if self.clip_norm is not None:

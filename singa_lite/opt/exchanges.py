@@ -10,6 +10,7 @@ from singa_lite import backend, dtypes
 from singa_lite.autograd import Tensor
 from singa_lite.backend import Array, NumpyArray, Shape, Spec
 from singa_lite.errors import DistributedError
+from singa_lite.graph.buffers import recycler
 from singa_lite.graph.layout import filters_last
 from singa_lite.world import World
 
@@ -42,7 +43,7 @@ class Bucket:
 
     def packed(self, arrays: Sequence[NumpyArray | None], factor: float) -> NumpyArray:
         """The arrays times `factor`, with zeros for a None."""
-        flat = np.empty(self.ends[-1], self.dtype)
+        flat = recycler.allocate(int(self.ends[-1]) * self.dtype.itemsize).view(self.dtype)
         for part, array in zip(self.parts(flat), arrays):
             np.multiply(0 if array is None else array, factor, out=part, dtype=self.dtype)
         return flat

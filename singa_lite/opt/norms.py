@@ -7,7 +7,6 @@ from contextvars import ContextVar
 
 from singa_lite import autograd, dtypes
 from singa_lite.autograd import Tensor, no_grad
-from singa_lite.graph.trace import active
 from singa_lite.opt.groups import Tensors, names_of
 
 __all__ = ["clip_grad_norm"]
@@ -58,16 +57,12 @@ def check_loss(loss: Tensor) -> None:
         _require_finite("The loss", loss.detach())
 
 
-def checked(gradients: Mapping[Tensor, Tensor]) -> Mapping[Tensor, Tensor]:
+def check_gradients(gradients: Collection[Tensor]) -> None:
     """Their norm overflows first, so this also catches values that would overflow the update."""
-    if not _checking.get():
-        return gradients
-    one = 1 - _require_finite("A gradient", total_norm(gradients.values()))
-    # An update that the compiler ran ahead of the check could not write the weights in place.
-    return {p: g * one for p, g in gradients.items()} if active.trace else gradients
+    if _checking.get():
+        _require_finite("A gradient", total_norm(gradients))
 
 
-def _require_finite(subject: str, x: Tensor) -> Tensor:
-    """An integer 0, or else it raises."""
+def _require_finite(subject: str, x: Tensor) -> None:
     failed = ~(x.abs() < math.inf)
-    return autograd.CheckBounds(0, 1, f"{subject} {NOT_FINITE}")(failed.astype(dtypes.int64))
+    autograd.CheckBounds(0, 1, f"{subject} {NOT_FINITE}")(failed.astype(dtypes.int64))
