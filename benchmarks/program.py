@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-SGD = {"lr": 1e-3, "momentum": 0.9}
+SGD = {"lr": 1e-4, "momentum": 0.9}
 ADAMW = {"lr": 1e-4, "weight_decay": 0.01}
 
 

@@ -197,6 +197,14 @@ class Promoting(Builtin):
         return dtype
 
     def prepare(self, inputs: Sequence[Any]) -> Inputs:
+        if inputs and isinstance(inputs[0], Tensor):
+            dtype = inputs[0].held.dtype
+            for x in inputs:
+                if not isinstance(x, Tensor) or x.held.dtype is not dtype:
+                    break
+            else:
+                if self.result_dtype(dtype) is dtype:  # The usual case, in a fifth of the time.
+                    return inputs
         return promoted(inputs, self.result_dtype)
 
 

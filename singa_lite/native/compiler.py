@@ -77,7 +77,7 @@ def _generator_digest() -> bytes:
     """Changes with anything that could change the code for a key."""
     import llvmlite
 
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
     return hashlib.sha256(b"".join([llvmlite.__version__.encode(), *sources])).digest()
 
 
