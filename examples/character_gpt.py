@@ -41,7 +41,7 @@ def main():
     parser.add_argument("--sample", type=int, default=400, help="characters to generate")
     arguments = parser.parse_args()
 
-    text = arguments.text.read_text("utf-8") if arguments.text else language_reference()
+    text = arguments.text.read_text("utf-8-sig") if arguments.text else language_reference()
     alphabet, ids = np.unique(list(arguments.prompt + text), return_inverse=True)
     cut = len(ids) * 19 // 20
 

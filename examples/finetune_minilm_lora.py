@@ -11,6 +11,7 @@ import argparse
 import ast
 import csv
 import sysconfig
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -46,13 +47,26 @@ def docstrings():
                     yield ast.get_docstring(node), package
 
 
+def csv_rows(path):
+    try:
+        with open(path, newline="", encoding="utf-8-sig") as file:
+            rows = [[*map(str.strip, row)] for row in csv.reader(file, skipinitialspace=True)]
+    except UnicodeDecodeError:
+        raise SystemExit(f"{path} is not UTF-8. Save it as CSV UTF-8.") from None
+    counts = Counter(row[1] for row in rows if len(row) > 1)
+    for number, row in enumerate(rows, 1):
+        if not any(row):
+            continue
+        if len(row) < 2 or not row[1] or any(row[2:]):
+            raise SystemExit(f"Row {number} of {path} must be text, a comma and a label: {row}")
+        if counts[row[1]] == 1:
+            raise SystemExit(f"Only row {number} has the label {row[1]!r}. Is it a header?")
+        yield row[0], row[1]
+
+
 def read_examples(path):
     """Token ids, masks, labels and the classes' names, with no text twice and in a random order."""
-    if path is None:
-        labelled = dict(docstrings())
-    else:
-        with open(path, newline="", encoding="utf-8") as file:
-            labelled = dict(filter(None, csv.reader(file)))
+    labelled = dict(docstrings() if path is None else csv_rows(path))
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
     tokenizer.truncation, tokenizer.padding = Truncation(LENGTH), Padding(length=LENGTH)
     encoded = tokenizer.compile().encode_batch(list(labelled))

@@ -31,6 +31,11 @@ def create_cuda_gpu() -> NoReturn:
     raise StateError("singa_lite runs on the CPU only. Use device.get_default_device().")
 
 
+def create_cuda_gpu_on(device_id: int) -> NoReturn:
+    """Raises, since there is only the CPU."""
+    create_cuda_gpu()
+
+
 def require(device: Device | str | None) -> None:
     """Refuse a device that does not exist."""
     if device not in (None, CPU, CPU.name):
