@@ -33,6 +33,10 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype.type.__name__ == "bfloat16"
 
 
+def is_half(dtype: DType) -> bool:
+    return dtype.itemsize == 2 and is_float(dtype)
+
+
 def is_integer(dtype: DType) -> bool:
     return dtype.kind in "iu"
 
@@ -41,7 +45,7 @@ def is_integer(dtype: DType) -> bool:
 def promote(*dtypes: DType) -> DType:
     """NumPy's common dtype, except that integers never widen a float."""
     floats = {dtype for dtype in dtypes if is_float(dtype)}
-    if len(floats) == 2 and all(dtype.itemsize == 2 for dtype in floats):  # Both kinds of half.
+    if len(floats) == 2 and all(map(is_half, floats)):
         return float32
     return np.result_type(*(floats or dtypes))
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import singa_lite
-from singa_lite import backend
+from singa_lite import backend, dtypes
 from singa_lite.backend import Window, spec_of
 from singa_lite.graph.lowering import HostStep
 from singa_lite.graph.plan import Plan, exact_view
@@ -192,12 +192,29 @@ def test_each_function_on_ordinary_and_special_values(name, dtype):
 
 
 def test_every_cast():
-    dtypes = [np.dtype(code) for code in ("?", "i1", "u1", "i4", "u4", "i8", "f4", "f8")]
-    for source in dtypes:
+    kinds = [np.dtype(code) for code in ("?", "i1", "u1", "i4", "u4", "i8", "f4", "f8")]
+    for source in kinds:
         x = np.array([0, 1, 2.7, 100, 0.4, 127]).astype(source)
-        got = natively(lambda x: [backend.cast(x, dtype=dtype) for dtype in dtypes], x)
-        for y, dtype in zip(got, dtypes):
+        got = natively(lambda x: [backend.cast(x, dtype=dtype) for dtype in kinds], x)
+        for y, dtype in zip(got, kinds):
             np.testing.assert_array_equal(y, x.astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize("half", [dtypes.float16, dtypes.bfloat16], ids=str)
+def test_half_precision_rounds_as_numpy_does(half):
+    every = np.arange(2**16, dtype=np.uint16).view(half)
+    with np.errstate(all="ignore"):
+        wide = np.concatenate([every.astype(np.float32), floats(9999), np.float32(SPECIAL)])
+        for x, dtype in (every, dtypes.float32), (wide, half), (wide * (1 + 2**-8), half):
+            (got,) = natively(lambda x, dtype=dtype: backend.cast(x, dtype=dtype), x)
+            np.testing.assert_array_equal(got.astype("d"), x.astype(dtype).astype("d"))
+
+    def layer(x, w):
+        return backend.sum(backend.maximum(backend.matmul(x, w), 0) * x, axes=(0,))
+
+    x, w = (rng.integers(-1, 2, (17, 17)).astype(half) for _ in range(2))
+    (got,) = natively(layer, x, w)
+    assert got.dtype == half and got.tolist() == layer(x.astype("d"), w.astype("d")).tolist()
 
 
 def test_an_index_out_of_range_never_reaches_memory():

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from singa_lite.dtypes import DType, extremes, float32, int32
+from singa_lite.dtypes import DType, extremes, float16, float32, int32, is_half
+from singa_lite.native import target as targets
 from singa_lite.native.values import Operand, Value, supports
 
 
@@ -158,6 +159,8 @@ REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], Callable[[DType], A
 
 
 def implements(name: str, *dtypes: DType) -> bool:
+    if name == "cast" and float32 in dtypes and any(map(is_half, dtypes)):
+        return float16 not in dtypes or "-f16c" not in targets.current().features
     known = name in ELEMENTWISE or name in REDUCTIONS or name == "cast"
     return known and all(map(supports, dtypes)) and (name != "power" or dtypes[0].kind == "f")
 

@@ -324,5 +324,5 @@ def is_known(x: Index, number: int) -> bool:
 
 
 def _suffix(dtype: DType, lanes: int) -> str:
-    element = f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+    element = f"{'f' if dtype.char in 'fd' else 'i'}{8 * dtype.itemsize}"
     return element if lanes == 1 else f"v{lanes}{element}"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from singa_lite.dtypes import DType, bool_, int32, int64
+from singa_lite.dtypes import DType, bool_, float16, float32, int32, int64, is_half, uint32
 
 if TYPE_CHECKING:
     from singa_lite.native.language import Function
@@ -21,7 +21,8 @@ def supports(dtype: DType) -> bool:
 
 
 def type_name(dtype: DType, lanes: int = 1) -> str:
-    if dtype.kind == "f":
+    """Half precision is held as its bits."""
+    if dtype.char in "fd":
         element = "float" if dtype.itemsize == 4 else "double"
     else:
         element = "i1" if dtype == bool_ else f"i{8 * dtype.itemsize}"
@@ -29,7 +30,7 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
 
 
 def literal(number: Any, dtype: DType) -> str:
-    if dtype.kind == "f":
+    if dtype.char in "fd":
         return "0x" + struct.pack(">d", dtype.type(number)).hex()
     return str(int(np.array(number, dtype).view(f"i{dtype.itemsize}")))
 
@@ -89,6 +90,8 @@ class Value:
         source = self.dtype
         if dtype == source:
             return self
+        if is_half(source) or is_half(dtype):
+            return self._from_half() if is_half(source) else self._to_half(dtype)
         if dtype == bool_:
             return self.differs(0)  # type: ignore[no-any-return]
         sign, wider = "s" if source.kind == "i" else "u", dtype.itemsize > source.itemsize
@@ -102,6 +105,24 @@ class Value:
         if wider or source == bool_:
             return self._convert("sext" if sign == "s" else "zext", dtype)
         return self._convert("trunc" if dtype.itemsize < source.itemsize else "bitcast", dtype)
+
+    def _from_half(self) -> Value:
+        if self.dtype != float16:  # bfloat16 is the upper half of a float32.
+            return (self._convert("zext", uint32) << 16).bits_as(float32)  # type: ignore[no-any-return]
+        half = self.type.replace("i16", "half")
+        bits = self.k.define(f"bitcast {self} to {half}")
+        return self.k.emit(
+            f"fpext {half} {bits} to {type_name(float32, self.lanes)}", float32, self.lanes
+        )
+
+    def _to_half(self, dtype: DType) -> Value:
+        if dtype != float16:
+            bits = self.bits_as(uint32)
+            to_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+            return self.k.where(self.differs(self), 0x7FC0, to_even)._convert("trunc", dtype)
+        half = (stored := type_name(dtype, self.lanes)).replace("i16", "half")
+        rounded = self.k.define(f"fptrunc {self} to {half}")
+        return self.k.emit(f"bitcast {half} {rounded} to {stored}", dtype, self.lanes)
 
     def bits_as(self, dtype: DType) -> Value:
         return self._convert("bitcast", dtype)
