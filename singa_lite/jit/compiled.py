@@ -114,13 +114,13 @@ class Compiled:
             else:
                 self._give_up("computes something else each time, as if it counted its calls")
         if capture.obstacle or capture.ran_host_code or self._eager_while:
-            result = replay.deliver(capture.finish_eagerly(), arguments)
-        else:
-            if replay.plan is None:
-                replay.compile(capture)
-            result = replay.run(arguments)
-        capture.forget_arrays()
-        return result
+            outputs = capture.finish_eagerly()
+            capture.forget_arrays()
+            return replay.deliver(outputs, arguments)
+        if replay.plan is None:
+            replay.compile(capture)
+        capture.forget_arrays()  # First, or the weights would be in memory twice.
+        return replay.run(arguments)
 
     def _give_up(self, why: Obstacle | str, while_: Callable[[], bool] = lambda: True) -> None:
         self._eager_while = while_
