@@ -105,13 +105,41 @@ def test_four_bit_blocks(zero):
         m = com.microsoft.QLinearMul(q, step, zero, r, step, zero, step, zero)
         c = com.microsoft.QLinearConcat<axis = 1>(step, zero, r, step, zero, m, step, zero)
         y = DequantizeLinear(c, step, zero)""",
+        """q = QuantizeLinear(x, step, zero)  positive = Greater(x, step)
+        s = com.microsoft.QLinearSoftmax<axis = 1, opset = 13>(q, step, zero, step, zero)
+        m = com.microsoft.QLinearWhere(positive, q, step, zero, s, step, zero, step, zero)
+        c = Concat<axis = 1>(m, s)  y = DequantizeLinear(c, step, zero)""",
+        """q = QuantizeLinear(x, step, zero)  p = Pad(q, pads, zero)
+        y = DequantizeLinear(p, step, zero)""",
+        """u = Unsqueeze(x, first)  q = QuantizeLinear(u, step, zero)
+        p = com.microsoft.QLinearAveragePool<kernel_shape = [3], pads = [1, 1]>(
+            q, step, zero, step, zero)
+        d = DequantizeLinear(p, step, zero)  y = Squeeze(d, first)""",
+        """u = Unsqueeze(x, first)
+        h = com.microsoft.DynamicQuantizeLSTM<hidden_size = 2>(
+            u, gates, loops, "", "", "", "", "", steps, zeros, steps, zeros)
+        y = Flatten<axis = 3>(h)""",
+        """u = Unsqueeze(x, first)  q, scale, offset = DynamicQuantizeLinear(u)
+        a = com.microsoft.QAttention<num_heads = 2>(q, qkv, shift, scale, step, "", offset, zero)
+        y = Squeeze(a, first)""",
     ],
 )
 def test_onnxruntimes_own_operators(body):
     w = np.random.default_rng(0).integers(90, 170, (4, 8), np.uint8)
     stored = {"w": w, "step": np.float32(0.02), "zero": np.uint8(128), "bias": (8,)}
-    text = f"(float[n, 4] x) => (float[n, 8] y) {{ {body} }}"
+    stored |= {"first": [0], "gates": w[None], "loops": w[None, :2], "shift": (12,)}
+    stored |= {"pads": [0, 1, 0, 2]}
+    stored |= {"steps": np.float32([0.02]), "zeros": np.uint8([128]), "qkv": np.resize(w, (4, 12))}
+    text = f"(float[n, 4] x) => (float[n, m] y) {{ {body} }}"
     proto, x = parse(text, domains='"com.microsoft": 1', **stored), random(5, 4)
     net = onnx_io.load(proto, dequantize=True)
     assert_close(net(x), run_in_onnxruntime(proto, [x]), 0.02)
-    assert not [node for node in onnx_io.to_onnx(net).graph.node if node.domain]
+    assert not [op for op in op_types(onnx_io.to_onnx(net)) if "Q" in op or "Integer" in op]
+
+
+def test_arithmetic_on_the_integers_themselves_is_refused():
+    text = """(float[4] x) => (float[4] y) {
+        q = QuantizeLinear(x, step, zero)  m = Max(q, zero)  y = DequantizeLinear(m, step, zero)
+    }"""
+    with pytest.raises(onnx_io.ModelError, match="Cannot dequantize the Max node"):
+        onnx_io.load(parse(text, step=np.float32(0.02), zero=np.uint8(128)), dequantize=True)

@@ -370,3 +370,19 @@ class TestUsersOperators:
         with pytest.raises(ExportError, match=r"Cube has no ONNX form.*to_onnx"):
             onnx_io.to_onnx(lambda x: Cube()(x) + 1, [random(2, 3)])
         assert op_types(onnx_io.to_onnx(lambda x: [Cube()(x), -x][1], [random(2, 3)])) == ["Neg"]
+
+
+def test_len_in_a_reshape_keeps_the_batch_dynamic():
+    proto = onnx_io.to_onnx(lambda x: x.reshape(len(x), -1), [random(2, 3, 4)])
+    assert_close(run_in_onnxruntime(proto, [random(5, 3, 4)]), random(5, 3, 4).reshape(5, 12))
+
+
+def test_a_model_that_takes_one_batch_size_says_that_its_file_does_too():
+    net = layer.Linear(3)
+
+    def of_pairs(x):
+        return net(x.reshape(2, 12))
+
+    with pytest.warns(UserWarning, match="'batch' cannot be dynamic.*dynamic_axes="):
+        proto = onnx_io.to_onnx(of_pairs, [random(2, 3, 4)])
+    assert shapes(proto.graph.input) == {"input": [2, 3, 4]}

@@ -9,7 +9,7 @@ import onnx_io
 from onnx_io import ModelError
 from singa_lite import Tensor, autograd, layer, model, opt
 from tests.checks import assert_close, run_in_onnxruntime
-from tests.onnx_models import initializers, op_types, parse, random, trained
+from tests.onnx_models import initializers, op_types, parse, random, shapes, trained
 
 F = np.float32
 ONES, ZEROS = np.ones(4, F), np.zeros(4, F)
@@ -353,6 +353,41 @@ class TestBatchOne:
         with autograd.no_grad():
             assert_close([net(x) for _ in range(3)], [want] * 3)
 
+    def test_the_batch_is_followed_through_attention_heads(self):
+        text = """(float[1, 5, 6] x) => (float[1, 5, 6] y) {
+            t = Transpose<perm = [1, 0, 2]>(x)  h = Reshape(t, heads)
+            q = Transpose<perm = [1, 0, 2]>(h)  k = Transpose<perm = [1, 2, 0]>(h)
+            s = MatMul(q, k)  a = MatMul(s, q)  u = Transpose<perm = [1, 0, 2]>(a)
+            r = Reshape(u, rows)  p = Gemm(r, w)  v = Reshape(p, steps)
+            y = Transpose<perm = [1, 0, 2]>(v)
+        }"""
+        proto = parse(text, heads=[5, 2, 3], rows=[5, 6], steps=[5, 1, 6], w=(6, 6))
+        x = random(4, 5, 6)
+        batched = onnx_io.to_onnx(onnx_io.load(proto), [x])
+        assert "Loop" not in op_types(batched)
+        want = np.vstack([run_in_onnxruntime(proto, [sample[None]])[0] for sample in x])
+        assert_close(run_in_onnxruntime(batched, [x]), want)
+
+    def test_a_recurrent_state_is_repeated_and_keeps_its_batch_axis(self):
+        text = """(float[1, 5, 3] x) => (float[2, 1, 4] h) {
+            t = Transpose<perm = [1, 0, 2]>(x)
+            ys, h = GRU<hidden_size = 4, direction = "bidirectional">(t, w, r, "", "", start)
+        }"""
+        proto, x = parse(text, w=(2, 12, 3), r=(2, 12, 4), start=(2, 1, 4)), random(4, 5, 3)
+        batched = onnx_io.to_onnx(onnx_io.load(proto), [x])
+        assert shapes(batched.graph.output) == {"h": [2, "batch", 4]}
+        want = np.hstack([run_in_onnxruntime(proto, [sample[None]])[0] for sample in x])
+        assert_close(run_in_onnxruntime(batched, [x]), want)
+
+    def test_a_loop_over_onnxruntimes_own_operators_saves_with_a_head(self):
+        text = """(float[1, 4] x) => (float[1, 4] y) {
+            m = ReduceMean(x)  c = Sub(x, m)  n = SimplifiedLayerNormalization(c, w)
+            y = com.microsoft.Gelu(n)
+        }"""
+        backbone = onnx_io.load(parse(text, domains='"com.microsoft": 1', w=(4,)))
+        net, x = layer.Sequential(backbone, layer.Linear(2)), random(5, 4)
+        assert_close(run_in_onnxruntime(onnx_io.to_onnx(net, [x[:2]]), [x]), net(x))
+
     def test_a_head_of_zeros_cannot_confirm_a_rewrite(self):
         rest = "m = ReduceMean(f)  g = Sub(f, m)  y = MatMul(g, head)"
         text = f"(float[1, 1, 4, 4] x) => (float[1, 3] y) {{ {self.START}  {rest} }}"
@@ -367,3 +402,32 @@ class TestBatchOne:
         assert_close(net(random(3, 4), random(1, 4)), random(3, 4) + random(1, 4))
         with pytest.raises(ModelError, match="one batch size"):
             net(random(3, 4), random(2, 4))
+
+
+class TestWhatPyTorchLeavesBehind:
+    ONES, ZEROS = np.ones(2, F), np.zeros(2, F)
+
+    def parameters(self, body, node_name="", **stored):
+        proto = parse(f"(float[n, 2, 3, 3] x) => (float[] y) {{ {body} }}", **stored)
+        proto.producer_name, proto.graph.node[0].name = "pytorch", node_name
+        return list(onnx_io.load(proto).get_params())
+
+    def test_a_norm_without_a_scale_gains_none(self):
+        body = "h = InstanceNormalization(x, val_1, val_2)  y = MatMul(h, val_3)"
+        stored = {"val_1": self.ONES, "val_2": self.ZEROS, "val_3": np.zeros((3, 3), F)}
+        assert self.parameters(body, **stored) == ["val_3"]
+
+    def test_anchor_sizes_do_not_train(self):
+        anchors = np.broadcast_to(F([10.3, 16.7]).reshape(2, 1, 1), (2, 3, 3))
+        body = "h = MatMul(x, w)  y = Mul(h, anchors)"
+        assert self.parameters(body, w=(3, 3), anchors=anchors) == ["w"]
+
+    def test_the_slices_of_an_untrained_bias_are_one_parameter(self):
+        body = """p = Slice(b, i, j)  q = Slice(b, j, k)  m = MatMul(x, w)  h = Add(m, p)
+            n = MatMul(h, w)  y = Add(n, q)"""
+        stored = {"w": (3, 3), "b": np.zeros(6, F), "i": [0], "j": [3], "k": [6]}
+        assert self.parameters(body, **stored) == ["w", "b"]
+
+    def test_the_older_exporter_shares_only_what_the_model_shares(self):
+        body = "h = LayerNormalization(x, g)  y = LayerNormalization(h, g)"
+        assert self.parameters(body, "/norm/LayerNormalization", g=np.ones(3, F)) == ["g"]

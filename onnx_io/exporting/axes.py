@@ -4,6 +4,7 @@ import operator
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -50,6 +51,16 @@ class AxisSize(autograd.Size):
     __gt__, __ge__ = _noticed(operator.gt), _noticed(operator.ge)
     __eq__, __ne__ = _noticed(operator.eq), _noticed(operator.ne)
     __hash__ = int.__hash__
+
+
+def with_length_restored(op: autograd.Reshape, inputs: Inputs) -> autograd.Reshape:
+    """x.reshape(len(x), ...) as x.reshape(x.shape[0], ...). The export's check tests the guess."""
+    (x,) = inputs
+    length = x.shape[0] if x is not None and x.ndim else None
+    is_length = isinstance(length, autograd.Size) and length.given_by_len
+    if is_length and op.shape and type(op.shape[0]) is int and op.shape[0] == length:
+        return replace(op, shape=(length, *op.shape[1:]))
+    return op
 
 
 def stated_dims(op: autograd.Operator, inputs: Inputs) -> Dims | None:

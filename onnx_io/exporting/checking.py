@@ -12,6 +12,8 @@ from onnx_io.exporting.recorder import Recorder
 from onnx_io.exporting.signature import Probe, Signature
 from onnx_io.importing import load
 from onnx_io.importing.contents import Contents
+from onnx_io.importing.graphs import all_nodes, opset_of
+from onnx_io.importing.runner import Runner
 from onnx_io.runtime import (
     Run,
     difference,
@@ -48,14 +50,27 @@ def check_export(
         if affordable and isinstance(probe := signature.probe({axis: size}), Probe):
             trials.append((probe, f" at {line}"))
     with serialized(contents) as model:
-        try:
-            onnx.checker.check_model(model, full_check=True)
-        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-            raise ExportError(f"The file would not be valid ONNX: {error}") from None
+        # onnxruntime's optimizer writes nodes that only it accepts, and those are kept as they are.
+        if (flaw := _flaw(model)) and not any(map(_is_nonstandard, function.imported)):
+            raise ExportError(f"The file would not be valid ONNX: {flaw}")
         if run := _runtime(model, rounds_activations(contents)):
             for probe, place in trials:
                 if problem := _problem(run, signature, probe, tolerance):
                     raise ExportError(_explained(problem, signature, probe, place))
+
+
+def _flaw(model: bytes | str) -> Exception | None:
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        return error
+    return None
+
+
+def _is_nonstandard(imported: Runner) -> bool:
+    proto = imported.contents.proto
+    op_types = {node.op_type for node in all_nodes(proto.graph.node) if not node.domain}
+    return not all(onnx.defs.has(op_type, opset_of(proto)) for op_type in op_types)
 
 
 def _runtime(model: bytes | str, must_round_alike: bool) -> Run | None:

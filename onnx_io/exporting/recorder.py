@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnx_io.errors import ExportError
-from onnx_io.exporting.axes import NAMELESS, AxisSize, Comparison, stated_dims
+from onnx_io.exporting.axes import NAMELESS, AxisSize, Comparison, stated_dims, with_length_restored
 from onnx_io.exporting.builder import Builder
 from onnx_io.importing.graphs import Dims, names_read
 from singa_lite import Parameter, Tensor, autograd, layer
@@ -120,6 +120,8 @@ class Recorder:
         return name in self._from_shapes
 
     def _observe(self, apply: Apply, op: autograd.Operator, inputs: Inputs) -> Outputs:
+        if isinstance(op, autograd.Reshape):
+            op = with_length_restored(op, inputs)
         if not isinstance(op, autograd.Composite):
             outputs = apply(op, inputs)
             return self._named(op, inputs, outputs, self._write_or_defer(op, inputs, outputs))

@@ -1,5 +1,6 @@
 """The names of a file's inputs and outputs, and which of their axes may vary."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -11,6 +12,8 @@ from onnx_io.exporting.function import Function
 from onnx_io.importing.graphs import Dims, Names, dims_of
 from singa_lite import Tensor, dtypes
 from singa_lite.backend import NumpyArray
+from singa_lite.callers import users_line
+from singa_lite.layer import Layer
 
 AxisNames: TypeAlias = Mapping[int, str | None] | Sequence[int]
 DynamicAxes: TypeAlias = Mapping[str, AxisNames] | Mapping[int, AxisNames] | Literal[False] | None
@@ -96,14 +99,20 @@ class Signature:
             if not isinstance(found, Exception):
                 probes += found
             elif name not in self._asked_for:
+                # A plain function's leading axis need not be a batch at all.
+                if any(isinstance(x, Layer) for x in self.function.members().values()):
+                    warnings.warn_explicit(self._why_fixed(name, found), UserWarning, *users_line())
                 _forget(name, self.axes)
             else:
-                raise ExportError(
-                    f"The axis {name!r} cannot be dynamic, since the model itself fails at sizes "
-                    f"other than {self.sizes[name]}: {found!r}. Take sizes from x.shape, or fix "
-                    f"the axis with {self.fixing(name)}."
-                ) from found
+                raise ExportError(self._why_fixed(name, found)) from found
         return probes
+
+    def _why_fixed(self, name: str, refusal: Exception) -> str:
+        return (
+            f"The axis {name!r} cannot be dynamic, since the model itself fails at sizes other "
+            f"than {self.sizes[name]}: {refusal!r}. Take sizes from x.shape, or fix the axis with "
+            f"{self.fixing(name)}."
+        )
 
     def _other_sizes(self, name: str) -> list[Probe] | Exception:
         """One probe for a batch. Strides can hide a baked size from one, so other axes get two."""

@@ -1,6 +1,7 @@
 """Making a file that was exported at batch size one take any batch."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,17 +9,15 @@ import onnx
 from onnx import TensorProto, helper
 
 from onnx_io.errors import InputError
-from onnx_io.importing.contents import Contents, decoded
-from onnx_io.importing.flow import Flow
-from onnx_io.importing.graphs import keep_only, names_in, refill, rename
+from onnx_io.importing.contents import Contents
+from onnx_io.importing.graphs import refill, rename
 from onnx_io.importing.inputs import Inputs
-from onnx_io.importing.stored import stored_tensors
+from onnx_io.importing.rebatching import Editor, Evaluate, with_free_batch
 from singa_lite import Tensor
 from singa_lite.backend import NumpyArray
 from singa_lite.dtypes import is_float
 from singa_lite.errors import SingaError
 
-Evaluate = Callable[[Contents, Mapping[str, NumpyArray]], Sequence[NumpyArray]]
 _PROBE = 3
 
 
@@ -58,96 +57,55 @@ def for_any_batch(
     shapes = {name: x.held.shape for name, x in values.items()}
     shapes |= {name: (_PROBE, *shapes[name][1:]) for name in batched}
     batch = {name: inputs.example(name, shape, rng) for name, shape in shapes.items()}
-    samples = [batch | {name: batch[name][i : i + 1] for name in batched} for i in range(_PROBE)]
-    results = list(zip(*[evaluate(contents, sample) for sample in samples]))
-    has_axis = [ys[0].shape[:1] == (1,) for ys in results]
-    for candidate in _with_free_shapes(contents) if all(has_axis) else ():
-        try:
-            if _confirms(evaluate(candidate, batch), results):
-                return _declared_batched(candidate, batched, has_axis)
-        except SingaError:
-            continue
-    return _declared_batched(_sample_by_sample(contents, batched, has_axis), batched, has_axis)
+    together = {name: Tensor(x) for name, x in batch.items()}
+    samples = [together | {n: Tensor(batch[n][i : i + 1]) for n in batched} for i in range(_PROBE)]
+    apart = list(zip(*[evaluate(contents, sample) for sample in samples]))
+    with suppress(SingaError):
+        dims = [dim for name in values for dim in inputs.dims[name] or [None]]
+        is_fixed = all(isinstance(dim, int) for dim in dims)
+        candidate = with_free_batch(contents, samples[0], together, evaluate, is_fixed)
+        if axes := _confirmed_axes(evaluate(candidate, together), apart):
+            return _declared_batched(candidate, batched, axes)
+    firsts = [ys[0] for ys in apart]
+    axes = [0 if y.shape[:1] == (1,) else None for y in firsts]
+    return _declared_batched(_sample_by_sample(contents, batched, firsts), batched, axes)
 
 
-def _confirms(together: Sequence[NumpyArray], apart: Sequence[Sequence[NumpyArray]]) -> bool:
-    """Outputs that are the same for every sample would hide a rewrite that mixes samples up."""
-    tells_samples_apart = False
+def _confirmed_axes(
+    together: Sequence[NumpyArray], apart: Sequence[Sequence[NumpyArray]]
+) -> list[int | None]:
+    """The batch axis of each output, or nothing unless all agree with the samples run apart.
+
+    Outputs that are the same for every sample would hide a rewrite that mixes samples up.
+    """
+    axes, tells_samples_apart = list[int | None](), False
     for got, samples in zip(together, apart):
-        if any(y.shape != (1, *got.shape[1:]) for y in samples) or len(got) != len(samples):
-            return False
-        want = np.concatenate(samples)
+        axis = next((a for a, (m, n) in enumerate(zip(got.shape, samples[0].shape)) if m != n), 0)
+        one = (*got.shape[:axis], 1, *got.shape[axis + 1 :])
+        if any(y.shape != one for y in samples) or got.shape[axis : axis + 1] != (len(samples),):
+            return []
+        want = np.concatenate(samples, axis)
         if is_float(want.dtype) and want.size:
             want, got = np.nan_to_num(want.astype(float)), np.nan_to_num(got.astype(float))
-            noise, spread = 2e-5 * np.abs(want).max(), np.ptp(want, axis=0).max()
+            noise, spread = 2e-5 * np.abs(want).max(), np.ptp(want, axis=axis).max()
             tells_samples_apart |= spread > 100 * noise
             if np.abs(got - want).max() > noise:
-                return False
+                return []
         elif not np.array_equal(got, want):
-            return False
-    return tells_samples_apart
-
-
-def _with_free_shapes(contents: Contents) -> Iterator[Contents]:
-    """Guess that the batch is a Reshape's leading axis, and then that it is its first 1."""
-    varying = Flow(contents.proto).varying
-    for leading in True, False:
-        editor = _Editor(contents.copy())
-        graph = editor.contents.proto.graph
-        stored = stored_tensors(graph)
-        for node in graph.node:
-            data = next((name for name in node.input if name in varying), None)
-            last = node.input[-1] if data and node.op_type in ("Reshape", "Resize") else ""
-            sizes = decoded(stored[last], last).ravel().tolist() if last in stored else []
-            if node.op_type == "Reshape" and sizes:
-                node.input[1] = editor.integers(_freed(sizes, leading))
-                keep_only(node.attribute, lambda attribute: attribute.name != "allowzero")
-            elif node.op_type == "Resize" and len(node.input) == 4 and sizes[:1] == [1]:
-                count = editor.add(
-                    "Gather", editor.add("Shape", node.input[0]), editor.integers([0])
-                )
-                node.input[3] = editor.add("Concat", count, editor.integers(sizes[1:]), axis=0)
-            elif node.op_type == "Concat" and data and not varying.issuperset(node.input):
-                # A class token, say, which every sample needs a copy of.
-                axis = next((a.i for a in node.attribute if a.name == "axis"), 1)
-                shape = editor.add(
-                    "Shape", editor.add("Gather", data, editor.integers([0]), axis=axis)
-                )
-                node.input[:] = [
-                    x if x in varying else editor.add("Expand", x, shape) for x in node.input
-                ]
-            editor.nodes.append(node)
-        refill(graph.node, editor.nodes)
-        yield editor.contents
-
-
-def _freed(target: list[int], leading: bool) -> list[int]:
-    if -1 in target:
-        return [0, *target[1:]] if target[0] == 1 else target
-    axis = 0 if leading or 1 not in target else target.index(1)
-    return [*target[:axis], -1, *target[axis + 1 :]]
-
-
-class _Editor:
-    def __init__(self, contents: Contents) -> None:
-        self.contents, self.names = contents, names_in(contents.proto.graph)
-        self.nodes: list[onnx.NodeProto] = []
-
-    def add(self, op_type: str, *inputs: str, **attributes: Any) -> str:
-        output = self.names.claim(f"batch_{op_type}")
-        self.nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
-        return output
-
-    def integers(self, values: int | list[int]) -> str:
-        return self.contents.store(self.names.claim("batch_constant"), np.array(values, np.int64))
+            return []
+        axes.append(axis)
+    return axes if tells_samples_apart else []
 
 
 def _sample_by_sample(
-    contents: Contents, batched: Collection[str], has_axis: Sequence[bool]
+    contents: Contents, batched: Collection[str], examples: Sequence[NumpyArray]
 ) -> Contents:
-    """The graph as the body of a Loop, in operators that every opset spells alike."""
-    editor = _Editor(contents.copy())
-    graph, names, add = editor.contents.proto.graph, editor.names, editor.add
+    """The graph as the body of a Loop, in operators that every opset spells alike.
+
+    `examples` are its outputs for one sample.
+    """
+    editor = Editor(contents)
+    graph, names, add = editor.graph, editor.names, editor.add
     outputs = [value.name for value in graph.output]
     body = onnx.GraphProto(name="one_sample", node=graph.node)
     made = {name for node in graph.node for name in node.output}
@@ -163,11 +121,15 @@ def _sample_by_sample(
     editor.nodes += [helper.make_node("Gather", [x, position], [inner[x]]) for x in batched]
     editor.nodes += body.node
     results = [add("Identity", going), add("Identity", carried)] + [
-        add("Gather", inner.get(y, y), zero) if axis else add("Identity", inner.get(y, y))
-        for y, axis in zip(outputs, has_axis)
+        add("Gather", inner.get(name, name), zero)
+        if y.shape[:1] == (1,)
+        else add("Identity", inner.get(name, name))
+        for name, y in zip(outputs, examples)
     ]
     refill(body.node, editor.nodes)
-    body.output.extend(onnx.ValueInfoProto(name=name) for name in results)
+    elements = [helper.np_dtype_to_tensor_dtype(y.dtype) for y in examples]
+    for name, element in zip(results, [types["going"], types["carried"], *elements]):
+        body.output.append(helper.make_tensor_value_info(name, element, None))
 
     editor.nodes = []
     count = add("Gather", add("Shape", next(iter(batched))), zero)
@@ -180,13 +142,15 @@ def _sample_by_sample(
 
 
 def _declared_batched(
-    contents: Contents, batched: Collection[str], has_axis: Sequence[bool]
+    contents: Contents, batched: Collection[str], axes: Sequence[int | None]
 ) -> Contents:
+    """`axes` holds each output's batch axis, or None where the samples are stacked on a new one."""
     graph = contents.proto.graph
     del graph.value_info[:]
-    inputs = [(value, True) for value in graph.input if value.name in batched]
-    for value, replaces in (*inputs, *zip(graph.output, has_axis)):
+    inputs = [(value, 0) for value in graph.input if value.name in batched]
+    for value, axis in (*inputs, *zip(graph.output, axes)):
         if value.type.tensor_type.HasField("shape"):
             dims = value.type.tensor_type.shape.dim
-            refill(dims, [onnx.TensorShapeProto.Dimension(dim_param="batch"), *dims[replaces:]])
+            before, after = ([], dims[:]) if axis is None else (dims[:axis], dims[axis + 1 :])
+            refill(dims, [*before, onnx.TensorShapeProto.Dimension(dim_param="batch"), *after])
     return contents

@@ -29,10 +29,12 @@ from singa_lite.backend import NumpyArray
 
 Node = onnx.NodeProto
 _PASS_THROUGH = {
-    "Flatten", "Gather", "Identity", "MaxPool", "Reshape", "Resize", "Slice", "Split", "Squeeze",
-    "Transpose", "Unsqueeze",
+    "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "GlobalMaxPool",
+    "Identity", "MaxPool", "ReduceMax", "ReduceMin", "Reshape", "Resize", "Slice", "SpaceToDepth",
+    "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze",
 }  # fmt: skip
 """Operators that quantized graphs run on the integers themselves."""
+_SCALE_FREE = {"ArgMax", "ArgMin", "Shape", "Size"}
 
 
 def dequantized(contents: Contents) -> Contents:
@@ -56,8 +58,8 @@ class _Rewriter:
         nodes = all_nodes(graph.node)
         self.makers = {name: node for node in nodes for name in node.output}
         self.readers = readers_of(nodes)
-        self.real: set[str] = set()
-        """The values that were integers, and now hold the floats that those stood for."""
+        self.real: dict[str, tuple[str, str]] = {}
+        """The values that were integers and now hold floats, with their scales and zero points."""
         self.weights: dict[tuple[str, str], str] = {}
         self.finished: dict[str, str] = {}
         self.nodes: list[Node] = []
@@ -70,10 +72,23 @@ class _Rewriter:
             elif rule := _RULES.get(node.op_type):
                 rule(self, node)
             else:
-                if node.op_type in _PASS_THROUGH and node.input[0] in self.real:
-                    self.real.update(node.output)
-                self.nodes.append(node)
+                self.carry_over(node)
         return self.nodes
+
+    def carry_over(self, node: Node) -> None:
+        """Keep a node. If it ran on the integers, it must mean the same on the floats."""
+        reals = [name for name in node.input if name in self.real]
+        if reals and node.op_type not in _SCALE_FREE:
+            scale, zero = self.real[reals[0]]
+            if node.op_type == "Concat":
+                node.input[:] = [self.operand(node, x, scale, zero, 1) for x in node.input]
+            elif node.op_type == "Pad" and len(node.input) > 2 and node.input[2]:
+                node.input[2] = self.operand(node, node.input[2], scale, zero, 1)
+            elif node.op_type not in _PASS_THROUGH:
+                raise ModelError(f"Cannot dequantize {describe(node)}: it computes on integers.")
+            outputs = node.output if node.op_type == "Split" else node.output[:1]
+            self.real |= dict.fromkeys(outputs, (scale, zero))
+        self.nodes.append(node)
 
     def add(self, op_type: str, inputs: Sequence[str], output: str = "", **attributes: Any) -> str:
         output = output or self.names.claim(f"{inputs[0]}_{op_type}")
@@ -101,12 +116,16 @@ class _Rewriter:
             return self.add(maker.op_type, [source, *maker.input[1:]], **_attributes(maker))
         return self.add("DequantizeLinear", [x, scale, zero])  # It arrives as integers.
 
+    def operands(self, node: Node, names: Sequence[str]) -> list[str]:
+        """`names` holds a value, its scale and its zero point, over and over."""
+        return [self.operand(node, *part, 1) for part in zip(names[::3], names[1::3], names[2::3])]
+
     def weight(self, quantized: str, values: NumpyArray) -> str:
         return self.contents.store(self.names.claim(quantized.removesuffix("_quantized")), values)
 
     def saturate(self, node: Node, x: str, scale: str, zero: str) -> None:
         """Make the node's output x, within the range that its integers covered."""
-        self.real.add(node.output[0])
+        self.real[node.output[0]] = scale, zero
         if scale not in self.stored or self.stored[scale].size != 1 or x in self.stored:
             self.add("Identity", [x], node.output[0])
             return
@@ -164,7 +183,8 @@ def _dequantize(self: _Rewriter, node: Node) -> None:
 
 
 def _quantize_dynamically(self: _Rewriter, node: Node) -> None:
-    self.real.add(self.add("Identity", node.input, node.output[0]))
+    y, scale, zero = node.output
+    self.real[self.add("Identity", node.input, y)] = scale, zero
 
 
 def _integer_product(self: _Rewriter, node: Node) -> None:
@@ -226,7 +246,7 @@ def _linear_unary(self: _Rewriter, node: Node) -> None:
 
 def _linear_concat(self: _Rewriter, node: Node) -> None:
     scale, zero, *rest = node.input
-    parts = [self.operand(node, *part, 1) for part in zip(rest[::3], rest[1::3], rest[2::3])]
+    parts = self.operands(node, rest)
     self.saturate(node, self.add("Concat", parts, **_attributes(node)), scale, zero)
 
 
@@ -251,12 +271,40 @@ def _packed_product(self: _Rewriter, node: Node) -> None:
     self.add("Add" if bias else "Identity", [y, bias] if bias else [y], node.output[0])
 
 
+def _lstm(self: _Rewriter, node: Node) -> None:
+    """Its matrices are LSTM's transposed, with a scale for each direction or each gate's unit."""
+    inputs = _padded(node, 12)
+    for position, settings in (1, inputs[8:10]), (2, inputs[10:]):
+        w = self.constant(node, inputs[position])
+        scale, zero = (self.constant(node, name).reshape(len(w), 1, -1) for name in settings)
+        values = _real(w, scale, zero)
+        inputs[position] = self.weight(inputs[position], values.transpose(0, 2, 1).copy())
+    self.nodes.append(helper.make_node("LSTM", inputs[:8], node.output, **_attributes(node)))
+
+
+def _attention(self: _Rewriter, node: Node) -> None:
+    x, w, bias, x_scale, w_scale, mask, x_zero, w_zero, past = _padded(node, 9)
+    x, w = self.operand(node, x, x_scale, x_zero, -2), self.operand(node, w, w_scale, w_zero, -1)
+    inputs, settings = [x, w, bias, mask, past], _attributes(node)
+    self.nodes.append(
+        helper.make_node("Attention", inputs, node.output, domain=node.domain, **settings)
+    )
+
+
+def _linear_where(self: _Rewriter, node: Node) -> None:
+    condition, *rest, scale, zero = node.input
+    self.saturate(node, self.add("Where", [condition, *self.operands(node, rest)]), scale, zero)
+
+
 _UNARY = ["AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax"]
 _RULES: dict[str, Callable[[_Rewriter, Node], None]] = {
     "QuantizeLinear": _quantize,
     "DequantizeLinear": _dequantize,
     "DynamicQuantizeLinear": _quantize_dynamically,
     "QLinearConcat": _linear_concat,
+    "QLinearWhere": _linear_where,
+    "DynamicQuantizeLSTM": _lstm,
+    "QAttention": _attention,
     "MatMulNBits": _packed_product,
     **dict.fromkeys(["MatMulInteger", "ConvInteger"], _integer_product),
     **dict.fromkeys(["DynamicQuantizeMatMul", "MatMulIntegerToFloat"], _fused_product),

@@ -20,6 +20,7 @@ _SETTINGS = {
     "RotaryEmbedding": {1, 2, 3}, "SoftmaxCrossEntropyLoss": {2}, "Upsample": {1},
 }  # fmt: skip
 """The inputs that configure an operator, besides those that ONNX marks as not differentiable."""
+INITIAL_STATES = {("RNN", 5), ("GRU", 5), ("LSTM", 5), ("LSTM", 6)}
 _FLOATS = {getattr(onnx.TensorProto, name) for name in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16")}
 
 

@@ -1,7 +1,7 @@
 """From protobuf to blocks: decide once how each node is evaluated, and when each value dies."""
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import onnx
@@ -105,7 +105,8 @@ class Linker:
         self.has_quantized |= quantized
         readers = self._readers(source, name, schema, opset, place)
         inputs, outputs = tuple(source.input), tuple(source.output)
-        return Step(source, node, readers, inputs, outputs, subgraphs, last_uses, quantized)
+        whole = _integer_positions(source.op_type, opset, domain) if schema else ()
+        return Step(source, node, readers, inputs, outputs, subgraphs, last_uses, quantized, whole)
 
     def _readers(
         self, source: onnx.NodeProto, name: str, schema: Any, opset: int, place: Place
@@ -172,6 +173,13 @@ def check_defined(block: Block, subject: str) -> None:
 def _is_standard(node: onnx.NodeProto) -> bool:
     """Whether ONNX defines the operator at any opset."""
     return bool(onnx.defs.has(node.op_type, domain_of(node)))
+
+
+@cache
+def _integer_positions(op_type: str, opset: int, domain: str) -> tuple[int, ...]:
+    """The inputs that are sizes, axes or indices."""
+    inputs = onnx.defs.get_schema(op_type, opset, domain).inputs
+    return tuple(i for i, x in enumerate(inputs) if x.types <= {"tensor(int32)", "tensor(int64)"})
 
 
 def _inside(place: Place, node: onnx.NodeProto, role: str) -> Place:

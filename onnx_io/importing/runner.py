@@ -44,10 +44,11 @@ class Runner:
         if not batched:
             return self
 
-        def evaluate(contents: Contents, arrays: Mapping[str, NumpyArray]) -> list[NumpyArray]:
+        def evaluate(
+            contents: Contents, values: Mapping[str, Tensor], observe: Observer | None = None
+        ) -> list[NumpyArray]:
             runner = self if contents is self.contents else Runner(contents)
-            given = {name: Tensor(array) for name, array in arrays.items()}
-            return [y.numpy() for y in runner.run({**states, **given})]
+            return [y.numpy() for y in runner.run({**states, **values}, observe=observe)]
 
         if (key := ("batch", *batched)) not in self._variants:
             aside = {"apply": None, "exported_shape": None, "exported_read": None}

@@ -8,7 +8,7 @@ from enum import Enum
 import numpy as np
 
 from onnx_io.importing.contents import Contents
-from onnx_io.importing.flow import Flow, Use, is_setting
+from onnx_io.importing.flow import INITIAL_STATES, Flow, Use, is_setting
 from onnx_io.importing.graphs import all_graphs, all_nodes, keep_only, names_in, readers_of
 from singa_lite.backend import NumpyArray
 from singa_lite.dtypes import is_float
@@ -28,13 +28,14 @@ _LAYERS = _LINEAR | {
     "PRelu", "RMSNormalization", "RNN", "SimplifiedLayerNormalization", "SkipLayerNormalization",
     "SkipSimplifiedLayerNormalization",
 }  # fmt: skip
-"""Whatever these read from the file is a weight, save for the slots in the next two sets."""
+"""Whatever these read from the file is a weight, save for statistics and initial states."""
 _STATISTICS = {("BatchNormalization", 3), ("BatchNormalization", 4)}
-_INITIAL_STATES = {("RNN", 5), ("GRU", 5), ("LSTM", 5), ("LSTM", 6)}
 
 _PARAMETER_NAME = re.compile(r"\.(weight|bias)$")
 _FROM_FORWARD = re.compile(r"^/(.*/)?Constant(_\d+)?_output_0$")
-"""What PyTorch calls a tensor that no module holds, such as the scale of a norm without one."""
+"""What PyTorch's older exporter calls a tensor that no module holds."""
+_COMPUTED = re.compile(r"^val_\d+$")
+"""What its newer one calls those, and also weights that it has transposed or split."""
 _WEIGHT_WORDS = re.compile(r"gamma|beta|lambda|layer_?scale|token|embed|weight|bias", re.IGNORECASE)
 _CONSTANT_WORDS = re.compile(r"(^|[._/])(mean|std|var|variance|mask|eps|epsilon|inv_freq)$")
 
@@ -50,15 +51,20 @@ def _role(name: str, values: NumpyArray, flow: Flow) -> Role:
     if any(use.slot in _STATISTICS for use in uses):
         return Role.STATISTIC
     uses = [use for use in uses if not is_setting(*use)]
-    if _is_frequencies(name, values, uses, flow) or (
-        _FROM_FORWARD.search(name) and is_uniform(values)
-    ):
+    if _is_frequencies(name, values, uses, flow) or _is_filler(name, values, uses):
         return Role.CONSTANT
     if values.size and values.ndim and any(_feeds_layer(use, values, flow) for use in uses):
         return Role.WEIGHT
     # A few floats that reach no output's gradient are most likely sizes or Resize factors.
     matters = name in flow.influential or (bool(uses) and values.size > 8)
     return Role.WEIGHT if matters and _looks_learned(name, values, uses, flow) else Role.CONSTANT
+
+
+def _is_filler(name: str, values: NumpyArray, uses: list[Use]) -> bool:
+    """Whether an exporter made it up, such as the scale and shift of a norm that has none."""
+    in_norm = any(use.node.op_type.endswith("Normalization") for use in uses)
+    is_unowned = _FROM_FORWARD.search(name) or (in_norm and _COMPUTED.search(name))
+    return bool(is_unowned) and is_uniform(values)
 
 
 def _is_frequencies(name: str, values: NumpyArray, uses: list[Use], flow: Flow) -> bool:
@@ -78,7 +84,7 @@ def _feeds_layer(use: Use, values: NumpyArray, flow: Flow) -> bool:
         return not is_uniform(values)  # PyTorch spells GroupNorm so, with the real weights later.
     if node.op_type == "Attention" and node.domain == "com.microsoft":
         return use.position in (1, 2)
-    return node.op_type in _LAYERS and use.slot not in _INITIAL_STATES
+    return node.op_type in _LAYERS and use.slot not in INITIAL_STATES
 
 
 def _looks_learned(name: str, values: NumpyArray, uses: list[Use], flow: Flow) -> bool:
@@ -89,8 +95,10 @@ def _looks_learned(name: str, values: NumpyArray, uses: list[Use], flow: Flow) -
         return True
     if values.size == 1 or _CONSTANT_WORDS.search(name) or _is_grid(values):
         return False
-    if any(use.node.op_type == "Mul" for use in uses) and _is_sinusoid(values):
-        return False  # A rotary table. One that is added is a position embedding, and may train.
+    if any(use.node.op_type == "Mul" for use in uses) and (
+        _is_sinusoid(values) or _is_tiled(values)
+    ):
+        return False  # A rotary table, or anchors. What is added is a position embedding.
     if uses and all(_normalises(use, flow) for use in uses):
         return False
     if is_uniform(values) and not _WEIGHT_WORDS.search(name):
@@ -135,6 +143,12 @@ def _is_grid(values: NumpyArray) -> bool:
     return values.size > 32 and not is_uniform(values) and not (values * 2 % 1).any()
 
 
+def _is_tiled(values: NumpyArray) -> bool:
+    """Whether a few values are repeated over an image, as a detector's anchor sizes are."""
+    repeats = [n > 1 and not np.ptp(values, axis).any() for axis, n in enumerate(values.shape)]
+    return sum(repeats) >= 2 and not is_uniform(values)
+
+
 def _is_sinusoid(values: NumpyArray) -> bool:
     """Whether it is a table of sines or cosines with a row for each position, counted from 0."""
     table = values.squeeze()
@@ -166,10 +180,12 @@ def separate_equal_weights(contents: Contents) -> None:
         keep_only(inner.node, lambda node: aliases.isdisjoint(node.output))
 
     names, readers = names_in(graph), readers_of(all_nodes(graph.node))
+    is_older = any(node.name.startswith("/") for node in graph.node)
+    shares = contents.proto.producer_name == "pytorch" and not is_older
     for name, values in merged.items():
-        tracks = any(Use(*use).slot in _STATISTICS for use in readers[name])
-        if tracks or contents.proto.producer_name == "pytorch":
-            for node, position in [use for use in readers[name] if not is_setting(*use) or tracks][
-                1:
-            ]:
-                node.input[position] = contents.store(names.claim(name), values)
+        uses = [Use(*use) for use in readers[name]]
+        if not any(use.slot in _STATISTICS for use in uses):
+            # Several slices are the parts of one weight, such as a packed projection's bias.
+            uses = [u for u in uses if shares and not is_setting(*u) and u.node.op_type != "Slice"]
+        for node, position in uses[1:]:
+            node.input[position] = contents.store(names.claim(name), values)

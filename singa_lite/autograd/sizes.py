@@ -47,6 +47,7 @@ class Size(int):
     """The length of an axis that may vary. It exists only while exporting."""
 
     source: Callable[[], Tensor]
+    given_by_len = False
 
     def __new__(cls, value: int, source: Callable[[], Tensor]) -> Size:
         size = super().__new__(cls, value)

@@ -332,7 +332,10 @@ class Tensor(Cell, Extras):
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("A 0-d tensor has no length.")
-        return self.held.shape[0]
+        length: Any = self.shape[0]
+        if type(length) is not int:  # Python strips a Size of its source on the way out of len().
+            length.given_by_len = True
+        return int(length)
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
