@@ -79,13 +79,26 @@ def change_value(model, arrays, rng):
         x.flat[rng.randrange(x.size)] = np.array(rng.choice(choices)).astype(x.dtype)
 
 
+def change_wiring(model, arrays, rng):
+    node = rng.choice(all_nodes(model.graph.node))
+    names = rng.choice([node.input, node.input, node.output])
+    names[:] = changed_list(names, ["", "other", *arrays], rng)
+
+
+def change_opset(model, arrays, rng):
+    model.opset_import[0].version = rng.randrange(onnx.defs.onnx_opset_version() + 2)
+
+
 def mutated(graphs, rng):
     """A model and its inputs. Some become initializers, which graph mode folds into its kernels."""
     valid, inputs = rng.choice(rng.choice(graphs))
     model = onnx.ModelProto.FromString(valid.SerializeToString())
     graph = model.graph
     arrays = {value.name: x for value, x in zip(graph.input, inputs)}
-    changes = [change_attribute, *([change_shape, change_dtype, change_value] if arrays else [])]
+    changes = [change_attribute, change_wiring, change_opset]
+    changes += (
+        [change_attribute, change_shape, change_shape, change_dtype, change_value] if arrays else []
+    )
     for change in rng.choices(changes, k=rng.randint(1, 2)):
         change(model, arrays, rng)
     for name in list(arrays)[1:]:
@@ -128,7 +141,7 @@ def test_a_mutated_graph_gives_a_result_or_one_of_our_errors(monkeypatch):
     graphs = valid_graphs()
 
     @settings(
-        max_examples=200, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+        max_examples=300, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
     )
     @given(st.randoms(use_true_random=True))
     def check(rng):

@@ -83,8 +83,8 @@ class Step:
         inputs = [known[name] if name else None for name in self.inputs]
         try:
             for i in self.integer_positions:
-                if i < len(inputs) and inputs[i] is not None and inputs[i].dtype.kind not in "iu":
-                    raise ModelError(f"{self.inputs[i]!r} needs integers, not {inputs[i].dtype}.")
+                if i < len(inputs) and (x := inputs[i]) is not None and x.dtype.kind not in "iu":
+                    raise ModelError(f"The input {self.inputs[i]!r} needs integers, not {x.dtype}.")
             outputs = self._read(self._node_for(known, run), inputs, run)
             if any(self.node.wanted[len(outputs) :]):
                 raise ModelError(f"It lists {len(self.outputs)} outputs, but has {len(outputs)}.")

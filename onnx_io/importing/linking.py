@@ -95,7 +95,10 @@ class Linker:
         if schema:
             _check(source, schema)
         wanted = tuple(output in needed for output in source.output)
-        node = Node(source.op_type, attributes_of(source, schema), opset, wanted)
+        try:
+            node = Node(source.op_type, attributes_of(source, schema), opset, wanted)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ModelError(f"In {describe(source)}: an attribute is damaged. {error}") from None
         subgraphs = {
             role: self.link(body, _inside(place, source, role))
             for role, body in functions.bodies_of(source, graph).items()

@@ -28,6 +28,8 @@ class Window:
             raise ShapeError(f"needs {rank} strides and dilations and {2 * rank} pads: {self}.")
         if min(self.kernel + self.strides + self.dilations) < 1 or min(self.pads) < 0:
             raise ShapeError(f"needs positive sizes and no negative pads, but got {self}.")
+        if max(self.kernel + self.strides + self.dilations + self.pads) >= 2**31:
+            raise ShapeError(f"needs sizes below 2**31, but got {self}.")
 
     @property
     def rank(self) -> int:

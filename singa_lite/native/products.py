@@ -80,7 +80,7 @@ def contract_into(a: View, b: View, c: View, tap_rank: int, columns_overlap: boo
         return []
     b_taps, c_taps = range(1, 1 + tap_rank), range(c.ndim - 1 - tap_rank, c.ndim - 1)
     taps = np.stack([_listed(b, b_taps), _listed(c, c_taps), 0 * _listed(b, b_taps)], axis=-1)
-    launch = _Contraction(a, b.transpose(0, -2, -1), c.transpose(*range(c_taps[0]), -1), 1)
+    launch = _Contraction(a, b.transpose(0, -2, -1), c.transpose(*range(c_taps.start), -1), 1)
     panels = launch.panels()[:, None] + taps
     panels = panels.reshape(1, -1, 3) if columns_overlap else panels
     return [launch.planned(panels, math.prod(a.shape[3:-1]), adds=True)]
