@@ -156,6 +156,10 @@ class Trace:
     def watch(self, holder: object) -> None:
         """Traced code is about to depend on the Python attributes of `holder`."""
 
+    def survivors(self) -> list[Cell]:
+        """The cells made while recording that something still refers to."""
+        return [cell for reference in self.own_cells if (cell := reference()) is not None]
+
     def is_numeric(self) -> bool:
         """Whether an arena can hold every value, as it cannot strings or complex numbers."""
         return not any(value.dtype.kind in "OUSc" for value in self.values)

@@ -4,14 +4,15 @@ import gc
 import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from singa_lite.autograd import Parameter, Tensor
 from singa_lite.autograd.tape import Call, Edge, Node, next_number
 from singa_lite.autograd.tensor import FromArray
-from singa_lite.backend import Spec, spec_of
-from singa_lite.graph.trace import Cell, Trace
+from singa_lite.backend import NumpyArray, Spec, spec_of
+from singa_lite.graph.trace import Trace
 from singa_lite.graph.value import Graph, Value
 from singa_lite.jit import trees
 from singa_lite.jit.guards import Guard
@@ -48,16 +49,20 @@ class Capture(Trace):
         self.changed: str | None = None
         """What Python state the function changed, if any."""
         self._found_gradients: dict[Tensor, Tensor | None] = {}
+        self._arrays: WeakValueDictionary[int, NumpyArray] = WeakValueDictionary()
+        """Those that became constants. One that outlives the call may yet be written to."""
         self._shared_nodes: set[Node] = set()
         self._real_edges: dict[Edge | None, Edge | None] = {}
 
-    def run(self, function: Callable[..., Any], form: Any, arguments: Sequence[Any]) -> None:
+    def run(
+        self, function: Callable[..., Any], given: Any, form: Any, arguments: Sequence[Any]
+    ) -> None:
         self.guard.add(function)
         for draw in random.random, np.random.rand:  # Each is a method of the global generator.
             self.guard.add(draw.__self__)  # type: ignore[attr-defined]
         try:
             with self.recording():
-                self._call(function, form, arguments)
+                self._call(function, given, form, arguments)
         finally:
             for tensor, gradient in self._found_gradients.items():
                 tensor._grad = gradient
@@ -70,20 +75,24 @@ class Capture(Trace):
             self.obstruct("keeps a tensor that it made, other than by returning it")
         if not self.is_numeric():
             self.obstruct("computes on strings or complex numbers")
+        self.guard.add_contents(self._arrays.values())
         self.guard.forget_changed_variables()
         self.changed = None if self.guard.holds() else self.guard.what_changed()
 
-    def _call(self, function: Callable[..., Any], form: Any, arguments: Sequence[Any]) -> None:
+    def _call(
+        self, function: Callable[..., Any], given: Any, form: Any, arguments: Sequence[Any]
+    ) -> None:
         proxies = [self._proxy(x) for x in arguments]
         args, kwargs = trees.rebuild(form, iter(self._aliased(arguments, proxies)), self.watch)
         results: list[Any] = []
-        self.result_form = trees.flatten(function(*args, **kwargs), results)
+        with trees.mirrored(given, (args, kwargs)):
+            self.result_form = trees.flatten(function(*args, **kwargs), results)
         trees.rebuild(self.result_form, iter(results), self._check_returned)
         for result in results:
             self._check_returned(result)
         self.results = [self._output(x) if isinstance(x, Tensor) else x for x in results]
-        for position, (proxy, given) in enumerate(zip(proxies, self.inputs)):
-            if proxy.held is not given.value and isinstance(arguments[position], Tensor):
+        for position, (proxy, start) in enumerate(zip(proxies, self.inputs)):
+            if proxy.held is not start.value and isinstance(arguments[position], Tensor):
                 self.written_arguments.append(position)
                 self._output(proxy.detach())
         positions = {
@@ -133,6 +142,8 @@ class Capture(Trace):
                 self.obstruct("sends gradients to a tensor that was computed before the call")
         elif isinstance(holder, Tensor):
             self._watch_gradient(holder)
+        elif isinstance(holder, np.ndarray):
+            self._arrays[id(holder)] = holder
         else:
             self.guard.add(holder)
 
@@ -147,10 +158,6 @@ class Capture(Trace):
             value = self.input(spec_of(found.held), np.asarray(found.held))
             self.inputs.append(Output(value, found.edge))
             tensor._grad = Tensor.wrap(value, found.edge)
-
-    def survivors(self) -> list[Cell]:
-        """The tensors made during the call that something still refers to."""
-        return [cell for reference in self.own_cells if (cell := reference()) is not None]
 
     def graph(self) -> Graph:
         return Graph(

@@ -57,10 +57,10 @@ class Compiled:
             with mode.profile.by_kernel():
                 return self(*args, **kwargs)
         arguments: list[Any] = []
-        form = trees.flatten((args, kwargs), arguments)
+        form = trees.flatten(given := (args, kwargs), arguments)
         observed = active.trace or mode.apply or mode.exported_shape
         if observed or (self._eager_while and self._eager_while()):
-            return self._run_eagerly(form, arguments)
+            return self._run_eagerly(given, form, arguments)
         key = (form, mode.recording, is_training(), *_signature(arguments))
         with self._lock:
             replays = self._replays[key] = self._replays.pop(key, [])  # Last, as the latest used.
@@ -72,27 +72,33 @@ class Compiled:
                     del self._replays[stale]
                 if self._debt < _MOST_DEBT:
                     self._debt += 1
-                    return self._trace(form, arguments, replays, replay)
+                    return self._trace(given, form, arguments, replays, replay)
         if replay is None or not ready:
-            return self._run_eagerly(form, arguments)
+            return self._run_eagerly(given, form, arguments)
         try:
             return replay.run(arguments)
         except StalePlan:
             self._give_up("changes branch, or has a hook or operator whose results vary in shape")
-        return self._run_eagerly(form, arguments)
+        return self._run_eagerly(given, form, arguments)
 
-    def _run_eagerly(self, form: Any, arguments: list[Any]) -> Any:
+    def _run_eagerly(self, given: Any, form: Any, arguments: list[Any]) -> Any:
         tensors = (FromArray(x) if isinstance(x, np.ndarray) else x for x in arguments)
         args, kwargs = trees.rebuild(form, tensors)
-        return self.__wrapped__(*args, **kwargs)
+        with trees.mirrored(given, (args, kwargs)):
+            return self.__wrapped__(*args, **kwargs)
 
     def _trace(
-        self, form: Any, arguments: list[Any], replays: list[Replay], first: Replay | None
+        self,
+        given: Any,
+        form: Any,
+        arguments: list[Any],
+        replays: list[Replay],
+        first: Replay | None,
     ) -> Any:
         """Each plan is traced twice. If the traces differ, something else decides what it does."""
         self._eager_while = None
         capture = Capture()
-        capture.run(self.__wrapped__, form, arguments)
+        capture.run(self.__wrapped__, given, form, arguments)
         replay = Replay(capture)
         self._changes = self._changes + 1 if capture.changed else 0
         if self._changes > 1:  # Once may be a layer's initialisation.

@@ -1,23 +1,27 @@
 """Noticing that Python state which a trace depended on has changed."""
 
+import dis
 import random
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from operator import is_
 from typing import Any
 
 import numpy as np
 
+from singa_lite.backend import NumpyArray
 from singa_lite.jit.trees import PLAIN
 from singa_lite.layer import Layer
 
 _MOST_ITEMS, _MOST_BYTES = 4096, 1 << 16
 """Larger containers and arrays are data, not settings: only their identity is checked."""
-_CODE = (types.ModuleType, type, types.BuiltinFunctionType)
+_NAMESPACES = (types.ModuleType, type)
+_SETTINGS = (float, np.generic, tuple, list, dict)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _LIBRARIES = {"singa_lite", "onnx_io", "numpy", *sys.stdlib_module_names}
 
@@ -37,7 +41,7 @@ class Guard:
 
     def add(self, thing: object, depth: int = 2) -> None:
         """Layers and containers are followed to any depth, and other objects to `depth`."""
-        if type(thing) in PLAIN or isinstance(thing, _CODE) or id(thing) in self._seen:
+        if type(thing) in PLAIN or id(thing) in self._seen:
             return
         self.add_variables(thing)
         self._seen[id(thing)] = thing
@@ -46,19 +50,52 @@ class Guard:
         elif isinstance(thing, np.ndarray):
             if thing.nbytes <= _MOST_BYTES:
                 self._probes.append((thing.tobytes, thing.tobytes()))
-        elif isinstance(thing, dict | list | tuple | set):
-            self._add_items(thing, thing.values() if isinstance(thing, dict) else thing, depth)
+        elif isinstance(thing, dict):
+            self._add_items(thing, thing.values(), depth)
+            self._add_items(thing, thing.keys(), 0)
+        elif isinstance(thing, list | tuple | set | deque):
+            self._add_items(thing, thing, depth)
+        elif isinstance(thing, _NAMESPACES):
+            self._add_namespace(thing)
         elif isinstance(thing, Layer):
             self._add_items(thing, vars(thing).values(), 2)
-            for kind in type(thing).__mro__:
-                for method in vars(kind).values() if _is_users(kind) else ():
-                    self.add_variables(method)
+            self.add(type(thing))
+        elif isinstance(thing, partial):
+            self.add((thing.func, thing.args, thing.keywords), depth)
         elif isinstance(thing, types.MethodType):
             self.add(thing.__self__, depth)
-        elif depth and hasattr(thing, "__dict__") and not isinstance(thing, types.FunctionType):
-            self._add_items(thing, vars(thing).values(), depth - 1)
         elif not depth:
             del self._seen[id(thing)]  # It may yet be added by a shorter path.
+        elif not isinstance(thing, types.FunctionType):
+            self._add_object(thing, depth - 1)
+
+    def _add_object(self, thing: object, depth: int) -> None:
+        if hasattr(thing, "__dict__"):
+            self._add_items(thing, vars(thing).values(), depth)
+        self.add(type(thing))
+        for kind in filter(_is_users, type(thing).__mro__):
+            for name, slot in vars(kind).items():
+                if isinstance(slot, types.MemberDescriptorType):
+                    self._add_probe(partial(getattr, thing, name, None), depth)
+
+    def _add_probe(self, read: Callable[[], Any], depth: int = 2) -> None:
+        self._probes.append((read, value := read()))
+        self.add(value, depth)
+
+    def _add_namespace(self, space: type | types.ModuleType) -> None:
+        """The settings in a user's class or module, and the variables of a layer's methods."""
+        is_layer = isinstance(space, type) and issubclass(space, Layer)
+        for base in getattr(space, "__bases__", ()):
+            self.add(base)
+        for name, value in [*vars(space).items()] if _is_users(space) else ():
+            if is_layer:
+                self.add_variables(value)
+            if not name.startswith("_") and (type(value) in PLAIN or isinstance(value, _SETTINGS)):
+                self._add_probe(partial(getattr, space, name, None))
+
+    def add_contents(self, arrays: Iterable[NumpyArray]) -> None:
+        """Arrays that the trace has copied, whatever their size."""
+        self._probes += [(array.tobytes, array.tobytes()) for array in arrays]
 
     def _add_items(self, owner: object, items: Collection[Any], depth: int) -> None:
         if len(items) > _MOST_ITEMS and not any(isinstance(item, Layer) for item in items):
@@ -78,9 +115,11 @@ class Guard:
         if not isinstance(function, types.FunctionType) or id(function) in self._seen:
             return
         self._seen[id(function)] = function
-        for read in _variables(function) if _is_users(function) else ():
+        for read, uses in _variables(function) if _is_users(function) else ():
             with suppress(ValueError):  # A closure's variable that has yet to be assigned.
-                if not isinstance(value := read(), _CODE):
+                if isinstance(value := read(), _NAMESPACES) or uses > 1:
+                    self._add_probe(read)
+                else:
                     self._add_variable(read, value)
 
     def _add_variable(self, read: Callable[[], Any], value: object) -> None:
@@ -91,7 +130,7 @@ class Guard:
         self._generators += variable._generators
 
     def forget_changed_variables(self) -> None:
-        """A function may log to a list without depending on it. If it does, two traces differ."""
+        """A function that uses a variable at most once may log to it without depending on it."""
         self._variables = [variable for variable in self._variables if variable.holds()]
 
     def drew_random_numbers(self) -> bool:
@@ -117,21 +156,33 @@ class Guard:
                 return f"{type(owner).__name__}.{list(vars(owner))[changed[0]]}"
             if changed or len(items) != length:
                 return f"a {type(owner).__name__}"
-        return "an array"
+        return "a variable, a class attribute or an array"
 
 
 def _is_users(code: object) -> bool:
-    return str(getattr(code, "__module__", "")).partition(".")[0] not in _LIBRARIES
+    home = getattr(code, "__name__" if isinstance(code, types.ModuleType) else "__module__", "")
+    return str(home).partition(".")[0] not in _LIBRARIES
 
 
-def _variables(function: types.FunctionType) -> Iterator[Callable[[], Any]]:
-    for cell in function.__closure__ or ():
-        yield partial(getattr, cell, "cell_contents")
+def _variables(function: types.FunctionType) -> Iterator[tuple[Callable[[], Any], int]]:
+    """A way to read each of its outer variables, and how often its own body uses that.
+
+    Appending to a list is no use of it, nor is what an inner function, such as a hook, does.
+    """
     codes = [function.__code__]
     for code in codes:
         codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+    uses = Counter(
+        step.argval
+        for step, following in pairwise(dis.get_instructions(function.__code__))
+        if step.opname in ("LOAD_DEREF", "LOAD_GLOBAL") and "append" not in following.argrepr
+    )
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        yield partial(getattr, cell, "cell_contents"), uses[name]
     for name in {name for code in codes for name in code.co_names} & function.__globals__.keys():
-        yield partial(function.__globals__.get, name)
+        yield partial(function.__globals__.get, name), uses[name]
+    if function.__defaults__:
+        yield partial(getattr, function, "__defaults__"), 1
 
 
 def _same(a: Any, b: Any) -> bool:

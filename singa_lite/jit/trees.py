@@ -1,11 +1,14 @@
 """Arguments and results as a flat list of tensors, plus a hashable description of the rest."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from operator import is_not
 from typing import Any
 
 import numpy as np
 
 from singa_lite.autograd import Parameter, Tensor
+from singa_lite.graph.trace import obstruct
 
 PLAIN = (int, bool, str, bytes, type(None), range)
 _LEAF = "tensor"
@@ -45,7 +48,8 @@ def flatten(tree: Any, leaves: list[Any]) -> Any:
     """
     kind = type(tree)
     if isinstance(tree, np.ndarray | Tensor) and kind is not Parameter:
-        leaves.append(tree)
+        is_swapped = isinstance(tree, np.ndarray) and not tree.dtype.isnative
+        leaves.append(tree.astype(tree.dtype.newbyteorder()) if is_swapped else tree)
         return _LEAF
     if kind in (tuple, list) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
         return kind, tuple([flatten(part, leaves) for part in tree])
@@ -72,3 +76,30 @@ def rebuild(
     if kind is dict:
         return {rebuild(k, leaves, on_object): rebuild(v, leaves, on_object) for k, v in parts}
     return getattr(kind, "_make", kind)([rebuild(part, leaves, on_object) for part in parts])
+
+
+@contextmanager
+def mirrored(given: Any, rebuilt: Any) -> Iterator[None]:
+    """What is done to the lists and dicts in `rebuilt` is then done to those in `given`."""
+    originals, snapshots, pending = {}, [], [(given, rebuilt)]
+    for original, copy in pending:
+        originals[id(copy)] = original
+        if copy is not original and isinstance(copy, tuple | list | dict):
+            snapshots.append((original, copy, _parts(copy)))
+            pending += zip(_parts(original), _parts(copy))
+    try:
+        yield
+    finally:
+        for original, copy, before in snapshots:
+            if len(after := _parts(copy)) != len(before) or any(map(is_not, after, before)):
+                obstruct("changes a list or a dict that it was given")
+                parts = [originals.get(id(part), part) for part in after]
+                original.clear()
+                if isinstance(original, dict):
+                    original.update(zip(parts, parts[len(copy) :]))
+                else:
+                    original += parts
+
+
+def _parts(container: Any) -> list[Any]:
+    return [*container, *(container.values() if isinstance(container, dict) else ())]
