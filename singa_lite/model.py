@@ -4,16 +4,21 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from singa_lite import layer
+from singa_lite.autograd import Tensor
 from singa_lite.autograd.modes import mode, switched
-from singa_lite.errors import StateError
+from singa_lite.backend import NumpyArray
+from singa_lite.errors import ArgumentError, StateError
 from singa_lite.graph.trace import Trace, untraced, watch
 from singa_lite.jit import Compiled, jit
-from singa_lite.layer import Layer
+from singa_lite.layer.base import Layer, listed_array
 from singa_lite.opt import DistOpt, Optimizer
 from singa_lite.training import checkpoint, loops, summary
 from singa_lite.training.remembered import Remembered
 
-__all__ = ["Model"]
+__all__ = ["Model", "Sequential"]
 
 AnyOptimizer = Optimizer | DistOpt
 
@@ -52,6 +57,8 @@ class Model(Layer):
 
     @optimizer.setter
     def optimizer(self, optimizer: AnyOptimizer) -> None:
+        if isinstance(optimizer, str | type):
+            raise ArgumentError(f"Give an optimizer object, such as opt.Adam(), not {optimizer!r}.")
         self._introduce(optimizer)
         self._optimizer = optimizer
 
@@ -68,7 +75,7 @@ class Model(Layer):
 
     def compile(
         self,
-        inputs: Sequence[Any],
+        inputs: Sequence[Any] | Tensor | NumpyArray,
         is_train: bool = True,
         use_graph: bool = False,
         sequential: bool = False,
@@ -79,16 +86,16 @@ class Model(Layer):
         SINGA's, and changes nothing: a step always runs in order.
         """
         self.train(is_train)
-        with Trace().recording(), switched(layer=self):
-            self.forward(*[self._symbolic(x) for x in inputs])
+        with untraced():
+            args = self._adapted([inputs] if isinstance(inputs, Tensor | np.ndarray) else inputs)
+        with (trace := Trace()).recording(), switched(layer=self, rehearsing=True):
+            self.forward(*args)
+        for kept in trace.survivors():  # Such as a table that `forward` makes once and stores.
+            kept.held, kept.owner = np.asarray(kept.held), None
         for name, state in self.get_states().items():
             state.name = name
         self._introduce(self._optimizer)
         self.graph(use_graph)
-
-    def _symbolic(self, value: Any) -> Any:
-        with untraced():
-            return self.adapt(value)
 
     def graph(self, mode: bool = True, sequential: bool = False) -> None:
         """Switch graph mode on or off. Switching it on traces the model afresh."""
@@ -98,7 +105,10 @@ class Model(Layer):
         if mode.layer is not None:
             return super().__call__(*args, **kwargs)
         step, evaluate = self._compiled or (self._step, self._evaluate)
-        return (step if self.training and self.defines_step else evaluate)(*args, **kwargs)
+        is_step = self.training and self.defines_step
+        if list in map(type, args):  # Graph mode would take its numbers for settings.
+            args = self._adapted([*map(listed_array, args)] if is_step else args)
+        return (step if is_step else evaluate)(*args, **kwargs)
 
     def _step(self, *args: Any, **kwargs: Any) -> Any:
         watch(self)
@@ -108,3 +118,7 @@ class Model(Layer):
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(*args, **kwargs)
+
+
+class Sequential(layer.Sequential, Model):
+    """`layer.Sequential` as a Model, with `fit`, `predict` and checkpoints."""

@@ -5,6 +5,8 @@ import inspect
 import typing
 from pathlib import Path
 
+import numpy as np
+
 from singa_lite.autograd import Operator
 from singa_lite.layer.activations import Activation
 from singa_lite.layer.losses import Loss
@@ -77,7 +79,7 @@ def shown(default):
 def summary(thing):
     if isinstance(thing, Operator):
         thing = type(thing)
-    if hasattr(thing, "itemsize"):
+    if isinstance(thing, np.dtype):
         text = "A NumPy dtype."
     elif inspect.isclass(thing):
         # A dataclass with no docstring is given its signature as one.

@@ -20,6 +20,16 @@ class Extras:
         """The last two axes swapped."""
         return self.swapaxes(-1, -2)
 
+    @property
+    def itemsize(self: Any) -> Any:
+        """The bytes of one element."""
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self: Any) -> Any:
+        """The bytes of all elements."""
+        return self.size * self.itemsize
+
     def ravel(self: Any) -> Any:
         """All elements along one axis."""
         return self.reshape(-1)

@@ -34,6 +34,8 @@ class _Mode(threading.local):
     whether they depend on the shapes of the inputs."""
     layer: Any = None
     """The innermost layer that is running."""
+    rehearsing = False
+    """Whether the call only creates parameters, so that its batch may be of any size."""
     value_reads = 0
     """Counts trips from a Tensor to NumPy, which no gradient can follow."""
 
@@ -51,9 +53,9 @@ def switched(**settings: Any) -> Iterator[None]:
         vars(mode).update(before)
 
 
-def no_grad() -> Any:
+def no_grad(function: Callable[..., Any] | None = None) -> Any:
     """A context manager and decorator that stops recording gradients in this thread."""
-    return switched(recording=False)
+    return switched(recording=False) if function is None else no_grad()(function)
 
 
 def enable_grad() -> Any:

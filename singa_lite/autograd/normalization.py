@@ -6,6 +6,7 @@ from typing import Any
 
 from singa_lite import backend
 from singa_lite.autograd.arithmetic import maximum
+from singa_lite.autograd.modes import mode
 from singa_lite.autograd.operator import Composite, Floating, Grads
 from singa_lite.autograd.padding import Pad
 from singa_lite.autograd.reductions import mean
@@ -97,8 +98,11 @@ class BatchNorm(Composite):
             factor = _per_channel(scale / (variance + self.epsilon).sqrt(), x)
             return ((x - _per_channel(mean, x)) * factor + _per_channel(bias, x)).astype(dtype)
         count = math.prod((x.shape[0], *x.shape[2:]))
-        if count < 1 + self.unbiased:
-            raise ShapeError(f"needs more values per channel to train on, but got {x.shape}.")
+        if count < 1 + self.unbiased and not mode.rehearsing:
+            raise ShapeError(
+                f"needs more values per channel to train on, but got {x.shape}. Call eval() for "
+                "inference. For training, choose a batch size that leaves no example on its own."
+            )
         y, centre, spread = Standardize((0, *range(2, x.ndim)), self.epsilon).apply(x)
         spread = spread * count / (count - 1) if self.unbiased else spread
         return (y * _per_channel(scale, x) + _per_channel(bias, x)).astype(dtype), *[

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,8 +17,8 @@ from singa_lite.autograd.extras import Extras
 from singa_lite.autograd.modes import mode
 from singa_lite.autograd.tape import Call, Edge, Handle, Leaf, Node
 from singa_lite.backend import Array, NumpyArray, Shape, cast
-from singa_lite.errors import DTypeError, GradientError, ShapeError
-from singa_lite.graph.trace import Cell, active
+from singa_lite.errors import ArgumentError, DTypeError, GradientError, ShapeError
+from singa_lite.graph.trace import Cell, active, watch
 
 __all__ = ["Parameter", "Tensor", "as_tensor"]
 
@@ -35,9 +36,17 @@ def _shorthand(name: str, swapped: bool = False) -> Callable[..., Tensor]:
 
 def _in_place(name: str) -> Callable[..., Tensor]:
     def method(self: Tensor, other: Any) -> Tensor:
-        return self.assign(getattr(autograd, name)(self, other))
+        return self.assign(getattr(autograd, name)(self._refreshed(), other))
 
     return method
+
+
+class Origin(NamedTuple):
+    """How a view takes its values from the tensor that it was made of, and puts them back."""
+
+    base: Tensor
+    read: Callable[[Tensor], Tensor]
+    write: Callable[[Tensor], object]
 
 
 class Tensor(Cell, Extras):
@@ -46,16 +55,23 @@ class Tensor(Cell, Extras):
     `data` is copied. An array keeps its dtype, and Python floats become float32.
     """
 
-    __slots__ = ("_grad", "_requires_grad", "name", "node", "position", "write_back")
+    __slots__ = ("_grad", "_requires_grad", "name", "node", "origin", "position")
     __array_ufunc__ = None  # Makes `array + tensor` reach `__radd__`.
 
     def __init__(
         self,
-        data: Any,
+        data: Any = None,
         dtype: DTypeLike | None = None,
         device: devices.Device | str | None = None,
         requires_grad: bool = False,
+        **singas: Any,
     ) -> None:
+        if singas or data is None or isinstance(dtype, devices.Device):
+            raise ArgumentError(
+                "Write Tensor(data, dtype, device, requires_grad), where `data` holds the values. "
+                "For SINGA's Tensor(shape), use tensor.zeros(shape). For its stores_grad=True, "
+                "use Parameter(data)."
+            )
         devices.require(device)
         self._hold(_to_array(data, dtype), None)
         self.requires_grad = requires_grad
@@ -74,7 +90,7 @@ class Tensor(Cell, Extras):
         self._requires_grad = edge is not None
         self._grad: Tensor | None = None
         self.name: str | None = None
-        self.write_back: Callable[[Tensor], object] | None = None
+        self.origin: Origin | None = None
 
     @property
     def shape(self) -> Shape:
@@ -174,7 +190,7 @@ class Tensor(Cell, Extras):
 
     def detach(self) -> Tensor:
         """The same values, with no gradient."""
-        return self._view(Tensor.wrap(self.array), autograd.no_grad()(self.assign))
+        return self._view(lambda x: Tensor.wrap(x.array), autograd.no_grad(self.assign))
 
     @property
     def data(self) -> Tensor:
@@ -220,32 +236,43 @@ class Tensor(Cell, Extras):
         if source.held.shape != self.held.shape:
             source = autograd.BroadcastTo(self.shape)(source)
         self.array = source.array
-        if self.write_back:
-            self.write_back(self)
+        if self.origin:
+            self.origin.write(self)
         return self
 
-    def _view(self, view: Tensor, write_back: Callable[[Tensor], object]) -> Tensor:
-        """As in NumPy, writing to `view` changes this tensor too."""
-        view.write_back = write_back
+    def _view(self, read: Callable[[Tensor], Tensor], write: Callable[[Tensor], object]) -> Tensor:
+        """`read(self)`. As in NumPy, writing to that changes this tensor too."""
+        view = read(self)
+        if view is not self:
+            view.origin = Origin(self, read, write)
         return view
 
+    def _reshaped(self, read: Callable[[Tensor], Tensor]) -> Tensor:
+        return self._view(read, lambda view: self.assign(view.reshape(self.shape)))
+
+    def _refreshed(self) -> Self:
+        """With what its base holds now, so that updating a view undoes no later write to that."""
+        if self.origin:
+            with autograd.no_grad():
+                self.array = self.origin.read(self.origin.base._refreshed()).array
+        return self
+
     def __getitem__(self, index: Any) -> Tensor:
-        part = autograd.subscript(self, index)
-        is_view = autograd.subscripts.is_basic(index)
-        return self._view(part, partial(self.__setitem__, index)) if is_view else part
+        if not autograd.subscripts.is_basic(index):
+            return autograd.subscript(self, index)
+        return self._view(lambda x: autograd.subscript(x, index), partial(self.__setitem__, index))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self.assign(autograd.replace_at(self, index, value))
+        self.assign(autograd.replace_at(self._refreshed(), index, value))
 
     def reshape(self, *shape: Any) -> Tensor:
         """The same elements in `shape`, where -1 infers one size."""
-        reshaped = autograd.Reshape(sizes_of(shape), allowzero=True)(self)
-        return self._view(reshaped, lambda view: self.assign(view.reshape(self.shape)))
+        return self._reshaped(autograd.Reshape(sizes_of(shape), allowzero=True))
 
     def transpose(self, *axes: Any) -> Tensor:
         """With its axes in the given order, or else reversed."""
         op = autograd.Transpose(sizes_of(axes) or None)
-        return self._view(op(self), lambda view: self.assign(op.inverse()(view)))
+        return self._view(op, lambda view: self.assign(op.inverse()(view)))
 
     @property
     def T(self) -> Tensor:
@@ -262,11 +289,11 @@ class Tensor(Cell, Extras):
 
     def squeeze(self, axis: Axes = None) -> Tensor:
         """Without `axis`, which has size 1, or for None without all such axes."""
-        return autograd.squeeze(self, axis)
+        return self._reshaped(lambda x: autograd.squeeze(x, axis))
 
     def unsqueeze(self, axis: int | Sequence[int]) -> Tensor:
         """With an axis of size 1 at each position `axis` of the result."""
-        return autograd.unsqueeze(self, axis)
+        return self._reshaped(lambda x: autograd.unsqueeze(x, axis))
 
     def broadcast_to(self, *shape: Any) -> Tensor:
         """Stretched to `shape`, by NumPy's rule."""
@@ -321,6 +348,7 @@ class Tensor(Cell, Extras):
     __lt__, __le__ = _shorthand("less"), _shorthand("less_equal")
     __gt__, __ge__ = _shorthand("greater"), _shorthand("greater_equal")
     __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, ("add", "sub", "mul", "div"))
+    __pos__ = _shorthand("identity")
     __hash__ = Cell.__hash__
 
     def __eq__(self, other: object) -> Any:
@@ -340,6 +368,9 @@ class Tensor(Cell, Extras):
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
 
+    def __contains__(self, value: object) -> bool:
+        return bool((self == value).any())
+
     def __bool__(self) -> bool:
         return bool(self.item())
 
@@ -348,6 +379,9 @@ class Tensor(Cell, Extras):
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
 
     def __index__(self) -> int:
         return self.numpy().__index__()
@@ -386,12 +420,13 @@ class Parameter(Tensor):
 
     def __init__(
         self,
-        data: Any,
+        data: Any = None,
         dtype: DTypeLike | None = None,
         device: devices.Device | str | None = None,
         requires_grad: bool = True,
+        **singas: Any,
     ) -> None:
-        super().__init__(data, dtype, device, requires_grad)
+        super().__init__(data, dtype, device, requires_grad, **singas)
 
 
 class FromArray(Tensor):
@@ -420,7 +455,7 @@ def sizes_of(arguments: Sequence[Any]) -> Shape:
     """Accept both `f(2, 3)` and `f((2, 3))`."""
     if len(arguments) == 1 and not isinstance(arguments[0], SCALARS):
         arguments = arguments[0]
-    return tuple(n if isinstance(n, int) else n.__index__() for n in arguments)
+    return tuple(n if isinstance(n, int) else operator.index(n) for n in arguments)
 
 
 def _to_array(data: Any, dtype: DTypeLike | None) -> Array:
@@ -431,6 +466,8 @@ def _to_array(data: Any, dtype: DTypeLike | None) -> Array:
             f"Tensor takes values, but {data} looks like a shape. Use tensor.zeros({data}) for "
             f"that shape, or the list {list(data)} for those values."
         )
+    if isinstance(data, np.ndarray):
+        watch(data)
     array = np.array(data, dtype)
     if dtype is None and isinstance(data, list | tuple | float) and type(data) is not np.float64:
         array = array.astype(dtypes.float32) if array.dtype == dtypes.float64 else array

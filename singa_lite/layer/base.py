@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import wraps
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 
 from singa_lite import dtypes
 from singa_lite.autograd import Parameter, Tensor
-from singa_lite.autograd.modes import mode, switched
-from singa_lite.autograd.tensor import FromArray
+from singa_lite.autograd.modes import mode
+from singa_lite.autograd.tensor import SCALARS, FromArray
 from singa_lite.errors import ArgumentError, StateError
-from singa_lite.graph.trace import untraced, watch
+from singa_lite.graph.trace import watch
 from singa_lite.layer import first_call, hooks, named_tensors
 
 __all__ = ["Layer"]
@@ -29,6 +31,8 @@ class Layer:
     """
 
     _initialized = False
+    _grown = False
+    """Whether it has gained, since its last call, a layer that has no parameters yet."""
     _first_call: str | None = None
     _training = True
     _path = ""
@@ -45,9 +49,21 @@ class Layer:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("adapt", "members", "walk"):
             raise ArgumentError(f"{name} is a method of every Layer. Choose another name.")
+        if isinstance(vars(self).get(name), Parameter) and _cannot_train(value):
+            raise ArgumentError(
+                f"{self._path}{name} is a Parameter, and would stop training. Assign a "
+                f"Parameter(...), or write the values with `{name}.data = ...`."
+            )
         super().__setattr__(name, value)
+        if mode.layer is None:  # In `forward` it may be an input, which is only being remembered.
+            first_call.adopt(value)
         if isinstance(value, Layer | Parameter):
-            _give_name(value, self._path + name)
+            self._welcome(value, name)
+
+    def _welcome(self, member: Layer | Tensor, name: str) -> None:
+        named_tensors.give_name(member, self._path + name)
+        if self._initialized and isinstance(member, Layer) and any(first_call.awaited_in(member)):
+            self._grown = True
 
     def initialize(self, *args: Any, **kwargs: Any) -> None:
         """Create the parameters. Only the shapes and dtypes of the arguments should matter.
@@ -96,7 +112,7 @@ class Layer:
             named = {f"{type(item).__name__}_{len(registered)}": item}
             registered.update(item if isinstance(item, Mapping) else named)  # type: ignore[arg-type]
         self._registered = registered
-        _name_members(self)
+        named_tensors.name_members(self)
 
     def walk(self, prefix: str = "") -> Iterator[tuple[str, Layer | Tensor]]:
         """Every layer and tensor inside, by dotted name. A shared one comes once."""
@@ -131,9 +147,15 @@ class Layer:
         """`set_states`, for the parameters alone."""
         named_tensors.put(self._created(), "params", parameters)
 
+    @property
+    def _awaits_first_call(self) -> bool:
+        return not self._initialized and type(self).initialize is not Layer.initialize
+
     def _created(self) -> Self:
-        inside = () if self._initialized else [self, *[member for _, member in self.walk()]]
-        for waiting in filter(_awaits_first_call, inside):
+        """A layer that a call has passed over is unused, and does not count as waiting."""
+        grown = (x for _, x in self.walk() if isinstance(x, Layer) and x._grown)
+        due = grown if self._initialized and not self._grown else [self]
+        for waiting in chain.from_iterable(map(first_call.awaited_in, due)):
             raise StateError(
                 f"{type(waiting).__name__} creates its parameters on the first call. Call the "
                 "model, or compile it, with an example input first."
@@ -176,9 +198,17 @@ class Layer:
         """SINGA's way to bring tensors to one dtype. Operators do that themselves."""
 
     def adapt(self, value: Any) -> Any:
-        """An array as a Tensor, floats in the parameters' dtype. Anything else stays as it is."""
+        """An array or nested lists of numbers as a Tensor, floats in the parameters' dtype.
+
+        Anything else stays as it is.
+        """
+        value = listed_array(value, least_ndim=2)
         is_array = isinstance(value, np.ndarray | FromArray)
         return self.in_own_dtype(Tensor(value)) if is_array else value
+
+    def _adapted(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        """A flat list is data if it comes first. Further on it may be a setting, like a shape."""
+        return tuple(map(self.adapt, (*map(listed_array, args[:1]), *args[1:])))
 
     def in_own_dtype(self, x: Tensor) -> Tensor:
         """A float x in the parameters' dtype. Any other stays as it is."""
@@ -186,6 +216,22 @@ class Layer:
             return x
         parameters = (member for _, member in self.walk() if isinstance(member, Parameter))
         return x.astype(next((parameter.dtype for parameter in parameters), dtypes.float32))
+
+
+def listed_array(value: Any, least_ndim: int = 1) -> Any:
+    """Lists of numbers as an array. Anything else, ragged lists included, stays as it is."""
+    first, ndim = value, 0
+    while isinstance(first, list) and first:
+        first, ndim = first[0], ndim + 1
+    if ndim >= least_ndim and isinstance(first, SCALARS):
+        with suppress(ValueError):
+            if (array := np.array(value)).dtype.kind in "biuf":
+                return array
+    return value
+
+
+def _cannot_train(value: object) -> bool:
+    return isinstance(value, np.ndarray) or (type(value) is Tensor and not value.requires_grad)
 
 
 def matching(names: Iterable[str], patterns: tuple[str, ...]) -> list[str]:
@@ -206,15 +252,18 @@ def _managed(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `forward` itself, because SINGA's models call it directly."""
 
     def run(self: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        args = tuple(map(self.adapt, args))
+        args = self._adapted(args)
         if kwargs:
             kwargs = {name: self.adapt(value) for name, value in kwargs.items()}
         outer, mode.layer = mode.layer, self
         try:
             if not self._initialized:
-                _initialize(self, args, kwargs)
+                first_call.initialize(self, args, kwargs)
                 if outer is not None and not self._path and any(self.members()):
-                    _name_members(outer)  # It was put in a list, which no assignment announced.
+                    # It was put in a list, which no assignment announced.
+                    named_tensors.name_members(outer)
+            if self._grown:
+                self._grown = False
             watch(self)
             return forward(self, *args, **kwargs)
         finally:
@@ -235,7 +284,7 @@ def _once(initialize: Callable[..., None]) -> Callable[..., None]:
         if type(self).initialize is not once:
             initialize(self, *args, **kwargs)
         elif not self._initialized:
-            _initialize(self, tuple(map(self.adapt, args)), kwargs)
+            first_call.initialize(self, self._adapted(args), kwargs)
 
     vars(once)["body"] = initialize
     return once
@@ -246,43 +295,6 @@ _WRAPPERS = {
     "initialize": _once,
     **dict.fromkeys(named_tensors.METHODS, named_tensors.overriding),
 }
-
-
-def _initialize(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    initialize, before = type(layer).initialize, dict(layer.members())
-    with untraced(), switched(apply=None, exported_shape=None):
-        getattr(initialize, "body", initialize)(layer, *args, **kwargs)
-    layer._initialized, layer._first_call = True, first_call.describe(args, kwargs)
-    for name, member in layer.members():
-        if type(member) is Tensor and member.requires_grad and not member.creator:
-            member.__class__ = Parameter  # Otherwise it would get gradients and never train.
-        elif isinstance(member, Layer) and name not in before:
-            member.train(layer._training)
-        if isinstance(member, Tensor) or not member._path:
-            _give_name(member, layer._path + name)
-
-
-def _name_members(layer: Layer) -> None:
-    """Keep `tensor.name` a dotted path, on which SINGA's scripts filter."""
-    for name, member in layer.walk(layer._path):
-        if isinstance(member, Tensor):
-            member.name = name
-        else:
-            member._path = f"{name}."
-
-
-def _give_name(member: Layer | Tensor, name: str) -> None:
-    if isinstance(member, Tensor):
-        member.name = name
-    else:
-        member._path = f"{name}."
-        _name_members(member)
-
-
-def _awaits_first_call(member: Layer | Tensor) -> bool:
-    if not isinstance(member, Layer) or member._initialized:
-        return False
-    return type(member).initialize is not Layer.initialize
 
 
 def _members(container: Any, prefix: str = "") -> Iterator[tuple[str, Layer | Tensor]]:

@@ -33,10 +33,13 @@ class Sequential(Layer):
 
     def __setitem__(self, index: int, layer: Callable[..., Any]) -> None:
         self.layers[index] = layer
+        if isinstance(layer, Layer):
+            self._welcome(layer, str(index % len(self)))
 
     def append(self, layer: Callable[..., Any]) -> None:
         """Add a layer at the end."""
         self.layers.append(layer)
+        self[-1] = layer
 
     def __len__(self) -> int:
         return len(self.layers)

@@ -1,11 +1,76 @@
-"""The shapes that a layer first saw, which let a checkpoint create its parameters again."""
+"""A layer's first call: creating its parameters, and noting the shapes for a checkpoint."""
+
+from __future__ import annotations
 
 import json
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from singa_lite.autograd import Tensor
+from singa_lite.autograd import Parameter, Tensor
+from singa_lite.autograd.engine import nodes_behind
+from singa_lite.autograd.modes import switched
+from singa_lite.autograd.tape import Leaf
+from singa_lite.errors import GradientError, ShapeError
+from singa_lite.graph.trace import untraced
+from singa_lite.layer.named_tensors import give_name
+
+if TYPE_CHECKING:
+    from singa_lite.layer.base import Layer
+
+
+def initialize(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Run the layer's `initialize`, outside any trace, and take in what it made."""
+    method, before = type(layer).initialize, dict(layer.members())
+    for name, member in before.items():
+        if isinstance(member, Tensor):
+            _check_reachable(member, layer._path + name)
+    with untraced(), switched(apply=None, exported_shape=None):
+        getattr(method, "body", method)(layer, *args, **kwargs)
+    if method.__module__.startswith("singa_lite."):  # A user's may mean to replace a placeholder.
+        _keep_given(layer, before)
+    layer._initialized, layer._first_call = True, describe(args, kwargs)
+    for name, member in layer.members():
+        adopt(member)
+        if not isinstance(member, Tensor) and name not in before:
+            member.train(layer._training)
+        if isinstance(member, Tensor) or not member._path:
+            give_name(member, layer._path + name)
+
+
+def awaited_in(layer: Layer) -> Iterator[Layer]:
+    """The layer and those inside it, as far as they have yet to create their parameters."""
+    members = layer, *[member for _, member in layer.walk()]
+    return (x for x in members if not isinstance(x, Tensor) and x._awaits_first_call)
+
+
+def adopt(member: object) -> None:
+    """Make a Parameter of a leaf that would otherwise get gradients and never train."""
+    if type(member) is Tensor and member.requires_grad and not member.creator:
+        member.__class__ = Parameter
+
+
+def _check_reachable(member: Tensor, name: str) -> None:
+    leaves = [node for node in nodes_behind([member.edge]) if isinstance(node, Leaf)]
+    if leaves and all(leaf.tensor() is None for leaf in leaves):
+        raise GradientError(
+            f"{name} was computed from a parameter that nothing holds, so it would never train. "
+            "Write Parameter(x * 0.1) in place of Parameter(x) * 0.1."
+        )
+
+
+def _keep_given(layer: Layer, before: dict[str, Layer | Tensor]) -> None:
+    """Weights that were assigned ahead of the first call, tied ones for example, stay."""
+    given = {name: x for name, x in before.items() if isinstance(x, Tensor) and name in vars(layer)}
+    made = {name: getattr(layer, name) for name in given}
+    vars(layer).update(given)
+    for name, tensor in given.items():
+        if isinstance(made[name], Tensor) and made[name].shape != tensor.shape:
+            raise ShapeError(
+                f"{type(layer).__name__} needs {name} of shape {made[name].shape} for this input, "
+                f"but was given {tensor.shape}."
+            )
 
 
 def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

@@ -34,7 +34,7 @@ class ForwardHook:
 def around(layer: Layer, forward: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...]) -> Any:
     """`forward(args)`, with the layer's hooks in the order that they were registered."""
     obstruct("has a forward hook")
-    hooks, args = layer._hooks, tuple(map(layer.adapt, args))
+    hooks, args = layer._hooks, layer._adapted(args)
     for hook in hooks:
         if hook.before and (new := hook.function(layer, args)) is not None:
             args = new if isinstance(new, tuple) else (new,)

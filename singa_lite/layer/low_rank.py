@@ -7,7 +7,8 @@ from singa_lite import initializer, tensor
 from singa_lite.autograd import Parameter, Tensor, no_grad
 from singa_lite.autograd.modes import switched
 from singa_lite.errors import ArgumentError, StateError
-from singa_lite.layer.base import Layer, _name_members, matching, parameter_like
+from singa_lite.layer.base import Layer, matching, parameter_like
+from singa_lite.layer.named_tensors import name_members
 
 __all__ = ["LowRank", "add_lora", "merge_lora"]
 
@@ -63,7 +64,7 @@ def add_lora(net: Layer, *patterns: str, rank: int = 8, alpha: float | None = No
     for _, member in net.walk():
         if isinstance(member, LowRank):
             member.unfreeze()
-    _name_members(net)
+    name_members(net)
     return names
 
 

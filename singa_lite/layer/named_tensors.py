@@ -59,7 +59,7 @@ def _by_name(layer: Layer, kind: Kind) -> dict[str, Tensor]:
     seen: set[int] = set()
 
     def inside(layer: Layer, prefix: str) -> Iterator[tuple[str, Tensor]]:
-        override = _override(layer, "get", kind) if _is_ready(layer) else None
+        override = _override(layer, "get", kind) if not layer._awaits_first_call else None
         if override:
             for name, tensor in override().items():
                 yield prefix + name.removeprefix(layer._path), tensor
@@ -78,10 +78,6 @@ def _by_name(layer: Layer, kind: Kind) -> dict[str, Tensor]:
     for name, tensor in inside(layer, ""):
         first_names.setdefault(id(tensor), (name, tensor))
     return dict(first_names.values())
-
-
-def _is_ready(layer: Layer) -> bool:
-    return layer._initialized or not hasattr(layer.initialize, "body")
 
 
 def put(layer: Layer, kind: Kind, given: Mapping[str, Any]) -> None:
@@ -107,6 +103,23 @@ def _delegate(layer: Layer, kind: Kind, values: dict[int, Tensor]) -> None:
     for member in layer, *[member for _, member in layer.walk()]:
         if not isinstance(member, Tensor) and (override := _override(member, "set", kind)):
             getter = overriding(getattr(type(member), override.__name__.replace("set", "get")))
-            own = getter(member) if _is_ready(member) else {}
+            own = getter(member) if not member._awaits_first_call else {}
             if any(id(tensor) in values for tensor in own.values()):
                 override({name: values.pop(id(t), t.detach()) for name, t in own.items()})
+
+
+def give_name(member: Layer | Tensor, name: str) -> None:
+    """Keep `tensor.name` a dotted path, on which SINGA's scripts filter."""
+    if isinstance(member, Tensor):
+        member.name = name
+    else:
+        member._path = f"{name}."
+        name_members(member)
+
+
+def name_members(layer: Layer) -> None:
+    for name, member in layer.walk(layer._path):
+        if isinstance(member, Tensor):
+            member.name = name
+        else:
+            member._path = f"{name}."

@@ -160,7 +160,7 @@ class Optimizer(Rated):
                 f"{param_grad.shape}."
             )
         with no_grad():
-            self._update({param_value: param_grad}, {})
+            self._update({param_value: param_grad}, {}, 0)
         self.applied_by_hand = True
 
     def update(self, param: Tensor, grad: Tensor) -> None:
@@ -178,8 +178,7 @@ class Optimizer(Rated):
             if self.clip_norm is not None:
                 gradients = norms.clipped(gradients, self.clip_norm)
             large = sum(gradient.held.size for gradient in gradients.values()) >= LARGE
-            (self._fused_update if large else self._update)(dict(gradients), dict(conditions))
-            self.step_counter += due
+            (self._fused_update if large else self._update)(dict(gradients), dict(conditions), due)
         self.applied_by_hand = False
 
     def _accumulated(
@@ -204,7 +203,12 @@ class Optimizer(Rated):
                 slot.assign(autograd.where(due, 0, slot))
         return means, moves, due
 
-    def _update(self, gradients: ByParameter, conditions: ByParameter) -> None:
+    def _update(self, gradients: ByParameter, conditions: ByParameter, due: Tensor | int) -> None:
+        with self.state.whole_or_not_at_all(gradients, self.step_counter):
+            self._move(gradients, conditions)
+            self.step_counter += due
+
+    def _move(self, gradients: ByParameter, conditions: ByParameter) -> None:
         groups = {parameter: group for group in self.groups for parameter in group.params}
         rule_for = cache(self._rule)
         for parameter, gradient in gradients.items():

@@ -9,6 +9,7 @@ from singa_lite.autograd import Tensor
 from singa_lite.errors import ArgumentError
 from singa_lite.graph.trace import untraced
 from singa_lite.layer import Layer
+from singa_lite.layer.first_call import adopt
 
 Rate = float | Callable[[Tensor], Any]
 Tensors = Layer | Tensor | Iterable[Tensor] | Mapping[str, Tensor]
@@ -97,6 +98,7 @@ def names_of(params: Tensors) -> dict[Tensor, str | None]:
                 f"`params` needs Tensors, but holds a {type(tensor).__name__}. Give a layer, its "
                 "get_params(), or a list of groups such as {'params': layer, 'lr': 0.1}."
             )
+        adopt(tensor)  # Graph mode then knows it by identity, even where it is an argument.
     if not pairs:
         raise ArgumentError("The optimizer was given no parameters to train.")
     return dict(pairs)

@@ -1,5 +1,10 @@
 """What an optimizer remembers between steps."""
 
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
 from singa_lite import dtypes, tensor
 from singa_lite.autograd import Tensor
 from singa_lite.graph.trace import untraced
@@ -42,3 +47,18 @@ class Memory:
 
     def __getitem__(self, parameter: Tensor) -> Slots:
         return self.slots.setdefault(parameter, Slots())
+
+    @contextmanager
+    def whole_or_not_at_all(self, parameters: Collection[Tensor], count: Tensor) -> Iterator[None]:
+        """On an exception, such as Ctrl-C, the parameters, their slots and the count go back."""
+
+        def written() -> list[Tensor]:
+            return [count, *parameters, *[t for p in parameters for t in self[p].tensors.values()]]
+
+        before = {t: t.held for t in written()}  # Not `array`, which a trace would note as a read.
+        try:
+            yield
+        except BaseException:
+            for t in written():
+                t.held, t.lent = before.get(t, np.zeros(t.shape, t.dtype)), True
+            raise

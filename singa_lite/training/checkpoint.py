@@ -20,7 +20,6 @@ from singa_lite.autograd.randomness import Generator, generator
 from singa_lite.backend import NumpyArray
 from singa_lite.errors import ArgumentError, CheckpointError, StateError
 from singa_lite.layer import first_call
-from singa_lite.layer.base import _awaits_first_call, _initialize
 from singa_lite.training.undo import layers_of, undone_on_error
 
 if TYPE_CHECKING:
@@ -198,15 +197,15 @@ def _create_parameters(model: Model, header: dict[str, Any]) -> Iterator[str]:
         for name, layer in layers.items():
             description = calls.get(name)
             if description and not layer._initialized:
-                _initialize(layer, *first_call.arguments(description))
-            elif _awaits_first_call(layer):
+                first_call.initialize(layer, *first_call.arguments(description))
+            elif layer._awaits_first_call:
                 yield (
                     f"the layer {name!r} can be loaded only after the model's first call"
                     if name in calls
                     else f"the layer {name!r} is missing"
                 )
             elif name in calls:
-                layer._initialized = True
+                layer._initialized, layer._grown = True, False
 
 
 def _missing_and_extra(wanted: Any, found: Any) -> Iterator[str]:

@@ -1,0 +1,127 @@
+"""Graph mode follows the Python objects that a function reads and writes."""
+
+import collections
+import dataclasses
+import functools
+import types
+
+import numpy as np
+import pytest
+
+from singa_lite import Parameter, Tensor, autograd, jit, layer, model, opt, tensor
+from singa_lite.errors import EagerFallbackWarning
+from tests.checks import assert_close
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    factor: float = 1.0
+
+
+def settings_class(*bases):
+    return type("Settings", bases, {"factor": 1.0})
+
+
+def settings_module():
+    module = types.ModuleType("settings")
+    module.factor = 1.0
+    return module
+
+
+def by_attribute(holder, x):
+    return x * holder.factor
+
+
+def triple(holder):
+    holder.factor = 3.0
+
+
+HOLDERS = {
+    "slots": (Slotted, by_attribute, triple),
+    "class": (settings_class, by_attribute, triple),
+    "module": (settings_module, by_attribute, triple),
+    "class of an object": (lambda: settings_class()(), by_attribute, lambda h: triple(type(h))),
+    "class of a layer": (
+        lambda: settings_class(layer.Layer)(),
+        by_attribute,
+        lambda h: triple(type(h)),
+    ),
+    "deque": (lambda: collections.deque([1.0]), lambda h, x: x * h[0], lambda h: h.appendleft(3.0)),
+    "key": (lambda: {"a": 1.0}, lambda h, x: x * h.get("a", 3), lambda h: h.update(b=h.pop("a"))),
+    "partial": (
+        lambda: functools.partial(by_attribute, Slotted()),
+        lambda h, x: h(x),
+        lambda h: triple(h.args[0]),
+    ),
+    "large array": (lambda: np.ones(20_000, "f"), lambda h, x: (x * h).max(), lambda h: h.fill(3)),
+}
+
+
+@pytest.mark.parametrize(("make", "use", "change"), HOLDERS.values(), ids=HOLDERS)
+def test_a_changed_setting_takes_effect_wherever_it_is_held(make, use, change):
+    holder, x = make(), Tensor(2.0)
+    function = jit(lambda x: use(holder, x))
+    assert [function(x).item() for _ in range(3)] == [2, 2, 2]
+    change(holder)
+    assert function(x).item() == 6
+
+
+def test_a_counter_that_matters_only_after_some_calls():
+    calls = 0
+
+    @jit
+    def warming_up(x):
+        nonlocal calls
+        calls += 1
+        return x * (2 if calls > 4 else 1)
+
+    with pytest.warns(EagerFallbackWarning, match="changes a variable"):
+        assert [warming_up(Tensor(1.0)).item() for _ in range(6)] == [1, 1, 1, 1, 2, 2]
+
+
+def test_changes_to_a_list_or_a_dict_among_the_arguments_reach_the_caller():
+    @jit
+    def remember(x, cache):
+        cache["total"] = cache["total"] + x
+        cache["seen"].append(x * 2)
+
+    fixed, seen = np.ones(2), []
+    cache = {"total": Tensor(0.0), "seen": seen, "fixed": fixed}
+    with pytest.warns(EagerFallbackWarning, match="a list or a dict that it was given"):
+        for i in range(4):
+            remember(Tensor(float(i)), cache)
+    assert cache["total"].item() == 6 and [x.item() for x in seen] == [0, 2, 4, 6]
+    assert cache["seen"] is seen and cache["fixed"] is fixed
+
+
+def test_an_argument_that_an_optimizer_trains():
+    x = Tensor([8.0], requires_grad=True)
+    optimizer = opt.SGD(0.25, params=[x])
+    step = jit(lambda x: optimizer((x * x).sum()))
+    for _ in range(3):
+        step(x)
+    assert x.item() == 1
+
+
+def test_what_forward_stores_during_compile_is_real():
+    class Lazy(model.Model):
+        scale = None
+
+        def forward(self, x):
+            if self.scale is None:
+                self.scale = Parameter(tensor.ones(2) * x.max())
+            return x * self.scale
+
+    net, x = Lazy(), np.float32([1, 3])
+    net.compile(x, use_graph=True)
+    assert [net(x).tolist() for _ in range(3)] == [[3, 9]] * 3
+
+
+def test_the_input_gradient_of_a_one_dimensional_convolution_with_few_channels():
+    conv, x = layer.Conv1d(4, 3, stride=2), tensor.randn(2, 6, 21)
+    x.requires_grad = True
+
+    def gradient(x):
+        return autograd.grad(conv(x).sin().sum(), x)[0]
+
+    assert_close(jit(gradient)(x), gradient(x))
