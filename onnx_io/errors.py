@@ -3,11 +3,23 @@
 from singa_lite.errors import SingaError
 
 
-class ModelError(SingaError, ValueError):
+def printable(text: str) -> str:
+    """With control characters spelled out, so that none can steer the terminal or start a line."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+class _QuotingError(SingaError, ValueError):
+    """Its message may hold text from a file."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class ModelError(_QuotingError):
     """An ONNX file cannot be read or run."""
 
 
-class ExportError(SingaError, ValueError):
+class ExportError(_QuotingError):
     """A model cannot be written as ONNX."""
 
 

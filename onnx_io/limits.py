@@ -12,6 +12,8 @@ MAX_EXPANDED_NODES = 2_000_000
 """Nodes in the model once every function call is replaced by its body."""
 MAX_TENSOR_BYTES = 2**34
 """The size of any one tensor."""
+MAX_EXTERNAL_READS = 16
+"""How many times over the tensors may read an external data file, since they can overlap."""
 
 
 def check_size(shape: Iterable[int], dtype: DType) -> None:
@@ -38,4 +40,12 @@ def check_node_count(count: int) -> None:
         raise ModelError(
             f"With its functions expanded, the model has over {MAX_EXPANDED_NODES:,} nodes. "
             "If you trust the file, raise onnx_io.limits.MAX_EXPANDED_NODES."
+        )
+
+
+def check_rereading(bytes_read: int, file_size: int) -> None:
+    if bytes_read > max(MAX_EXTERNAL_READS * file_size, 2**26):
+        raise ModelError(
+            f"Its tensors overlap, and read their external data over {MAX_EXTERNAL_READS} times. "
+            "If you trust the file, raise onnx_io.limits.MAX_EXTERNAL_READS."
         )

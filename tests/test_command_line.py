@@ -97,3 +97,9 @@ def test_a_bad_file_gets_one_line(command, tmp_path, capsys):
         assert main([command, str(tmp_path / name)]) == 1
         (line,) = capsys.readouterr().err.splitlines()
         assert name in line
+
+
+def test_verify_outlives_a_crash_of_onnxruntime(run):
+    text = "(float x) => (float y) { y = ReverseSequence(x, lengths) }"
+    status, said = run("verify", parse(text, lengths=[1]))
+    assert status == 1 and "onnxruntime cannot run it" in said

@@ -182,3 +182,39 @@ class TestInputs:
     def test_wrong_ones_are_named(self, args, kwargs, message):
         with pytest.raises(SingaError, match=message):
             onnx_io.load(dense())(*args, **kwargs)
+
+
+class TestHostileFiles:
+    def test_overlapping_external_data_cannot_fill_memory(self, tmp_path):
+        proto = parse("(float[2] x) => (float[2] y) { y = Relu(x) }")
+        (tmp_path / "data").write_bytes(bytes(2**20))
+        for i in range(100):
+            tensor = proto.graph.initializer.add(name=f"w{i}", dims=[2**18], data_type=1)
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            tensor.external_data.add(key="location", value="data")
+        (tmp_path / "net.onnx").write_bytes(proto.SerializeToString())
+        with pytest.raises(ModelError, match="MAX_EXTERNAL_READS"):
+            onnx_io.load(tmp_path / "net.onnx")
+
+    def test_nesting_is_refused_before_it_exhausts_the_stack(self):
+        proto = parse("(float[2] x) => (float[2] y) { y = Relu(x) }")
+        graph = proto.graph
+        for _ in range(1000):
+            graph = graph.node.add(op_type="If").attribute.add(name="then_branch", type="GRAPH").g
+        with pytest.raises(ModelError, match="MAX_NESTING"):
+            onnx_io.load(proto)
+
+    def test_an_axis_name_stays_plain_text(self):
+        proto = parse("(float[n, 2] x) => (float[n, 2] y) { y = Relu(x) }")
+        proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "\x1b[2J"
+        with pytest.raises(ValueError, match=r"\\x1b\[2J"):
+            onnx_io.load(proto)(np.ones(3))
+
+
+def test_integers_that_the_declared_dtype_cannot_hold_are_refused():
+    net = onnx_io.load(parse("(int8[2] x) => (int8[2] y) { y = Identity(x) }"))
+    net.graph()
+    for _ in range(4):
+        assert net(np.array([-128, 127])).tolist() == [-128, 127]
+    with pytest.raises(IndexError, match="'x' needs int8 values from -128 to 127, but got 200"):
+        net(np.array([1, 200]))

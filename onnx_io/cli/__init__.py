@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from onnx_io.cli.inspecting import inspect_file
-from onnx_io.cli.report import printable
 from onnx_io.cli.verifying import verify_file
+from onnx_io.errors import printable
 from singa_lite.errors import SingaError
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from onnx_io.errors import printable
+
 
 class Report:
     def __init__(self, *lines: str) -> None:
@@ -20,8 +22,3 @@ class Report:
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self.lines))
-
-
-def printable(text: str) -> str:
-    """With control characters spelled out, so that none can steer the terminal or start a line."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,7 +1,8 @@
 """`singa-lite verify`."""
 
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -67,13 +68,22 @@ def _values_in_onnxruntime(
     inner = {name for node in graph.node if not is_constant(node) for name in node.output if name}
     inner -= {value.name for value in graph.output}
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(inner))
-    with serialized(exposed) as model:
+    # On some malformed nodes onnxruntime aborts its process.
+    with serialized(exposed) as model, ProcessPoolExecutor(1) as apart:
         try:
-            results = onnxruntime_for(model)(inputs)
-        except Exception as error:  # Its errors have no common base.
+            results = apart.submit(_run_in_onnxruntime, model, inputs).result()
+        except (ModelError, BrokenExecutor) as error:
+            reason = error if isinstance(error, ModelError) else "It crashed."
             advice = " If random inputs do not suit it, pass --inputs." if are_made_up else ""
-            raise ModelError(f"onnxruntime cannot run it: {str(error).strip()}{advice}") from None
+            raise ModelError(f"onnxruntime cannot run it: {reason}{advice}") from None
     return dict(zip([value.name for value in graph.output], results))
+
+
+def _run_in_onnxruntime(model: bytes | str, inputs: Mapping[str, Any]) -> Sequence[Any]:
+    try:
+        return onnxruntime_for(model)(inputs)
+    except Exception as error:  # Its errors have no common base.
+        raise ModelError(str(error).strip()) from None
 
 
 def _differing_nodes(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -36,6 +37,19 @@ def describe(node: onnx.NodeProto) -> str:
     if node.name:
         return f"{kind} node {node.name!r}"
     return f"the {kind} node that makes {next(filter(None, node.output), '')!r}"
+
+
+@contextmanager
+def distrusting(node: onnx.NodeProto) -> Iterator[None]:
+    """Blame the node for errors that are not ours, since nobody has vetted what it holds."""
+    try:
+        yield
+    except SingaError:
+        raise
+    except _NONSENSE as error:
+        raise ModelError(
+            f"In {describe(node)}: its inputs or attributes are not valid. {error}"
+        ) from error
 
 
 @dataclass(slots=True)
@@ -81,26 +95,27 @@ class Step:
 
     def evaluate(self, known: Values, run: Run) -> Values:
         inputs = [known[name] if name else None for name in self.inputs]
-        try:
-            for i in self.integer_positions:
-                if i < len(inputs) and (x := inputs[i]) is not None and x.dtype.kind not in "iu":
-                    raise ModelError(f"The input {self.inputs[i]!r} needs integers, not {x.dtype}.")
-            outputs = self._read(self._node_for(known, run), inputs, run)
-            if any(self.node.wanted[len(outputs) :]):
-                raise ModelError(f"It lists {len(self.outputs)} outputs, but has {len(outputs)}.")
-            for y in outputs:
-                if isinstance(y, Tensor):  # A broadcast costs nothing until something reads it.
-                    check_size(y.held.shape, y.dtype)
-        except SingaError as error:
-            error.args = (f"In {describe(self.source)}: {error}",)
-            raise
-        except _NONSENSE as error:
-            raise ModelError(
-                f"In {describe(self.source)}: its inputs or attributes are not valid. {error}"
-            ) from error
+        with distrusting(self.source):
+            try:
+                outputs = self._checked(inputs, known, run)
+            except SingaError as error:
+                error.args = (f"In {describe(self.source)}: {error}",)
+                raise
         if self.quantized and run.barrier:
             outputs = run.barrier.block(describe(self.source), inputs, outputs)
         return {name: y for name, y in zip(self.outputs, outputs) if name}
+
+    def _checked(self, inputs: list[Any], known: Values, run: Run) -> Sequence[Any]:
+        for i in self.integer_positions:
+            if i < len(inputs) and (x := inputs[i]) is not None and x.dtype.kind not in "iu":
+                raise ModelError(f"The input {self.inputs[i]!r} needs integers, not {x.dtype}.")
+        outputs = self._read(self._node_for(known, run), inputs, run)
+        if any(self.node.wanted[len(outputs) :]):
+            raise ModelError(f"It lists {len(self.outputs)} outputs, but has {len(outputs)}.")
+        for y in outputs:
+            if isinstance(y, Tensor):  # A broadcast costs nothing until something reads it.
+                check_size(y.held.shape, y.dtype)
+        return outputs
 
     def _node_for(self, known: Values, run: Run) -> Node:
         node = self.node

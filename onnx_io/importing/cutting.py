@@ -21,7 +21,10 @@ def cut(contents: Contents, outputs: Sequence[str]) -> Contents:
     for name in outputs:
         if name not in defined:
             raise ModelError(f"The model has no value {name!r}. {_suggestion(name, graph)}")
-    inferred = onnx.shape_inference.infer_shapes(result.proto, data_prop=True).graph
+    try:
+        inferred = onnx.shape_inference.infer_shapes(result.proto, data_prop=True).graph
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        inferred = graph  # Linking names the faulty node, unless the cut drops it.
     typed = {value.name: value for value in (*inferred.value_info, *graph.input, *graph.output)}
     refill(graph.output, [typed.get(name, onnx.ValueInfoProto(name=name)) for name in outputs])
     prune(graph)

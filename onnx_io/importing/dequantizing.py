@@ -14,7 +14,7 @@ from onnx import helper
 
 from onnx_io.attributes import attribute_value
 from onnx_io.errors import ModelError
-from onnx_io.importing.blocks import describe
+from onnx_io.importing.blocks import describe, distrusting
 from onnx_io.importing.contents import Contents
 from onnx_io.importing.graphs import (
     all_graphs,
@@ -69,10 +69,9 @@ class _Rewriter:
         for node in nodes:
             if source := self.finished.get(next(iter(node.output), "")):
                 self.add("Identity", [source], node.output[0])
-            elif rule := _RULES.get(node.op_type):
-                rule(self, node)
             else:
-                self.carry_over(node)
+                with distrusting(node):
+                    _RULES.get(node.op_type, _Rewriter.carry_over)(self, node)
         return self.nodes
 
     def carry_over(self, node: Node) -> None:

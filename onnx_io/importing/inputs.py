@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnx_io.errors import InputError
+from onnx_io.errors import InputError, printable
 from onnx_io.importing.graphs import dims_of, free_inputs
 from onnx_io.limits import check_size
-from singa_lite import Tensor, dtypes
+from singa_lite import Tensor, backend, dtypes
 from singa_lite.backend import NumpyArray, Shape
 from singa_lite.errors import DTypeError, ShapeError
 
@@ -68,7 +68,12 @@ class Inputs:
     def converted(self, name: str, value: Any) -> Any:
         """`value` in the dtype that the file declares."""
         dtype = dtype_of(self.types[name]) if name in self.types else None
-        return value.astype(dtype) if isinstance(value, Tensor) and dtype is not None else value
+        if not isinstance(value, Tensor) or dtype is None:
+            return value
+        if {value.dtype.kind, dtype.kind} <= {"i", "u"} and dtype.itemsize < value.dtype.itemsize:
+            span, subject = np.iinfo(dtype), f"The input {name!r} needs {dtype} values"
+            backend.check_bounds(value.array, low=span.min, high=span.max + 1, subject=subject)
+        return value.astype(dtype)
 
     def example(self, name: str, shape: Shape, rng: np.random.Generator) -> NumpyArray:
         """Random values. Integers are 0 or 1, which serve as tokens, masks and indices alike."""
@@ -100,7 +105,8 @@ def dtype_of(kind: onnx.TypeProto) -> dtypes.DType | None:
 
 def shape_text(kind: onnx.TypeProto) -> str:
     dims = dims_of(kind)
-    return "(...)" if dims is None else f"({', '.join('?' if n is None else str(n) for n in dims)})"
+    sizes = ["..."] if dims is None else ["?" if n is None else str(n) for n in dims]
+    return printable(f"({', '.join(sizes)})")
 
 
 def _as_declared(name: str, value: Any, kind: onnx.TypeProto) -> Any:
@@ -119,7 +125,8 @@ def _as_declared(name: str, value: Any, kind: onnx.TypeProto) -> Any:
     except ValueError as error:
         raise ShapeError(f"The input {name!r} needs {dtype} in one shape: {error}") from None
     drops_fractions = dtypes.is_float(tensor.dtype) and dtype.kind in "iu" and tensor.held.size
-    if tensor.dtype.kind in "OUS" or drops_fractions:
+    drops_imaginary = tensor.dtype.kind == "c" != dtype.kind
+    if tensor.dtype.kind in "OUS" or drops_fractions or drops_imaginary:
         raise DTypeError(
             f"The input {name!r} needs {dtype}, but got {tensor.dtype}. Convert it with astype."
         )

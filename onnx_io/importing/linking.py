@@ -11,7 +11,7 @@ from onnx_io import limits
 from onnx_io.attributes import attributes_of
 from onnx_io.errors import ModelError
 from onnx_io.importing import functions, stored
-from onnx_io.importing.blocks import Block, Run, Step, Stored, describe
+from onnx_io.importing.blocks import Block, Run, Step, Stored, describe, distrusting
 from onnx_io.importing.handover import HandedOver, vendor_operators
 from onnx_io.importing.quantized import quantized_values
 from onnx_io.importing.stored import domain_of
@@ -95,10 +95,8 @@ class Linker:
         if schema:
             _check(source, schema)
         wanted = tuple(output in needed for output in source.output)
-        try:
+        with distrusting(source):
             node = Node(source.op_type, attributes_of(source, schema), opset, wanted)
-        except (KeyError, TypeError, ValueError) as error:
-            raise ModelError(f"In {describe(source)}: an attribute is damaged. {error}") from None
         subgraphs = {
             role: self.link(body, _inside(place, source, role))
             for role, body in functions.bodies_of(source, graph).items()

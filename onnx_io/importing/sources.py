@@ -1,5 +1,6 @@
 """Reading whatever holds an ONNX model, and saying what is wrong with one that cannot be read."""
 
+import copy
 import io
 import os
 from collections.abc import Iterator
@@ -12,9 +13,11 @@ from google.protobuf.message import DecodeError, Message
 
 from onnx_io.errors import ModelError
 from onnx_io.importing.contents import Contents, decoded, hollow, is_large
+from onnx_io.importing.external import ExternalData
 from onnx_io.importing.graphs import all_graphs, all_nodes, make_names_unique
 from onnx_io.importing.stored import is_constant
 from onnx_io.importing.structure import check_and_sort
+from onnx_io.limits import check_nesting
 from singa_lite.backend import NumpyArray
 
 Source = str | os.PathLike[str] | bytes | IO[bytes] | onnx.ModelProto
@@ -38,10 +41,10 @@ def read(source: Source) -> Contents:
     path = path_of(source)
     contents = _parse(source, path)
     with blamed_on(source):
-        _check_text(contents.proto)
+        _check_fields(contents.proto)
         make_names_unique(contents.proto.graph)
         check_and_sort(contents.proto.graph)
-        _take_out_arrays(contents, path)
+        _take_out_arrays(contents, ExternalData(path))
     return contents.copy()  # Protobuf frees a message's memory only all at once.
 
 
@@ -94,8 +97,10 @@ def _parse(source: Source, path: Path | None) -> Contents:
     return Contents(proto)
 
 
-def _check_text(message: Message) -> None:
-    """Protobuf hands over a string that is not UTF-8 as bytes."""
+def _check_fields(message: Message, depth: int = -1) -> None:
+    """Refuse deep nesting, and strings that are not UTF-8, which protobuf hands over as bytes."""
+    if isinstance(message, onnx.GraphProto):
+        check_nesting(depth := depth + 1)
     if isinstance(message, onnx.TensorProto):  # Listing its fields would copy its values.
         fields = message.DESCRIPTOR.fields_by_name
         present = [(fields[name], getattr(message, name)) for name in ("name", "external_data")]
@@ -109,10 +114,10 @@ def _check_text(message: Message) -> None:
                         f"The file is damaged: the {field.name} {item!r:.60} is no text."
                     )
                 if field.type == field.TYPE_MESSAGE:
-                    _check_text(item)
+                    _check_fields(item, depth)
 
 
-def _take_out_arrays(contents: Contents, path: Path | None) -> None:
+def _take_out_arrays(contents: Contents, external: ExternalData) -> None:
     model = contents.proto
     graphs = all_graphs(model.graph)
     stored = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
@@ -120,58 +125,15 @@ def _take_out_arrays(contents: Contents, path: Path | None) -> None:
     stored |= {node.output[0]: node.attribute[0].t for node in nodes if is_constant(node)}
     for name, tensor in stored.items():
         if is_large(tensor.dims):
-            contents.arrays[name] = _values(tensor, name, path)
+            contents.arrays[name] = _values(tensor, name, external)
             hollow(tensor, contents.arrays[name])
     nodes += [node for function in model.functions for node in all_nodes(function.node)]
     for tensor in (*stored.values(), *[a.t for node in nodes for a in node.attribute]):
-        _bring_in(tensor, path)
+        external.bring_in(tensor)
 
 
-def _values(tensor: onnx.TensorProto, name: str, path: Path | None) -> NumpyArray:
+def _values(tensor: onnx.TensorProto, name: str, external: ExternalData) -> NumpyArray:
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        external, tensor = tensor, onnx.TensorProto()  # This one's memory can be freed alone.
-        tensor.CopyFrom(external)
-        _bring_in(tensor, path)
+        tensor = copy.deepcopy(tensor)  # The copy's memory can be freed alone.
+        external.bring_in(tensor)
     return decoded(tensor, name)
-
-
-def _bring_in(tensor: onnx.TensorProto, path: Path | None) -> None:
-    if tensor.data_location != onnx.TensorProto.EXTERNAL:
-        return
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    subject = f"The tensor {tensor.name!r} is stored in {entries.get('location', '')!r}"
-    file = _data_file(entries.get("location", ""), path, subject)
-    size = file.stat().st_size
-    try:
-        offset = int(entries.get("offset", 0))
-        length = int(entries.get("length", size - offset))
-    except ValueError:
-        raise ModelError(f"{subject}, at an offset or length that is no number.") from None
-    if not 0 <= offset <= offset + length <= size:
-        raise ModelError(
-            f"{subject} at bytes {offset:,} to {offset + length:,}, but that external data file "
-            f"has {size:,}. It is truncated, or belongs to another model."
-        )
-    with file.open("rb") as stream:
-        stream.seek(offset)
-        tensor.raw_data = stream.read(length)
-    tensor.ClearField("data_location")
-    tensor.ClearField("external_data")
-
-
-def _data_file(location: str, path: Path | None, subject: str) -> Path:
-    if path is None:
-        raise ModelError(f"{subject}. Load the model by its path, so that external data is found.")
-    # A download cache makes both files links into one other folder.
-    folders = [path.parent.resolve(), path.resolve().parent]
-    files = [] if "\0" in location else [Path(os.path.realpath(f / location)) for f in folders]
-    inside = [file for file in files if any(map(file.is_relative_to, folders))]
-    if not inside:
-        raise ModelError(
-            f"{subject}, which is outside the model's folder. External data is only read from "
-            f"inside {folders[0]}."
-        )
-    for file in inside:
-        if os.path.isfile(file):
-            return file
-    raise ModelError(f"{subject}, but that external data is missing. Put it in {folders[0]}.")

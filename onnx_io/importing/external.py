@@ -1,0 +1,63 @@
+"""Reading the tensors that a model keeps in files beside it, and from nowhere else."""
+
+import os
+from collections import Counter
+from pathlib import Path
+
+import onnx
+
+from onnx_io import limits
+from onnx_io.errors import ModelError
+
+
+class ExternalData:
+    """`path` is the model's file, or None if it came from memory."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self._bytes_read: Counter[tuple[int, int]] = Counter()
+
+    def bring_in(self, tensor: onnx.TensorProto) -> None:
+        """Put the tensor's values inside it."""
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            return
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        subject = f"The tensor {tensor.name!r} is stored in {entries.get('location', '')!r}"
+        file = self._file(entries.get("location", ""), subject)
+        status = file.stat()
+        try:
+            offset = int(entries.get("offset", 0))
+            length = int(entries.get("length", status.st_size - offset))
+        except ValueError:
+            raise ModelError(f"{subject}, at an offset or length that is no number.") from None
+        if not 0 <= offset <= offset + length <= status.st_size:
+            raise ModelError(
+                f"{subject} at bytes {offset:,} to {offset + length:,}, but that external data "
+                f"file has {status.st_size:,}. It is truncated, or belongs to another model."
+            )
+        self._bytes_read[status.st_dev, status.st_ino] += length
+        limits.check_rereading(self._bytes_read[status.st_dev, status.st_ino], status.st_size)
+        with file.open("rb") as stream:
+            stream.seek(offset)
+            tensor.raw_data = stream.read(length)
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+
+    def _file(self, location: str, subject: str) -> Path:
+        if self.path is None:
+            raise ModelError(
+                f"{subject}. Load the model by its path, so that external data is found."
+            )
+        # A download cache makes both files links into one other folder.
+        folders = [self.path.parent.resolve(), self.path.resolve().parent]
+        files = [] if "\0" in location else [Path(os.path.realpath(f / location)) for f in folders]
+        inside = [file for file in files if any(map(file.is_relative_to, folders))]
+        if not inside:
+            raise ModelError(
+                f"{subject}, which is outside the model's folder. External data is only read from "
+                f"inside {folders[0]}."
+            )
+        for file in inside:
+            if os.path.isfile(file):
+                return file
+        raise ModelError(f"{subject}, but that external data is missing. Put it in {folders[0]}.")
