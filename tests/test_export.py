@@ -373,7 +373,7 @@ class TestUsersOperators:
 
 
 def test_len_in_a_reshape_keeps_the_batch_dynamic():
-    proto = onnx_io.to_onnx(lambda x: x.reshape(len(x), -1), [random(2, 3, 4)])
+    proto = onnx_io.to_onnx(lambda x: x.reshape(-1, 4).reshape(len(x), -1), [random(2, 3, 4)])
     assert_close(run_in_onnxruntime(proto, [random(5, 3, 4)]), random(5, 3, 4).reshape(5, 12))
 
 

@@ -407,9 +407,9 @@ class TestBatchOne:
 class TestWhatPyTorchLeavesBehind:
     ONES, ZEROS = np.ones(2, F), np.zeros(2, F)
 
-    def parameters(self, body, node_name="", **stored):
+    def parameters(self, body, **stored):
         proto = parse(f"(float[n, 2, 3, 3] x) => (float[] y) {{ {body} }}", **stored)
-        proto.producer_name, proto.graph.node[0].name = "pytorch", node_name
+        proto.producer_name = "pytorch"
         return list(onnx_io.load(proto).get_params())
 
     def test_a_norm_without_a_scale_gains_none(self):
@@ -428,6 +428,16 @@ class TestWhatPyTorchLeavesBehind:
         stored = {"w": (3, 3), "b": np.zeros(6, F), "i": [0], "j": [3], "k": [6]}
         assert self.parameters(body, **stored) == ["w", "b"]
 
-    def test_the_older_exporter_shares_only_what_the_model_shares(self):
-        body = "h = LayerNormalization(x, g)  y = LayerNormalization(h, g)"
-        assert self.parameters(body, "/norm/LayerNormalization", g=np.ones(3, F)) == ["g"]
+    @pytest.mark.parametrize("second, want", [("norm_1", ["g"]), ("other", ["g", "g_1"])])
+    def test_a_module_that_is_called_twice_keeps_one_parameter(self, second, want):
+        body = f"""["/norm/Op"] h = LayerNormalization(x, g)
+            ["/{second}/Op"] y = LayerNormalization(h, g)"""
+        assert self.parameters(body, g=np.ones(3, F)) == want
+
+
+def test_tensorflows_input_scaling_is_fixed_and_its_untrained_shift_trains():
+    text = """(float[n, 3] x) => (float[n, 3] y) {
+        c = Sub(x, centre)  s = Mul(c, reciprocal)  m = MatMul(s, w)  y = Sub(shift, m)
+    }"""
+    proto = parse(text, centre=(3,), reciprocal=(3,), w=(3, 3), shift=np.zeros(3, F))
+    assert list(onnx_io.load(proto).get_params()) == ["w", "shift"]

@@ -3,7 +3,7 @@
 import operator
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -53,13 +53,12 @@ class AxisSize(autograd.Size):
     __hash__ = int.__hash__
 
 
-def with_length_restored(op: autograd.Reshape, inputs: Inputs) -> autograd.Reshape:
-    """x.reshape(len(x), ...) as x.reshape(x.shape[0], ...). The export's check tests the guess."""
-    (x,) = inputs
-    length = x.shape[0] if x is not None and x.ndim else None
-    is_length = isinstance(length, autograd.Size) and length.given_by_len
-    if is_length and op.shape and type(op.shape[0]) is int and op.shape[0] == length:
-        return replace(op, shape=(length, *op.shape[1:]))
+def with_length_restored(op: autograd.Reshape, sizes: Iterable[AxisSize]) -> autograd.Reshape:
+    """reshape(len(x), ...) as reshape(x.shape[0], ...). The export's check tests the guess."""
+    if op.shape and type(op.shape[0]) is int:
+        for size in sizes:
+            if size.given_by_len and int(size) == op.shape[0]:
+                return replace(op, shape=(size, *op.shape[1:]))
     return op
 
 

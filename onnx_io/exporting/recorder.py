@@ -37,6 +37,7 @@ class Recorder:
         self._arrays: list[object] = []  # Keeps each id in `_names` from being reused.
         self._paths: dict[int, str] = {}
         self._sizes: dict[str, AxisSize] = {}
+        self._input_sizes: list[AxisSize] = []
         self._settled: set[str] = set()
         self._from_inputs: set[str] = set()
         self._from_shapes: set[str] = set()
@@ -52,6 +53,7 @@ class Recorder:
         tensor.requires_grad = example.requires_grad
         self._settle(tensor, self.builder.names.claim(name), dims)
         self._from_inputs.add(name)
+        self._input_sizes = list(self._sizes.values())
         return tensor
 
     @contextmanager
@@ -120,8 +122,9 @@ class Recorder:
         return name in self._from_shapes
 
     def _observe(self, apply: Apply, op: autograd.Operator, inputs: Inputs) -> Outputs:
-        if isinstance(op, autograd.Reshape):
-            op = with_length_restored(op, inputs)
+        if isinstance(op, autograd.Reshape) and (x := inputs[0]) is not None:
+            varying = [n for n in x.shape if isinstance(n, AxisSize)]
+            op = with_length_restored(op, [*varying[:1], *self._input_sizes] if varying else [])
         if not isinstance(op, autograd.Composite):
             outputs = apply(op, inputs)
             return self._named(op, inputs, outputs, self._write_or_defer(op, inputs, outputs))

@@ -1,5 +1,6 @@
 """How values flow through a model: who makes each, who reads it, and what it depends on."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
@@ -22,6 +23,8 @@ _SETTINGS = {
 """The inputs that configure an operator, besides those that ONNX marks as not differentiable."""
 INITIAL_STATES = {("RNN", 5), ("GRU", 5), ("LSTM", 5), ("LSTM", 6)}
 _FLOATS = {getattr(onnx.TensorProto, name) for name in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16")}
+_HORIZON = 32
+"""How far one tensor is followed. Many tensors can share one long trail, at a quadratic cost."""
 
 
 class Use(NamedTuple):
@@ -34,7 +37,8 @@ class Use(NamedTuple):
 
     @property
     def partners(self) -> list[str]:
-        return [name for i, name in enumerate(self.node.input) if name and i != self.position]
+        """The other operand, if the node has two."""
+        return [name for i, name in enumerate(self.node.input[:2]) if name and i != self.position]
 
 
 class Flow:
@@ -59,11 +63,9 @@ class Flow:
 
     def uses(self, name: str) -> list[Use]:
         """Where a stored tensor ends up, past the nodes that merely rearrange it."""
+        forms = _reached([name], self._rearrangements, _HORIZON)
         return [
-            Use(*use)
-            for form in _reached([name], self._rearrangements)
-            for use in self.readers[form]
-            if not self._rearranges(*use)
+            use for form in forms for use in self._first_uses(form) if not self._rearranges(*use)
         ]
 
     def downstream_of(self, names: Iterable[str]) -> set[str]:
@@ -78,30 +80,31 @@ class Flow:
         """Whether only its sine and cosine are used."""
 
         def onward(name: str) -> list[str]:
-            return [
-                y for node, _ in self.readers[name] if node.op_type in passing for y in node.output
-            ]
+            nodes = [node for node, _ in self._first_uses(name) if node.op_type in passing]
+            return [y for node in nodes for y in node.output[:_HORIZON]]
 
         passing = {"Concat", *_REARRANGING}
-        ends = {node.op_type for x in _reached([name], onward) for node, _ in self.readers[x]}
+        forms = _reached([name], onward, _HORIZON)
+        ends = {node.op_type for x in forms for node, _ in self._first_uses(x)}
         return ends - passing - {"Shape"} == {"Sin", "Cos"}
 
     def made_by(self, name: str) -> set[str]:
         return {node.op_type for node in self.makers[name]}
 
     def next_uses(self, node: onnx.NodeProto) -> list[Use]:
-        return [Use(*use) for name in filter(None, node.output) for use in self.readers[name]]
+        return [use for name in filter(None, node.output[:1]) for use in self._first_uses(name)]
+
+    def _first_uses(self, name: str) -> list[Use]:
+        return [Use(*use) for use in self.readers[name][:_HORIZON]]
 
     def _rearranges(self, node: onnx.NodeProto, position: int) -> bool:
-        if node.op_type == "Concat":
-            return self.varying.isdisjoint(node.input)
-        if node.op_type == "Gather":
-            return position == 0 and self.varying.isdisjoint(node.input)
+        if node.op_type == "Concat" or (node.op_type, position) == ("Gather", 0):
+            return self.varying.isdisjoint(node.output)
         return position == 0 and node.op_type in _REARRANGING and not is_setting(node, position)
 
     def _rearrangements(self, name: str) -> list[str]:
-        nodes = [node for node, position in self.readers[name] if self._rearranges(node, position)]
-        return [name for node in nodes for name in node.output]
+        nodes = [use.node for use in self._first_uses(name) if self._rearranges(*use)]
+        return [name for node in nodes for name in node.output[:_HORIZON]]
 
     def _computed_from(self, name: str) -> list[str]:
         nodes = [node for node, _ in self.readers[name] if node.op_type not in ("Shape", "Size")]
@@ -129,9 +132,11 @@ def _settings(op_type: str, domain: str) -> set[int]:
     return marked | _SETTINGS.get(op_type, set())
 
 
-def _reached(starts: Iterable[str], step: Callable[[str], list[str]]) -> set[str]:
-    reached, pending = set(), list(starts)
-    while pending:
+def _reached(
+    starts: Iterable[str], step: Callable[[str], list[str]], most: float = math.inf
+) -> set[str]:
+    reached, pending = set[str](), list(starts)
+    while pending and len(reached) < most:
         if (name := pending.pop()) and name not in reached:
             reached.add(name)
             pending += step(name)

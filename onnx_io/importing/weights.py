@@ -107,19 +107,27 @@ def _looks_learned(name: str, values: NumpyArray, uses: list[Use], flow: Flow) -
 
 
 def _normalises(use: Use, flow: Flow) -> bool:
-    """Whether it is the mean or the deviation in (x - mean) / deviation, or a quantizer's scale."""
+    """Whether it is the mean or the deviation in (x - mean) / deviation, or a quantizer's scale.
+
+    TensorFlow's converter multiplies by 1 / deviation. If a shift follows, that is a gain instead.
+    """
+
+    def is_followed_by(*op_types: str) -> bool:
+        later = [u for u in flow.next_uses(use.node) if u.node.op_type in op_types]
+        return any(flow.varying.isdisjoint(u.partners) for u in later)
+
     if use.slot == ("Sub", 1):
-        divisions = [
-            node for node, i in flow.next_uses(use.node) if (node.op_type, i) == ("Div", 0)
-        ]
-        return any(flow.varying.isdisjoint(node.input[1:]) for node in divisions)
-    quantizes = any("DynamicQuantizeLinear" in flow.made_by(x) for x in use.partners)
-    return use.slot == ("Div", 1) or quantizes
+        return is_followed_by("Div", "Mul")
+    makers = [node for x in use.partners for node in flow.makers[x]]
+    centred = any(n.op_type == "Sub" and flow.varying.isdisjoint(n.input[1:]) for n in makers)
+    if use.node.op_type == "Mul" and centred:
+        return not is_followed_by("Add")
+    return use.slot == ("Div", 1) or any(n.op_type == "DynamicQuantizeLinear" for n in makers)
 
 
 def _starts_neutral(use: Use, value: float, flow: Flow) -> bool:
     """Whether it is an untrained gain or shift. Zeros before a softmax are an empty mask."""
-    if use.node.op_type == "Add":
+    if use.node.op_type == "Add" or use.slot == ("Sub", 0):
         return value == 0 and all(u.node.op_type != "Softmax" for u in flow.next_uses(use.node))
     return value == 1 and use.node.op_type == "Mul"
 
@@ -162,7 +170,8 @@ def separate_equal_weights(contents: Contents) -> None:
     """Undo exporters' merging of unrelated tensors that are filled with the same one value.
 
     Untrained scales, shifts and statistics are such. PyTorch's older exporter leaves an Identity
-    node with the lost name, and its newer one has all the readers share one initializer.
+    node with the lost name, and its newer one has all the readers share one initializer, as does
+    an optimizer that removes Identity nodes.
     """
     graph, stored = contents.proto.graph, contents.stored()
     uniform = {name: x for name, x in stored.items() if x.ndim and is_uniform(x)}
@@ -180,12 +189,19 @@ def separate_equal_weights(contents: Contents) -> None:
         keep_only(inner.node, lambda node: aliases.isdisjoint(node.output))
 
     names, readers = names_in(graph), readers_of(all_nodes(graph.node))
-    is_older = any(node.name.startswith("/") for node in graph.node)
-    shares = contents.proto.producer_name == "pytorch" and not is_older
+    is_pytorchs = contents.proto.producer_name == "pytorch"
     for name, values in merged.items():
         uses = [Use(*use) for use in readers[name]]
         if not any(use.slot in _STATISTICS for use in uses):
             # Several slices are the parts of one weight, such as a packed projection's bias.
-            uses = [u for u in uses if shares and not is_setting(*u) and u.node.op_type != "Slice"]
+            uses = [u for u in uses if is_pytorchs and not is_setting(*u) and u.slot[0] != "Slice"]
         for node, position in uses[1:]:
-            node.input[position] = contents.store(names.claim(name), values)
+            if not _is_later_call(node.name, uses[0].node.name):
+                node.input[position] = contents.store(names.claim(name), values)
+
+
+def _is_later_call(name: str, first: str) -> bool:
+    """The older exporter names the calls of one module /norm/Mul, /norm_1/Mul and so on."""
+    parts, first_parts = name.split("/"), first.split("/")
+    is_alike = all(a in (b, re.sub(r"_\d+$", "", b)) for a, b in zip(first_parts, parts))
+    return len(parts) == len(first_parts) > 2 and parts[:-1] != first_parts[:-1] and is_alike
