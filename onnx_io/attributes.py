@@ -19,7 +19,7 @@ def _plain(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def attributes_of(node: onnx.NodeProto, schema: onnx.defs.OpSchema | None) -> dict[str, Any]:
+def attributes_of(node: onnx.NodeProto, schema: onnx.defs.OpSchema | None = None) -> dict[str, Any]:
     """The node's attributes, and ONNX's defaults for those that it omits."""
     defaults = [declared.default_value for declared in schema.attributes.values()] if schema else []
     return {a.name: attribute_value(a) for a in (*defaults, *node.attribute) if a.type}

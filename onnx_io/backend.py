@@ -9,7 +9,9 @@ from onnx import helper
 from onnx.backend import base
 
 from onnx_io.errors import ModelError
+from onnx_io.importing.external import ExternalData
 from onnx_io.importing.program import Program
+from onnx_io.importing.sources import external_tensors
 from onnx_io.importing.stored import stored_in
 from singa_lite import Tensor, autograd
 
@@ -18,6 +20,8 @@ __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supp
 
 class PreparedModel(base.BackendRep):
     def __init__(self, model: onnx.ModelProto) -> None:
+        for tensor in external_tensors(model):
+            ExternalData(None).bring_in(tensor)  # Refuses it, as there is no folder to read from.
         self.program = Program(model)
         self.overridable = [value.name for value in model.graph.input]
         stored = stored_in(model.graph)

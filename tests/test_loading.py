@@ -218,3 +218,24 @@ def test_integers_that_the_declared_dtype_cannot_hold_are_refused():
         assert net(np.array([-128, 127])).tolist() == [-128, 127]
     with pytest.raises(IndexError, match="'x' needs int8 values from -128 to 127, but got 200"):
         net(np.array([1, 200]))
+
+
+@pytest.mark.parametrize("place", ["sparse", "function"])
+@pytest.mark.parametrize("load", [onnx_io.load, onnx_io.backend.prepare])
+def test_no_tensor_is_read_from_the_working_folder(place, load, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "secret").write_bytes(bytes(8))
+    tensor = onnx.TensorProto(name="w", dims=[2], data_type=1, data_location="EXTERNAL")
+    tensor.external_data.add(key="location", value="secret")
+    proto = parse("(float[2] x) => (float[2] y) { y = Add(x, w) }")
+    if place == "sparse":
+        indices = onnx.numpy_helper.from_array(np.arange(2))
+        proto.graph.sparse_initializer.add(values=tensor, indices=indices, dims=[2])
+    else:
+        proto.graph.node.insert(0, onnx.helper.make_node("Peek", [], ["w"], domain="own"))
+        constant = onnx.NodeProto(op_type="Constant", output=["w"])
+        constant.attribute.add(name="value", ref_attr_name="default", type="TENSOR")
+        function = proto.functions.add(domain="own", name="Peek", output=["w"], node=[constant])
+        function.attribute_proto.add(name="default", type="TENSOR", t=tensor)
+    with pytest.raises(ModelError, match="stored in 'secret'"):
+        load(proto)

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnx_io.attributes import attribute_value
+from onnx_io.attributes import attributes_of
 from onnx_io.errors import ModelError
 from onnx_io.importing.blocks import describe, distrusting
 from onnx_io.importing.contents import Contents
@@ -112,7 +112,7 @@ class _Rewriter:
         maker = self.makers.get(x)
         if maker and maker.op_type in _PASS_THROUGH and self.constant(node, scale).size == 1:
             source = self.operand(node, maker.input[0], scale, zero, axis)
-            return self.add(maker.op_type, [source, *maker.input[1:]], **_attributes(maker))
+            return self.add(maker.op_type, [source, *maker.input[1:]], **attributes_of(maker))
         return self.add("DequantizeLinear", [x, scale, zero])  # It arrives as integers.
 
     def operands(self, node: Node, names: Sequence[str]) -> list[str]:
@@ -162,10 +162,6 @@ def _real(
     return np.asarray(centred * aligned(scale), scale.dtype)
 
 
-def _attributes(node: Node) -> dict[str, Any]:
-    return {attribute.name: attribute_value(attribute) for attribute in node.attribute}
-
-
 def _padded(node: Node, count: int) -> list[str]:
     return [*node.input, *[""] * count][:count]
 
@@ -176,7 +172,7 @@ def _quantize(self: _Rewriter, node: Node) -> None:
 
 def _dequantize(self: _Rewriter, node: Node) -> None:
     x, scale, zero = _padded(node, 3)
-    settings = {attribute.name: attribute.i for attribute in node.attribute}
+    settings = attributes_of(node)
     axis, block = settings.get("axis", 1), settings.get("block_size", 0)
     self.add("Identity", [self.operand(node, x, scale, zero, axis, block)], node.output[0])
 
@@ -202,7 +198,7 @@ def _integer_product(self: _Rewriter, node: Node) -> None:
         self.operand(node, x, x_scale, x_zero, -2),
         self.operand(node, w, w_scale, w_zero, axis),
     )
-    self.finished[rescale.output[0]] = self.add(op_type, operands, **_attributes(node))
+    self.finished[rescale.output[0]] = self.add(op_type, operands, **attributes_of(node))
 
 
 def _fused_product(self: _Rewriter, node: Node) -> None:
@@ -218,7 +214,10 @@ def _fused_product(self: _Rewriter, node: Node) -> None:
 def _linear_binary(self: _Rewriter, node: Node) -> None:
     """QLinearConv, QLinearMatMul, QGemm and the like: two operands, each with its two settings."""
     x, x_scale, x_zero, w, w_scale, w_zero, *rest = _padded(node, 9)
-    op_type, attributes = node.op_type.removeprefix("QLinear").removeprefix("Q"), _attributes(node)
+    op_type, attributes = (
+        node.op_type.removeprefix("QLinear").removeprefix("Q"),
+        attributes_of(node),
+    )
     bias, scale, zero = rest if op_type == "Gemm" else (rest[2], *rest[:2])
     axis = 0 if op_type == "Conv" or attributes.get("transB") else -1
     operands = [
@@ -234,7 +233,7 @@ def _linear_binary(self: _Rewriter, node: Node) -> None:
 
 def _linear_unary(self: _Rewriter, node: Node) -> None:
     x, x_scale, x_zero, scale, zero = _padded(node, 5)
-    attributes = _attributes(node)
+    attributes = attributes_of(node)
     attributes.pop("opset", None)
     if attributes.pop("channels_last", 0):
         raise ModelError(f"Cannot dequantize {describe(node)}: its channels come last.")
@@ -246,13 +245,13 @@ def _linear_unary(self: _Rewriter, node: Node) -> None:
 def _linear_concat(self: _Rewriter, node: Node) -> None:
     scale, zero, *rest = node.input
     parts = self.operands(node, rest)
-    self.saturate(node, self.add("Concat", parts, **_attributes(node)), scale, zero)
+    self.saturate(node, self.add("Concat", parts, **attributes_of(node)), scale, zero)
 
 
 def _packed_product(self: _Rewriter, node: Node) -> None:
     """MatMulNBits: each column's weights lie in blocks, several to a byte, lowest bits first."""
     x, w, scale, zero, groups, bias = _padded(node, 6)
-    settings = {attribute.name: attribute.i for attribute in node.attribute}
+    settings = attributes_of(node)
     rows, columns, bits = settings["K"], settings["N"], settings.get("bits", 4)
     if groups:
         raise ModelError(f"Cannot dequantize {describe(node)}: its rows are reordered.")
@@ -278,13 +277,13 @@ def _lstm(self: _Rewriter, node: Node) -> None:
         scale, zero = (self.constant(node, name).reshape(len(w), 1, -1) for name in settings)
         values = _real(w, scale, zero)
         inputs[position] = self.weight(inputs[position], values.transpose(0, 2, 1).copy())
-    self.nodes.append(helper.make_node("LSTM", inputs[:8], node.output, **_attributes(node)))
+    self.nodes.append(helper.make_node("LSTM", inputs[:8], node.output, **attributes_of(node)))
 
 
 def _attention(self: _Rewriter, node: Node) -> None:
     x, w, bias, x_scale, w_scale, mask, x_zero, w_zero, past = _padded(node, 9)
     x, w = self.operand(node, x, x_scale, x_zero, -2), self.operand(node, w, w_scale, w_zero, -1)
-    inputs, settings = [x, w, bias, mask, past], _attributes(node)
+    inputs, settings = [x, w, bias, mask, past], attributes_of(node)
     self.nodes.append(
         helper.make_node("Attention", inputs, node.output, domain=node.domain, **settings)
     )

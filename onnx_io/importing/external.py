@@ -19,8 +19,6 @@ class ExternalData:
 
     def bring_in(self, tensor: onnx.TensorProto) -> None:
         """Put the tensor's values inside it."""
-        if tensor.data_location != onnx.TensorProto.EXTERNAL:
-            return
         entries = {entry.key: entry.value for entry in tensor.external_data}
         subject = f"The tensor {tensor.name!r} is stored in {entries.get('location', '')!r}"
         file = self._file(entries.get("location", ""), subject)

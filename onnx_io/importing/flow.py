@@ -10,6 +10,7 @@ import onnx
 from onnx import helper
 
 from onnx_io.importing.graphs import all_nodes, free_inputs, inner_graphs, readers_of
+from onnx_io.importing.stored import domain_of
 
 _REARRANGING = {
     "Cast", "CastLike", "Expand", "Flatten", "Identity", "Pad", "Reshape", "Slice", "Split",
@@ -119,12 +120,12 @@ def is_setting(node: onnx.NodeProto, position: int) -> bool:
     """Whether this input takes no gradient, or none that anyone wants."""
     if node.op_type == "Cast":
         return any(a.name == "to" and a.i not in _FLOATS for a in node.attribute)
-    return position in _settings(node.op_type, node.domain)
+    return position in _settings(node.op_type, domain_of(node))
 
 
 @cache
 def _settings(op_type: str, domain: str) -> set[int]:
-    if domain not in ("", "ai.onnx") or not onnx.defs.has(op_type):
+    if domain or not onnx.defs.has(op_type):
         return set()
     fixed = onnx.defs.OpSchema.DifferentiationCategory.NonDifferentiable
     inputs = enumerate(onnx.defs.get_schema(op_type).inputs)

@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx
 
-from onnx_io.importing.stored import subgraphs_of
+from onnx_io.importing.stored import domain_of, subgraphs_of
 
 Dims = list[int | str | None]
 """For each axis its size, or its name if it may vary, or None if it may vary and has no name."""
@@ -82,7 +82,7 @@ def dims_of(kind: onnx.TypeProto) -> Dims | None:
 
 
 def opset_of(model: onnx.ModelProto) -> int:
-    return max((e.version for e in model.opset_import if e.domain in ("", "ai.onnx")), default=1)
+    return max((entry.version for entry in model.opset_import if not domain_of(entry)), default=1)
 
 
 def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:

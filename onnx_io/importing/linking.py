@@ -196,6 +196,8 @@ def _check(node: onnx.NodeProto, schema: Any) -> None:
             raise ModelError(f"In {describe(node)}: it needs an attribute {name!r} of type {kind}.")
     if not schema.min_input <= len(node.input) <= schema.max_input:
         raise ModelError(f"In {describe(node)}: it cannot take {len(node.input)} inputs.")
+    if any(node.output[schema.max_output :]):
+        raise ModelError(f"In {describe(node)}: it cannot have {len(node.output)} outputs.")
     for name, formal in zip(node.input, schema.inputs):
         # Exporters leave out Resize's region and scales before opset 13 made them optional.
         if not name and formal.option.name == "Single" and node.op_type != "Resize":

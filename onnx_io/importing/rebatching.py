@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from onnx_io.attributes import attributes_of
 from onnx_io.importing.blocks import Observer, Values
 from onnx_io.importing.contents import Contents, decoded, fill
 from onnx_io.importing.flow import INITIAL_STATES, Flow
@@ -130,7 +131,7 @@ def _with_constants_repeated(contents: Contents) -> Editor:
     for node in editor.graph.node:
         data = next((name for name in node.input if name in varying), "")
         constants = [i for i, name in enumerate(node.input) if name and name not in varying]
-        settings = {attribute.name: attribute.i for attribute in node.attribute}
+        settings = attributes_of(node)
         if node.op_type == "Reshape" and data:
             keep_only(node.attribute, lambda attribute: attribute.name != "allowzero")
         elif node.op_type == "Resize" and data and len(node.input) == 4 and node.input[3] in stored:

@@ -41,10 +41,12 @@ def read(source: Source) -> Contents:
     path = path_of(source)
     contents = _parse(source, path)
     with blamed_on(source):
-        _check_fields(contents.proto)
+        has_external = bool(list(external_tensors(contents.proto)))
         make_names_unique(contents.proto.graph)
         check_and_sort(contents.proto.graph)
-        _take_out_arrays(contents, ExternalData(path))
+        _take_out_arrays(contents, external := ExternalData(path))
+        for tensor in external_tensors(contents.proto) if has_external else ():
+            external.bring_in(tensor)
     return contents.copy()  # Protobuf frees a message's memory only all at once.
 
 
@@ -97,8 +99,11 @@ def _parse(source: Source, path: Path | None) -> Contents:
     return Contents(proto)
 
 
-def _check_fields(message: Message, depth: int = -1) -> None:
-    """Refuse deep nesting, and strings that are not UTF-8, which protobuf hands over as bytes."""
+def external_tensors(message: Message, depth: int = -1) -> Iterator[onnx.TensorProto]:
+    """Those anywhere inside `message`, where onnx would look for their data in the working folder.
+
+    On the way it refuses deep nesting, and text that is not UTF-8, which protobuf gives as bytes.
+    """
     if isinstance(message, onnx.GraphProto):
         check_nesting(depth := depth + 1)
     if isinstance(message, onnx.TensorProto):  # Listing its fields would copy its values.
@@ -114,7 +119,9 @@ def _check_fields(message: Message, depth: int = -1) -> None:
                         f"The file is damaged: the {field.name} {item!r:.60} is no text."
                     )
                 if field.type == field.TYPE_MESSAGE:
-                    _check_fields(item, depth)
+                    yield from external_tensors(item, depth)
+    if isinstance(message, onnx.TensorProto) and message.data_location == message.EXTERNAL:
+        yield message
 
 
 def _take_out_arrays(contents: Contents, external: ExternalData) -> None:
@@ -127,9 +134,6 @@ def _take_out_arrays(contents: Contents, external: ExternalData) -> None:
         if is_large(tensor.dims):
             contents.arrays[name] = _values(tensor, name, external)
             hollow(tensor, contents.arrays[name])
-    nodes += [node for function in model.functions for node in all_nodes(function.node)]
-    for tensor in (*stored.values(), *[a.t for node in nodes for a in node.attribute]):
-        external.bring_in(tensor)
 
 
 def _values(tensor: onnx.TensorProto, name: str, external: ExternalData) -> NumpyArray:
