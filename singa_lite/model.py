@@ -11,8 +11,9 @@ from singa_lite.autograd import Tensor
 from singa_lite.autograd.modes import mode, switched
 from singa_lite.backend import NumpyArray
 from singa_lite.errors import ArgumentError, StateError
-from singa_lite.graph.trace import Trace, untraced, watch
+from singa_lite.graph.trace import watch
 from singa_lite.jit import Compiled, jit
+from singa_lite.layer import first_call
 from singa_lite.layer.base import Layer, listed_array
 from singa_lite.opt import DistOpt, Optimizer
 from singa_lite.training import checkpoint, loops, summary
@@ -86,12 +87,9 @@ class Model(Layer):
         SINGA's, and changes nothing: a step always runs in order.
         """
         self.train(is_train)
-        with untraced():
-            args = self._adapted([inputs] if isinstance(inputs, Tensor | np.ndarray) else inputs)
-        with (trace := Trace()).recording(), switched(layer=self, rehearsing=True):
-            self.forward(*args)
-        for kept in trace.survivors():  # Such as a table that `forward` makes once and stores.
-            kept.held, kept.owner = np.asarray(kept.held), None
+        first_call.rehearse(
+            self, [inputs] if isinstance(inputs, Tensor | np.ndarray) else inputs, {}
+        )
         for name, state in self.get_states().items():
             state.name = name
         self._introduce(self._optimizer)

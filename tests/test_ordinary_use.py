@@ -220,3 +220,46 @@ def test_ten_thousand_steps_leave_memory_flat():
 @pytest.mark.parametrize("way", ["eager", "graph", "fit"])
 def test_the_same_seed_gives_the_same_bits(way):
     assert trained(X, Y, way).tobytes() == trained(X, Y, way).tobytes()
+
+
+@pytest.mark.parametrize("use_graph", [False, True])
+@pytest.mark.parametrize("style", ["pytorch", "singa"])
+def test_a_step_with_its_own_backward_pass_can_be_validated(style, use_graph):
+    class Own(Net):
+        def train_one_batch(self, x, y):
+            loss = autograd.softmax_cross_entropy(self.forward(x), y)
+            if style == "pytorch":
+                loss.backward()
+            else:
+                for parameter, gradient in autograd.backward(loss):
+                    self.optimizer.apply(parameter.name, parameter, gradient)
+            self.optimizer.step()
+            return loss
+
+    def history(net):
+        net.compile([X])
+        optimizer = opt.SGD(params=net)
+        return net.fit(
+            X, Y, optimizer=optimizer, epochs=2, validation_split=0.5, use_graph=use_graph
+        )
+
+    assert history(Own())["val_loss"] == pytest.approx(history(Net())["val_loss"])
+
+
+def test_fit_refuses_a_step_that_forgets_its_optimizer():
+    class Forgetful(Net):
+        def train_one_batch(self, x, y):
+            return autograd.softmax_cross_entropy(self.forward(x), y)
+
+    with pytest.raises(StateError, match="without a step of the model's optimizer"):
+        Forgetful().fit(X, Y)
+
+
+def test_predict_joins_lists_among_the_outputs():
+    net = model.Sequential(lambda x: {"levels": [x, 2 * x]})
+    assert_close(net.predict(X, batch_size=4)["levels"][1], 2 * X)
+
+
+def test_a_column_of_float_labels_is_refused_for_its_dtype():
+    with pytest.raises(TypeError, match="integer labels, but got float32"):
+        Net()(X, Y[:, None].astype("f"))

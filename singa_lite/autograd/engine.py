@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from singa_lite.autograd import hooks
-from singa_lite.autograd.modes import switched
+from singa_lite.autograd.modes import mode, switched
 from singa_lite.autograd.operator import Grads
 from singa_lite.autograd.rules import input_gradients
 from singa_lite.autograd.tape import Call, Edge, Leaf, Node
@@ -66,6 +66,8 @@ def accumulating(
     inputs: Sequence[Tensor] | None = None,
 ) -> Iterator[Tensor]:
     """`accumulate_gradients`, pausing to yield each leaf as soon as its `.grad` is complete."""
+    if mode.evaluating and not mode.recording:
+        return
     targets = None if inputs is None else {_edge(x, "An input") for x in inputs}
     for (node, _), gradient in Pass(
         _seeds(outputs, grad_outputs), retain_graph, create_graph, targets, retains=True
@@ -83,7 +85,7 @@ def backward(y: Tensors, dy: Any = None, **options: Any) -> Iterator[tuple[Tenso
 
     Given a list of roots, it is instead `accumulate_gradients`, run at once.
     """
-    if not isinstance(y, Tensor):
+    if not isinstance(y, Tensor) or (mode.evaluating and not mode.recording):
         leaves = accumulate_gradients(y, dy, **options)
         return iter([(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None])
     return (
@@ -241,8 +243,8 @@ def _edge(tensor: Tensor, subject: str) -> Edge:
         raise TypeError(f"{subject} must be a Tensor, but got {type(tensor).__name__}.")
     if tensor.edge is None:
         raise GradientError(
-            f"{subject} needs no gradient: it depends on no parameter or tensor with "
-            "requires_grad=True, or was computed under no_grad()."
+            f"{subject} needs no gradient: it depends on no parameter that is not frozen and no "
+            "tensor with requires_grad=True, or was computed under no_grad()."
         )
     return tensor.edge
 

@@ -54,7 +54,7 @@ class NegativeLogLikelihood(Composite):
         """The loss for labels, (N, ...) or (N, 1, ...), or for rows of x's shape."""
         scores, target = as_tensor(x), as_tensor(t)
         if scores.ndim > 1 and target.ndim == scores.ndim:
-            if target.shape[1] == 1 and not dtypes.is_float(target.dtype):
+            if target.shape[1] == 1 and (scores.shape[1] > 1 or not dtypes.is_float(target.dtype)):
                 target = target.squeeze(1)
             elif target.shape == scores.shape:
                 return self._of_rows(scores, target.astype(scores.dtype), weight)

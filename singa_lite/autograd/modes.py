@@ -34,6 +34,8 @@ class _Mode(threading.local):
     whether they depend on the shapes of the inputs."""
     layer: Any = None
     """The innermost layer that is running."""
+    evaluating = False
+    """Whether a training step runs only for its loss, so that its backward pass does nothing."""
     rehearsing = False
     """Whether the call only creates parameters, so that its batch may be of any size."""
     value_reads = 0

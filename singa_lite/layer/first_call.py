@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from singa_lite.autograd.engine import nodes_behind
 from singa_lite.autograd.modes import switched
 from singa_lite.autograd.tape import Leaf
 from singa_lite.errors import GradientError, ShapeError
-from singa_lite.graph.trace import untraced
+from singa_lite.graph.trace import Trace, untraced
 from singa_lite.layer.named_tensors import give_name
 
 if TYPE_CHECKING:
@@ -37,6 +37,16 @@ def initialize(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
             member.train(layer._training)
         if isinstance(member, Tensor) or not member._path:
             give_name(member, layer._path + name)
+
+
+def rehearse(layer: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """A traced call of `forward`, which creates parameters but writes to no tensor."""
+    with untraced():
+        args = layer._adapted(args)
+    with (trace := Trace()).recording(), switched(layer=layer, rehearsing=True):
+        layer.forward(*args, **kwargs)
+    for kept in trace.survivors():  # Such as a table that `forward` makes once and stores.
+        kept.held, kept.owner = np.asarray(kept.held), None
 
 
 def awaited_in(layer: Layer) -> Iterator[Layer]:

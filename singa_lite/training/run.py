@@ -14,7 +14,14 @@ from singa_lite.autograd import Parameter
 from singa_lite.backend import NumpyArray
 from singa_lite.callbacks import Callback
 from singa_lite.data import DataLoader
-from singa_lite.errors import ArgumentError, BoundsError, DistributedError, NonFiniteError
+from singa_lite.errors import (
+    ArgumentError,
+    BoundsError,
+    DistributedError,
+    NonFiniteError,
+    StateError,
+)
+from singa_lite.opt import Optimizer
 from singa_lite.opt.norms import NOT_FINITE
 from singa_lite.training import checkpoint
 from singa_lite.training.batches import shares_of
@@ -78,7 +85,7 @@ class Run:
         limit: int | None,
         progress: Progress,
     ) -> Means:
-        means = Means()
+        means, calls = Means(), self._optimizer_calls()
         if isinstance(batches, DataLoader):
             batches.epoch = max(batches.epoch, self.epoch)  # A resumed run has a new loader.
         shares = itertools.islice(shares_of(batches, self.world), limit)
@@ -101,8 +108,20 @@ class Run:
             means.add(logs, weight)
             progress.advance(means)
             self.notify("on_batch_end", number, logs)
+        if means.count and calls is not None and calls == self._optimizer_calls():
+            raise StateError(
+                "A whole epoch went by without a step of the model's optimizer. Call "
+                "self.optimizer(loss) in train_one_batch, or give fit a `loss`."
+            )
         self._average_statistics()
         return means
+
+    def _optimizer_calls(self) -> object:
+        """Something that each use of the model's optimizer changes, or None if that is unknown."""
+        optimizer = getattr(self.model._optimizer, "opt", self.model._optimizer)
+        if not isinstance(optimizer, Optimizer) or optimizer.applied_by_hand:
+            return None
+        return optimizer, [counter.item() for counter in optimizer._counters().values()]
 
     def _in_step(self, shares: Iterator[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
         """The shares until a stop. Ranks agree on each, since one that left would hang the rest."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from singa_lite import metrics as known_metrics
-from singa_lite.autograd import Tensor, no_grad
+from singa_lite.autograd import Tensor
 from singa_lite.autograd.modes import switched
 from singa_lite.data import map_leaves
 from singa_lite.errors import ArgumentError, ShapeError
@@ -53,8 +53,18 @@ def runner(model: Model, step: Callable[[Any], Any], use_graph: bool) -> Callabl
 
 
 def to_numpy(outputs: Any) -> Any:
-    outputs = tuple(outputs) if isinstance(outputs, list) else outputs
-    return map_leaves(lambda y: y.numpy() if isinstance(y, Tensor) else y, outputs)
+    return map_outputs(Tensor.numpy, outputs)
+
+
+def map_outputs(function: Callable[[Tensor], Any], outputs: Any) -> Any:
+    """`function` of each Tensor among a model's outputs, whose lists become tuples."""
+
+    def mapped(y: Any) -> Any:
+        if isinstance(y, list):
+            return map_outputs(function, tuple(y))
+        return function(y) if isinstance(y, Tensor) else y
+
+    return map_leaves(mapped, outputs)
 
 
 class Objective:
@@ -96,7 +106,7 @@ class Objective:
     def _test(self, batch: Any) -> tuple[Any, Tensor]:
         optimizer, self.model._optimizer = self.model._optimizer, _Idle()  # type: ignore[assignment]
         try:
-            with no_grad():
+            with switched(recording=False, evaluating=self.loss is None):
                 return self._step(batch)
         finally:
             self.model._optimizer = optimizer
@@ -110,7 +120,7 @@ class Objective:
             with switched(layer=self.model):
                 loss = _one_number(self.loss(prediction, target), "The loss must give")
             self.model.optimizer(loss)
-        return _detached(prediction) if self.metrics else None, loss.detach()
+        return map_outputs(Tensor.detach, prediction) if self.metrics else None, loss.detach()
 
     def _own_step(self, batch: Any) -> tuple[Any, Tensor]:
         if isinstance(batch, tuple) and len(batch) == 2 and isinstance(batch[0], tuple):
@@ -136,11 +146,6 @@ class _Idle:
         if name.startswith("_"):
             raise AttributeError(name)
         return self
-
-
-def _detached(outputs: Any) -> Any:
-    outputs = tuple(outputs) if isinstance(outputs, list) else outputs
-    return map_leaves(lambda y: y.detach() if isinstance(y, Tensor) else y, outputs)
 
 
 def _one_number(loss: Any, subject: str) -> Tensor:

@@ -5,10 +5,9 @@ from contextlib import ExitStack
 from typing import Any, TextIO
 
 from singa_lite.autograd import Parameter, Tensor, no_grad
-from singa_lite.autograd.modes import switched
 from singa_lite.data import leaves
-from singa_lite.graph.trace import Trace
 from singa_lite.layer import Layer, first_call
+from singa_lite.training.steps import map_outputs
 from singa_lite.training.undo import in_mode, layers_of
 
 
@@ -39,7 +38,7 @@ def summary(model: Layer, inputs: Any = None, *, file: TextIO | None = None) -> 
         print(*map(str.ljust, texts, widths), number.rjust(widths[-1]), sep="  ", file=file)
     total = sum(p.size for p in parameters)
     trainable = sum(p.size for p in parameters if p.requires_grad)
-    megabytes = sum(p.size * p.dtype.itemsize for p in parameters) / 1e6
+    megabytes = sum(p.nbytes for p in parameters) / 1e6
     print(f"{total:,} parameters ({megabytes:.1f} MB), {trainable:,} of them trainable", file=file)
 
 
@@ -48,13 +47,12 @@ def _output_shapes(model: Layer, args: Sequence[Any], kwargs: dict[str, Any]) ->
     shapes: dict[Layer, str] = {}
 
     def note(layer: Layer, args: Any, output: Any) -> None:
-        outputs = leaves(tuple(output) if isinstance(output, list) else output)
+        outputs = leaves(map_outputs(Tensor.detach, output))
         shapes.setdefault(layer, " ".join(str(y.shape) for y in outputs if isinstance(y, Tensor)))
 
-    args = [model.adapt(x) for x in args]
     with ExitStack() as hooks, in_mode(model, training=False):
         for layer in layers_of(model).values():
             hooks.enter_context(layer.register_forward_hook(note))
-        with Trace().recording(), no_grad(), switched(layer=model):
-            model.forward(*args, **kwargs)
+        with no_grad():
+            first_call.rehearse(model, args, kwargs)
     return shapes
