@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -95,6 +96,18 @@ def test_updating_a_view_keeps_what_its_base_was_given_since(view):
         return x.tolist()
 
     assert updated(Tensor([[1, 2, 3]])) == updated(np.array([[1, 2, 3]]))
+
+
+def test_a_detached_result_does_not_keep_the_tape():
+    weight = Parameter([1.0, 2.0])
+    result = weight.tanh()
+    tape, kept = weakref.ref(result.creator), [result.detach(), result[:1].detach()]
+    kept[0] *= 0
+    assert result.tolist() == [0, 0]
+    del result
+    assert tape() is None
+    weight[0].data.set_value(5)
+    assert weight.tolist() == [5, 2]
 
 
 def test_pythons_built_ins_and_the_bare_decorator():

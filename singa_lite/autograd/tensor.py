@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from singa_lite import autograd, dtypes
 from singa_lite import device as devices
+from singa_lite.autograd import origins
 from singa_lite.autograd.extras import Extras
 from singa_lite.autograd.modes import mode
 from singa_lite.autograd.tape import Call, Edge, Handle, Leaf, Node
@@ -36,17 +36,9 @@ def _shorthand(name: str, swapped: bool = False) -> Callable[..., Tensor]:
 
 def _in_place(name: str) -> Callable[..., Tensor]:
     def method(self: Tensor, other: Any) -> Tensor:
-        return self.assign(getattr(autograd, name)(self._refreshed(), other))
+        return self.assign(getattr(autograd, name)(origins.refreshed(self), other))
 
     return method
-
-
-class Origin(NamedTuple):
-    """How a view takes its values from the tensor that it was made of, and puts them back."""
-
-    base: Tensor
-    read: Callable[[Tensor], Tensor]
-    write: Callable[[Tensor], object]
 
 
 class Tensor(Cell, Extras):
@@ -90,7 +82,7 @@ class Tensor(Cell, Extras):
         self._requires_grad = edge is not None
         self._grad: Tensor | None = None
         self.name: str | None = None
-        self.origin: Origin | None = None
+        self.origin: origins.Origin | None = None
 
     @property
     def shape(self) -> Shape:
@@ -190,7 +182,7 @@ class Tensor(Cell, Extras):
 
     def detach(self) -> Tensor:
         """The same values, with no gradient."""
-        return self._view(lambda x: Tensor.wrap(x.array), autograd.no_grad(self.assign))
+        return origins.detached(self)
 
     @property
     def data(self) -> Tensor:
@@ -236,43 +228,27 @@ class Tensor(Cell, Extras):
         if source.held.shape != self.held.shape:
             source = autograd.BroadcastTo(self.shape)(source)
         self.array = source.array
-        if self.origin:
-            self.origin.write(self)
-        return self
-
-    def _view(self, read: Callable[[Tensor], Tensor], write: Callable[[Tensor], object]) -> Tensor:
-        """`read(self)`. As in NumPy, writing to that changes this tensor too."""
-        view = read(self)
-        if view is not self:
-            view.origin = Origin(self, read, write)
-        return view
-
-    def _reshaped(self, read: Callable[[Tensor], Tensor]) -> Tensor:
-        return self._view(read, lambda view: self.assign(view.reshape(self.shape)))
-
-    def _refreshed(self) -> Self:
-        """With what its base holds now, so that updating a view undoes no later write to that."""
-        if self.origin:
-            with autograd.no_grad():
-                self.array = self.origin.read(self.origin.base._refreshed()).array
+        origins.write_back(self)
         return self
 
     def __getitem__(self, index: Any) -> Tensor:
         if not autograd.subscripts.is_basic(index):
             return autograd.subscript(self, index)
-        return self._view(lambda x: autograd.subscript(x, index), partial(self.__setitem__, index))
+        return origins.view(
+            self, lambda x: autograd.subscript(x, index), lambda x, part: x.__setitem__(index, part)
+        )
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self.assign(autograd.replace_at(self._refreshed(), index, value))
+        self.assign(autograd.replace_at(origins.refreshed(self), index, value))
 
     def reshape(self, *shape: Any) -> Tensor:
         """The same elements in `shape`, where -1 infers one size."""
-        return self._reshaped(autograd.Reshape(sizes_of(shape), allowzero=True))
+        return origins.reshaped(self, autograd.Reshape(sizes_of(shape), allowzero=True))
 
     def transpose(self, *axes: Any) -> Tensor:
         """With its axes in the given order, or else reversed."""
         op = autograd.Transpose(sizes_of(axes) or None)
-        return self._view(op, lambda view: self.assign(op.inverse()(view)))
+        return origins.view(self, op, lambda x, view: x.assign(op.inverse()(view)))
 
     @property
     def T(self) -> Tensor:
@@ -289,11 +265,11 @@ class Tensor(Cell, Extras):
 
     def squeeze(self, axis: Axes = None) -> Tensor:
         """Without `axis`, which has size 1, or for None without all such axes."""
-        return self._reshaped(lambda x: autograd.squeeze(x, axis))
+        return origins.reshaped(self, lambda x: autograd.squeeze(x, axis))
 
     def unsqueeze(self, axis: int | Sequence[int]) -> Tensor:
         """With an axis of size 1 at each position `axis` of the result."""
-        return self._reshaped(lambda x: autograd.unsqueeze(x, axis))
+        return origins.reshaped(self, lambda x: autograd.unsqueeze(x, axis))
 
     def broadcast_to(self, *shape: Any) -> Tensor:
         """Stretched to `shape`, by NumPy's rule."""
