@@ -111,7 +111,8 @@ class Model(Layer):
     def _step(self, *args: Any, **kwargs: Any) -> Any:
         watch(self)
         named = {name: self.adapt(value) for name, value in kwargs.items()}
-        with switched(layer=self):
+        # Naming `recording` restores it even if a Ctrl-C falls on the edge of an inner switch.
+        with switched(layer=self, recording=mode.recording):
             return self.train_one_batch(*map(self.adapt, args), **named)
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,8 +1,8 @@
 """Inputs in any ordinary form, mistakes that would otherwise pass in silence, and long runs."""
 
+import _thread
 import gc
 import itertools
-import os
 import signal
 import threading
 import tracemalloc
@@ -202,7 +202,9 @@ def test_an_eager_update_that_is_interrupted_changes_nothing():
 
 
 @pytest.mark.parametrize("use_graph", [False, True])
-def test_ctrl_c_leaves_an_update_whole(use_graph):
+def test_ctrl_c_leaves_an_update_whole(use_graph, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     net = Net(width=4096)
     net.set_optimizer(Counting(1.0))
     net.compile([X], use_graph=use_graph)
@@ -210,10 +212,18 @@ def test_ctrl_c_leaves_an_update_whole(use_graph):
         net(X, Y)
     for delay in np.linspace(0.001, 0.01, 20):
         with pytest.raises(KeyboardInterrupt):
-            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
-            while True:
+            threading.Timer(delay, _thread.interrupt_main).start()
+            for _ in range(100_000 if use_graph else 2_000):
                 net(X, Y)
         assert len(counts(net)) == 1
+
+
+def test_a_backward_pass_that_fails_leaves_nothing_for_the_next_step():
+    early, late, optimizer = Parameter(1.0), Parameter(1.0), opt.SGD(1.0)
+    with pytest.raises(RuntimeError, match="halfway"):
+        optimizer(autograd.delayed_error(early, "halfway") * late)
+    optimizer(early * late)
+    assert (early.item(), late.item()) == (0, 0)
 
 
 def test_ten_thousand_steps_leave_memory_flat():

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ContextDecorator
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -45,14 +45,21 @@ class _Mode(threading.local):
 mode = _Mode()
 
 
-@contextmanager
-def switched(**settings: Any) -> Iterator[None]:
-    before = {name: getattr(mode, name) for name in settings}
-    vars(mode).update(settings)
-    try:
-        yield
-    finally:
-        vars(mode).update(before)
+class switched(ContextDecorator):
+    """Not a generator, which after a Ctrl-C could put its old settings back at any later time."""
+
+    def __init__(self, **settings: Any) -> None:
+        self.settings = settings
+
+    def _recreate_cm(self) -> switched:
+        return switched(**self.settings)
+
+    def __enter__(self) -> None:
+        self.before = {name: getattr(mode, name) for name in self.settings}
+        vars(mode).update(self.settings)
+
+    def __exit__(self, *error: object) -> None:
+        vars(mode).update(self.before)
 
 
 def no_grad(function: Callable[..., Any] | None = None) -> Any:

@@ -18,10 +18,14 @@ class Recycler:
     def __init__(self) -> None:
         self.idle: dict[int, list[NumpyArray]] = defaultdict(list)
         self.in_use = self.most_in_use = 0
+        self.leased: dict[int, tuple[object, NumpyArray]] = {}
+        self.ended: list[object] = []
+        """Filled by a built-in, since Python would discard a Ctrl-C that fell in a finalizer."""
 
     def allocate(self, nbytes: int) -> NumpyArray:
         if nbytes < _SMALL:
             return np.empty(nbytes, np.uint8)
+        self._take_back()
         step = 1 << (nbytes.bit_length() - 4)  # Sizes within an eighth of each other share buffers.
         size = -(-nbytes // step) * step
         self.in_use += size
@@ -33,12 +37,16 @@ class Recycler:
             memory = aligned_bytes(size)
         # Every view of `lease` keeps it alive, so the memory returns only when nothing reaches it.
         lease = np.frombuffer(memory.data, np.uint8, nbytes)
-        weakref.finalize(lease, self._take_back, memory).atexit = False
+        reference = weakref.ref(lease, self.ended.append)
+        self.leased[id(reference)] = reference, memory
         return lease
 
-    def _take_back(self, memory: NumpyArray) -> None:
-        self.in_use -= memory.size
-        self.idle[memory.size].append(memory)
+    def _take_back(self) -> None:
+        with suppress(IndexError):
+            while True:
+                _, memory = self.leased.pop(id(self.ended.pop()))
+                self.in_use -= memory.size
+                self.idle[memory.size].append(memory)
         if self.most_in_use > _MOST_IDLE:
             self._trim(_MOST_IDLE)
 

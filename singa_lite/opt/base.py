@@ -107,7 +107,12 @@ class Optimizer(Rated):
 
     def __call__(self, loss: Tensor) -> None:
         """One step: backward from `loss`, then the update."""
-        self.descend(take_gradients([*self.backward(loss), *(self.params or ())]))
+        reached: list[Tensor] = []
+        try:
+            reached.extend(self.backward(loss))
+        finally:  # What a failed pass leaves in `.grad` would go into the next step.
+            gradients = take_gradients([*reached, *(self.params or ())])
+        self.descend(gradients)
 
     def backward_and_update(self, loss: Tensor) -> None:
         """SINGA's older name for `optimizer(loss)`."""

@@ -58,7 +58,7 @@ class Memory:
         before = {t: t.held for t in written()}  # Not `array`, which a trace would note as a read.
         try:
             yield
-        except BaseException:
+        except (Exception, KeyboardInterrupt):  # GeneratorExit could come long afterwards.
             for t in written():
                 t.held, t.lent = before.get(t, np.zeros(t.shape, t.dtype)), True
             raise

@@ -30,7 +30,7 @@ def undone_on_error(model: Layer) -> Iterator[None]:
     ]
     try:
         yield
-    except BaseException:
+    except (Exception, KeyboardInterrupt):  # GeneratorExit could come long afterwards.
         for tensor, array in statistics.items():
             tensor.array = array
         for layer, attributes in uncalled:
