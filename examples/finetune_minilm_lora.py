@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from tokenizers import Padding, Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 import onnx_io
 import singa_lite
@@ -68,8 +68,9 @@ def read_examples(path):
     """Token ids, masks, labels and the classes' names, with no text twice and in a random order."""
     labelled = dict(docstrings() if path is None else csv_rows(path))
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.truncation, tokenizer.padding = Truncation(LENGTH), Padding(length=LENGTH)
-    encoded = tokenizer.compile().encode_batch(list(labelled))
+    tokenizer.enable_truncation(LENGTH)
+    tokenizer.enable_padding(length=LENGTH)
+    encoded = tokenizer.encode_batch(list(labelled))
     ids, mask = np.array([e.ids for e in encoded]), np.array([e.attention_mask for e in encoded])
     classes, labels = np.unique(list(labelled.values()), return_inverse=True)
     order = np.random.default_rng(0).permutation(len(labels))
