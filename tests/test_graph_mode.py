@@ -124,6 +124,22 @@ def test_an_argument_is_not_confused_with_a_closure_or_another_argument():
     assert [function(*pair).item() for pair in pairs] == [111, 111, 111, 511, 551, 151]
 
 
+def test_a_tensor_that_is_an_argument_and_in_a_closure_is_one_tensor():
+    def script(wrap):
+        w, other = Tensor([1.0], requires_grad=True), Tensor([5.0])
+        optimizer = opt.SGD(0.1, params=[w])
+
+        @wrap
+        def function(x):
+            x.requires_grad = True
+            optimizer((x * w * x).sum())
+            return x.detach() + w.detach()
+
+        return [function(x) for x in [w] * 3 + [other] * 4 + [w]] + [other.requires_grad]
+
+    assert_close(script(jit), script(lambda function: function))
+
+
 def test_kept_results_and_weights_are_never_overwritten():
     net, kept = make(True), []
     for _ in range(6):

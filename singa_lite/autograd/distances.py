@@ -36,12 +36,12 @@ def reduced(losses: Tensor, reduction: Reduction, weights: Tensor | None = None)
     return losses.sum() if reduction == "sum" else losses
 
 
-def _matching(x: Any, t: Any) -> tuple[Tensor, Tensor]:
+def _matching(loss: str, x: Any, t: Any) -> tuple[Tensor, Tensor]:
     """Both as floats. (N, 1) against (N,) would broadcast to a loss that trains badly."""
     prediction, target = as_tensor(x), as_tensor(t)
     if prediction.shape != target.shape:
         raise ShapeError(
-            f"A loss needs a target shaped like the prediction {prediction.shape}, but got "
+            f"{loss} needs a target shaped like the prediction {prediction.shape}, but got "
             f"{target.shape}. Reshape one of them."
         )
     dtype = prediction.dtype if dtypes.is_float(prediction.dtype) else dtypes.float32
@@ -62,14 +62,14 @@ def _clamped_log(p: Tensor) -> Tensor:
 
 def mse_loss(x: Any, t: Any, reduction: Reduction = "mean") -> Tensor:
     """(x - t) squared, averaged over all elements."""
-    x, t = _matching(x, t)
+    x, t = _matching("mse_loss", x, t)
     error = x - t
     return reduced(error * error, reduction)
 
 
 def l1_loss(x: Any, t: Any, reduction: Reduction = "mean") -> Tensor:
     """|x - t|, averaged over all elements."""
-    x, t = _matching(x, t)
+    x, t = _matching("l1_loss", x, t)
     return reduced(abs(x - t), reduction)
 
 
@@ -77,7 +77,7 @@ def huber_loss(x: Any, t: Any, reduction: Reduction = "mean", delta: float = 1.0
     """Half the squared error up to |x - t| = `delta`, and a straight line beyond."""
     if delta <= 0:
         raise ArgumentError(f"huber_loss needs a positive delta, but got {delta}.")
-    x, t = _matching(x, t)
+    x, t = _matching("huber_loss", x, t)
     slope = clip(x - t, -delta, delta)
     return reduced(slope * (x - t - slope / 2), reduction)
 
@@ -91,7 +91,7 @@ def binary_cross_entropy(
     x: Any, t: Any, weight: Any = None, reduction: Reduction = "mean"
 ) -> Tensor:
     """-t log(x) - (1 - t) log(1 - x) for probabilities x, averaged over all elements."""
-    x, t = _matching(x, t)
+    x, t = _matching("binary_cross_entropy", x, t)
     subject = "binary_cross_entropy needs probabilities (for logits, use its `_with_logits` form)"
     losses = (t - 1) * _clamped_log(1 - x) - t * log_of_probabilities(x, subject)
     return reduced(_weighted(losses, weight), reduction)
@@ -101,7 +101,7 @@ def binary_cross_entropy_with_logits(
     x: Any, t: Any, weight: Any = None, reduction: Reduction = "mean", pos_weight: Any = None
 ) -> Tensor:
     """`binary_cross_entropy` of sigmoid(x), without its saturation. `pos_weight` scales t."""
-    x, t = _matching(x, t)
+    x, t = _matching("binary_cross_entropy_with_logits", x, t)
     losses = _weighted(t, pos_weight) * softplus(-x) + (1 - t) * softplus(x)
     return reduced(_weighted(losses, weight), reduction)
 
@@ -114,14 +114,14 @@ def _weighted(values: Tensor, weight: Any) -> Tensor:
 
 def kl_div(x: Any, t: Any, reduction: Reduction = "mean", log_target: bool = False) -> Tensor:
     """t * (log(t) - x) for log-probabilities x. With "batchmean" it is the mean KL divergence."""
-    x, t = _matching(x, t)
+    x, t = _matching("kl_div", x, t)
     t, logs = (t.exp(), t) if log_target else (t, where(t == 0, 1, t).log())
     return reduced(t * where(t == 0, 0, logs - x), reduction)
 
 
 def ranking_loss(pos: Any, neg: Any, M: float = 0.2, reduction: Reduction = "mean") -> Tensor:
     """max(0, M - (pos - neg)): how far each score in `pos` is from beating its `neg` by M."""
-    pos, neg = _matching(pos, neg)
+    pos, neg = _matching("ranking_loss", pos, neg)
     return reduced(relu(M - (pos - neg)), reduction)
 
 

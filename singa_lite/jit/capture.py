@@ -46,6 +46,9 @@ class Capture(Trace):
         self.outputs: list[Output] = []
         self.gradients: list[Gradient] = []
         self.written_arguments: list[int] = []
+        self.pinned: dict[int, Tensor] = {}
+        """Arguments that the function can also reach by another way, and so gets as they are."""
+        self.unfrozen_arguments: list[int] = []
         self.changed: str | None = None
         """What Python state the function changed, if any."""
         self._found_gradients: dict[Tensor, Tensor | None] = {}
@@ -54,15 +57,13 @@ class Capture(Trace):
         self._shared_nodes: set[Node] = set()
         self._real_edges: dict[Edge | None, Edge | None] = {}
 
-    def run(
-        self, function: Callable[..., Any], given: Any, form: Any, arguments: Sequence[Any]
-    ) -> None:
+    def run(self, function: Callable[..., Any], arguments: trees.Arguments) -> None:
         self.guard.add(function)
         for draw in random.random, np.random.rand:  # Each is a method of the global generator.
             self.guard.add(draw.__self__)  # type: ignore[attr-defined]
         try:
             with self.recording():
-                self._call(function, given, form, arguments)
+                self._call(function, arguments)
         finally:
             for tensor, gradient in self._found_gradients.items():
                 tensor._grad = gradient
@@ -79,20 +80,23 @@ class Capture(Trace):
         self.guard.forget_changed_variables()
         self.changed = None if self.guard.holds() else self.guard.what_changed()
 
-    def _call(
-        self, function: Callable[..., Any], given: Any, form: Any, arguments: Sequence[Any]
-    ) -> None:
+    def _call(self, function: Callable[..., Any], call: trees.Arguments) -> None:
+        arguments, results = call.leaves, list[Any]()
         proxies = [self._proxy(x) for x in arguments]
-        args, kwargs = trees.rebuild(form, iter(self._aliased(arguments, proxies)), self.watch)
-        results: list[Any] = []
-        with trees.mirrored(given, (args, kwargs)):
-            self.result_form = trees.flatten(function(*args, **kwargs), results)
+        self.pinned = {i: x for i, x in enumerate(arguments) if self.guard.reaches_tensor(x)}
+        passed = {id(x): x for x in self.pinned.values()}  # One that comes twice has one stand-in.
+        leaves = [passed.setdefault(id(x), proxy) for x, proxy in zip(arguments, proxies)]
+        self.result_form = trees.flatten(call.call(function, leaves, self.watch), results)
         trees.rebuild(self.result_form, iter(results), self._check_returned)
         for result in results:
             self._check_returned(result)
         self.results = [self._output(x) if isinstance(x, Tensor) else x for x in results]
         for position, (proxy, start) in enumerate(zip(proxies, self.inputs)):
-            if proxy.held is not start.value and isinstance(arguments[position], Tensor):
+            if not isinstance(arguments[position], Tensor):
+                continue
+            if proxy.requires_grad and start.edge is None:
+                self.unfrozen_arguments.append(position)
+            if proxy.held is not start.value:
                 self.written_arguments.append(position)
                 self._output(proxy.detach())
         positions = {
@@ -105,7 +109,7 @@ class Capture(Trace):
                 self.gradients.append(Gradient(positions.get(tensor, tensor), before, after))
 
     def _proxy(self, argument: Any) -> Tensor:
-        """A stand-in, so that the argument is not confused with the same tensor in a closure."""
+        """A stand-in, since later calls will bring other tensors."""
         if not isinstance(argument, Tensor):
             proxy: Tensor = FromArray.wrap(self.input(spec_of(argument), np.array(argument)))
         else:
@@ -120,12 +124,6 @@ class Capture(Trace):
                 self._real_edges[proxy.edge] = argument.edge
         self.inputs.append(Output(self.lift(proxy.held), proxy.edge))
         return proxy
-
-    @staticmethod
-    def _aliased(arguments: Sequence[Any], proxies: list[Tensor]) -> list[Tensor]:
-        """A tensor that is passed twice has one stand-in."""
-        first: dict[int, Tensor] = {}
-        return [first.setdefault(id(x), proxy) for x, proxy in zip(arguments, proxies)]
 
     def _check_returned(self, thing: object) -> None:
         if not isinstance(thing, Tensor) or (type(thing) is Parameter and thing.owner is self):

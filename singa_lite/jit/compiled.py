@@ -15,9 +15,9 @@ from singa_lite.callers import users_line
 from singa_lite.errors import EagerFallbackWarning
 from singa_lite.graph.lowering import StalePlan
 from singa_lite.graph.trace import Obstacle, active
-from singa_lite.jit import trees
 from singa_lite.jit.capture import Capture
 from singa_lite.jit.replay import Replay
+from singa_lite.jit.trees import Arguments
 
 _MOST_SIGNATURES, _MOST_PLANS_EACH = 128, 4
 _MOST_DEBT, _REPAID_BY_REPLAY, _REPAID_BY_CALL = 32, 0.25, 0.02
@@ -56,15 +56,14 @@ class Compiled:
         if mode.profile is not None and mode.apply is mode.profile.apply and not active.trace:
             with mode.profile.by_kernel():
                 return self(*args, **kwargs)
-        arguments: list[Any] = []
-        form = trees.flatten(given := (args, kwargs), arguments)
+        arguments = Arguments(args, kwargs)
         observed = active.trace or mode.apply or mode.exported_shape
         if observed or (self._eager_while and self._eager_while()):
-            return self._run_eagerly(given, form, arguments)
-        key = (form, mode.recording, is_training(), *_signature(arguments))
+            return self._run_eagerly(arguments)
+        key = (arguments.form, mode.recording, is_training(), *_signature(arguments.leaves))
         with self._lock:
             replays = self._replays[key] = self._replays.pop(key, [])  # Last, as the latest used.
-            replay = next((replay for replay in replays if replay.holds(arguments)), None)
+            replay = next((replay for replay in replays if replay.holds(arguments.leaves)), None)
             ready = replay is not None and replay.fingerprint is None
             self._debt = max(self._debt - (_REPAID_BY_REPLAY if ready else _REPAID_BY_CALL), 0)
             if not ready:
@@ -72,33 +71,24 @@ class Compiled:
                     del self._replays[stale]
                 if self._debt < _MOST_DEBT:
                     self._debt += 1
-                    return self._trace(given, form, arguments, replays, replay)
+                    return self._trace(arguments, replays, replay)
         if replay is None or not ready:
-            return self._run_eagerly(given, form, arguments)
+            return self._run_eagerly(arguments)
         try:
-            return replay.run(arguments)
+            return replay.run(arguments.leaves)
         except StalePlan:
             self._give_up("changes branch, or has a hook or operator whose results vary in shape")
-        return self._run_eagerly(given, form, arguments)
+        return self._run_eagerly(arguments)
 
-    def _run_eagerly(self, given: Any, form: Any, arguments: list[Any]) -> Any:
-        tensors = (FromArray(x) if isinstance(x, np.ndarray) else x for x in arguments)
-        args, kwargs = trees.rebuild(form, tensors)
-        with trees.mirrored(given, (args, kwargs)):
-            return self.__wrapped__(*args, **kwargs)
+    def _run_eagerly(self, arguments: Arguments) -> Any:
+        tensors = (FromArray(x) if isinstance(x, np.ndarray) else x for x in arguments.leaves)
+        return arguments.call(self.__wrapped__, tensors)
 
-    def _trace(
-        self,
-        given: Any,
-        form: Any,
-        arguments: list[Any],
-        replays: list[Replay],
-        first: Replay | None,
-    ) -> Any:
+    def _trace(self, arguments: Arguments, replays: list[Replay], first: Replay | None) -> Any:
         """Each plan is traced twice. If the traces differ, something else decides what it does."""
         self._eager_while = None
         capture = Capture()
-        capture.run(self.__wrapped__, given, form, arguments)
+        capture.run(self.__wrapped__, arguments)
         replay = Replay(capture)
         self._changes = self._changes + 1 if capture.changed else 0
         if self._changes > 1:  # Once may be a layer's initialisation.
@@ -122,11 +112,11 @@ class Compiled:
         if capture.obstacle or capture.ran_host_code or self._eager_while:
             outputs = capture.finish_eagerly()
             capture.forget_arrays()
-            return replay.deliver(outputs, arguments)
+            return replay.deliver(outputs, arguments.leaves)
         if replay.plan is None:
             replay.compile(capture)
         capture.forget_arrays()  # First, or the weights would be in memory twice.
-        return replay.run(arguments)
+        return replay.run(arguments.leaves)
 
     def _give_up(self, why: Obstacle | str, while_: Callable[[], bool] = lambda: True) -> None:
         self._eager_while = while_

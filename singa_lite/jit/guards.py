@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from singa_lite.autograd import Tensor
 from singa_lite.backend import NumpyArray
 from singa_lite.jit.trees import PLAIN
 from singa_lite.layer import Layer
@@ -128,6 +129,10 @@ class Guard:
         (self if isinstance(value, Layer | types.FunctionType) else variable).add(value)
         self._variables.append(variable)
         self._generators += variable._generators
+
+    def reaches_tensor(self, thing: object) -> bool:
+        guards = self, *self._variables
+        return isinstance(thing, Tensor) and any(id(thing) in guard._seen for guard in guards)
 
     def forget_changed_variables(self) -> None:
         """A function that uses a variable at most once may log to it without depending on it."""

@@ -24,7 +24,8 @@ class Replay:
         self.guard, self.gradients = capture.guard, capture.gradients
         self.result_form, self.results = capture.result_form, capture.results
         self.written_arguments = capture.written_arguments
-        self.cells = list(capture.reads)
+        self.unfrozen_arguments, self.pinned = capture.unfrozen_arguments, capture.pinned
+        self.cells, self._cell_ids = list(capture.reads), {*map(id, capture.reads)}
         self.tensors = [cell for cell in self.cells if isinstance(cell, Tensor)]
         self.leaves = [tensor.node for tensor in self.tensors if tensor.node]
         self.flags = self._flags()
@@ -60,6 +61,9 @@ class Replay:
             self.node = Recorded(capture, capture.inputs + state, outputs)
 
     def holds(self, arguments: Sequence[Any]) -> bool:
+        for position, x in enumerate(arguments):
+            if x is not self.pinned.get(position, None if id(x) in self._cell_ids else x):
+                return False
         for holder, before, _ in self.gradients:
             found = _holder(holder, arguments)._grad
             if (before is None) != (found is None):
@@ -102,6 +106,8 @@ class Replay:
         first_written = sum(type(i) is int for i in self.results) if self.written_arguments else 0
         for i, position in enumerate(self.written_arguments, first_written):
             arguments[position].data = outputs[i]
+        for position in self.unfrozen_arguments:
+            arguments[position].requires_grad = True
         for holder, _, after in self._gradients_out:
             _holder(holder, arguments)._grad = None if after is None else outputs[after]
         return trees.rebuild(self.result_form, iter(results))

@@ -1,6 +1,6 @@
 """Arguments and results as a flat list of tensors, plus a hashable description of the rest."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from operator import is_not
 from typing import Any
@@ -78,8 +78,30 @@ def rebuild(
     return getattr(kind, "_make", kind)([rebuild(part, leaves, on_object) for part in parts])
 
 
+class Arguments:
+    """One call's arguments: the tensors and arrays among them, and the `form` of the rest."""
+
+    __slots__ = ("form", "given", "leaves")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.given = args, kwargs
+        self.leaves: list[Any] = []
+        self.form = flatten(self.given, self.leaves)
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        leaves: Iterable[Any],
+        on_object: Callable[[Any], None] | None = None,
+    ) -> Any:
+        """`function` of these arguments, with other `leaves` in place of their own."""
+        args, kwargs = rebuilt = rebuild(self.form, iter(leaves), on_object)
+        with _mirrored(self.given, rebuilt):
+            return function(*args, **kwargs)
+
+
 @contextmanager
-def mirrored(given: Any, rebuilt: Any) -> Iterator[None]:
+def _mirrored(given: Any, rebuilt: Any) -> Iterator[None]:
     """What is done to the lists and dicts in `rebuilt` is then done to those in `given`."""
     originals, snapshots, pending = {}, [], [(given, rebuilt)]
     for original, copy in pending:
