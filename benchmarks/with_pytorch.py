@@ -113,7 +113,9 @@ def step_of(program: Program, channels_last: bool = False, compiled: bool = Fals
     def loss_of() -> Any:
         return program.run(OPERATORS, dict(values))
 
-    forward = torch.compile(loss_of) if compiled else loss_of
+    # torch.compile leaves recurrent layers to eager mode.
+    recurrent = any(call.name in ("LSTM", "GRU") for call in program.calls)
+    forward = torch.compile(loss_of, fullgraph=True) if compiled and not recurrent else loss_of
 
     def step() -> Any:
         loss = forward()

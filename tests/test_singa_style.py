@@ -308,3 +308,9 @@ def test_eye_and_orthogonal():
         initializer.orthogonal((5, 3)),
     )
     assert_close([wide @ wide.T, tall.T @ tall], [4 * np.eye(3), np.eye(3)])
+
+
+def test_classes_with_different_settings_do_not_share_a_kernel():
+    x = np.ones((200, 200), np.float32)
+    for axis, b in (0, np.arange(200.0, dtype="f")), (1, np.arange(200.0, dtype="f")):
+        assert_close(autograd.AddBias(axis)(x, b), x + np.expand_dims(b, axis))

@@ -110,6 +110,8 @@ class Operator:
             return None
         if any(isinstance(x, Symbol) for x in arrays):
             return None
+        if vars(self) and not hasattr(self, "__dataclass_fields__"):
+            return None  # Its repr would not tell it from one with other settings.
         return standalone.compiled((type(self), repr(self), what), function, arrays)
 
     def _forward(self, *arrays: Array | None) -> list[Array]:
