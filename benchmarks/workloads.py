@@ -151,7 +151,7 @@ WIDE = {
     "lstm-long": Workload(lambda: recurrent(layer.LSTM, 100), (4, 400, 30)),
     "attention-long": Workload(lambda: encoder(1, 256, 4), (2, 1500, 256), "AdamW"),
     "alexnet": Workload(lambda: models.AlexNet(CLASSES), (8, 3, 224, 224)),
-    "vgg": Workload(lambda: models.VGG(num_classes=CLASSES), (4, 3, 96, 96)),
+    "vgg": Workload(lambda: models.VGG(CLASSES, small_images=True), (24, 3, 32, 32)),
     "mobilenet-v2": Workload(lambda: models.MobileNetV2(CLASSES), (8, 3, 160, 160)),
     "xception": Workload(lambda: models.Xception(CLASSES), (4, 3, 149, 149)),
     "unet": Workload(lambda: on_images(models.UNet(4, (16, 32, 64, 128))), (2, 3, 128, 128)),
