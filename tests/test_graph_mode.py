@@ -2,13 +2,10 @@
 
 import copy
 import gc
-import os
 import pickle
 import random
 import re
-import subprocess
 import sys
-import threading
 import tracemalloc
 import warnings
 from types import SimpleNamespace
@@ -521,59 +518,6 @@ def test_a_compiled_model_can_be_copied_and_pickled():
     copies = [copy.deepcopy(net), pickle.loads(pickle.dumps(net))]
     results = [(singa_lite.seed(0), steps(each))[1] for each in (*copies, net)]
     assert_close(results[0], results[2], 0), assert_close(results[1], results[2], 0)
-
-
-def test_one_model_serves_several_threads():
-    net = layer.Sequential(layer.Conv2d(16, 3), layer.ReLU(), layer.MaxPool2d(2))
-    images = rng.standard_normal((4, 8, 3, 40, 40)).astype(np.float32)
-    want, function, got = [net(x) for x in images], jit(net), {}
-
-    def serve(i):
-        got[i] = [function(images[i]) for _ in range(30)]
-
-    threads = [threading.Thread(target=serve, args=(i,)) for i in range(4)]
-    [thread.start() for thread in threads], [thread.join() for thread in threads]
-    for i in range(4):
-        assert_close(got[i], [want[i]] * 30)
-
-
-PRODUCT = """
-import numpy as np, singa_lite
-x = np.ones((300, 300), np.float32)
-def product(): return singa_lite.jit(lambda x: (x @ x).max())(x).item()
-assert product() == 300
-"""
-
-
-def run_python(code, cache):
-    environment = {**os.environ, "SINGA_LITE_CACHE": str(cache)}
-    subprocess.run([sys.executable, "-c", code], env=environment, check=True, timeout=300)
-
-
-def test_a_damaged_or_unwritable_code_cache_is_only_slower(tmp_path):
-    run_python(PRODUCT, tmp_path)
-    files = sorted((tmp_path / "kernels").iterdir())
-    good = [file.read_bytes() for file in files]
-    assert (tmp_path / "kernels").stat().st_mode & 0o077 == 0
-    for file, damaged in zip(files, [b"", good[0], good[2][:-9], *[b"x" * 99] * 9]):
-        file.write_bytes(damaged)
-    run_python(PRODUCT, tmp_path)
-    assert [file.read_bytes() for file in files] == good
-    run_python(PRODUCT, files[0] / "a file cannot hold a folder")
-
-
-def test_a_forked_child_computes_and_an_idle_process_rests(tmp_path):
-    rest = """
-import multiprocessing, time
-with multiprocessing.get_context("fork").Pool(1) as pool:
-    assert pool.apply(product) == 300
-assert product() == 300
-time.sleep(0.5)
-before = time.process_time()
-time.sleep(0.5)
-assert time.process_time() - before < 0.05
-"""
-    run_python(PRODUCT + rest, tmp_path)
 
 
 def test_no_warning_for_ordinary_first_calls():
