@@ -1,6 +1,13 @@
 import pytest
 
+import singa_lite
 from onnx_io.importing.handover import HandedOver
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test draws the same weights and masks whichever tests ran before it."""
+    singa_lite.seed(0)
 
 
 @pytest.fixture

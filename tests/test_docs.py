@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import singa_lite
+
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
@@ -38,4 +40,5 @@ def run(page):
 
 
 if __name__ == "__main__":
+    singa_lite.seed(0)
     run(Path(sys.argv[1]))
