@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import pickle
 import random
 import re
@@ -437,6 +438,11 @@ class Warming(layer.Layer):
         return x * 2 if self.calls > 4 else x
 
 
+def ticking():
+    ticks = itertools.count()
+    return lambda x: x * 2 if next(ticks) > 4 else x
+
+
 def remembering():
     seen = []
     return lambda x: (seen.append(x * 2), sum(seen))[1]
@@ -452,6 +458,7 @@ IMPURE = {
     "reads a tensor's value": lambda: lambda x: x[x > 0],
     "counted its calls": counting,
     "changes Warming": Warming,
+    "on every call": ticking,
     "keeps a tensor": remembering,
     "numpy.random": lambda: lambda x: x * 2 if np.random.rand() < 0.2 else x,
     "or random": lambda: lambda x: x + random.random(),

@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, count, pairwise
 from operator import is_
 from typing import Any
 
@@ -51,6 +51,8 @@ class Guard:
         elif isinstance(thing, np.ndarray):
             if thing.nbytes <= _MOST_BYTES:
                 self._probes.append((thing.tobytes, thing.tobytes()))
+        elif isinstance(thing, count):
+            self._probes.append((thing.__repr__, repr(thing)))
         elif isinstance(thing, dict):
             self._add_items(thing, thing.values(), depth)
             self._add_items(thing, thing.keys(), 0)
@@ -126,7 +128,7 @@ class Guard:
     def _add_variable(self, read: Callable[[], Any], value: object) -> None:
         variable = Guard()
         variable._probes.append((read, value))
-        (self if isinstance(value, Layer | types.FunctionType) else variable).add(value)
+        (self if isinstance(value, Layer | types.FunctionType | count) else variable).add(value)
         self._variables.append(variable)
         self._generators += variable._generators
 
