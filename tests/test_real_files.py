@@ -102,7 +102,9 @@ def pytorch_gradients(module, x, seed):
     """(value, gradient) of each parameter, an LSTM's gathered as ONNX has them."""
     import torch
 
-    (folded(module)(torch.from_numpy(x)) * torch.from_numpy(seed)).sum().backward()
+    # In float32, PyTorch's own ResNet-50 gradients move by 0.4% with its number of threads.
+    x = torch.from_numpy(x.astype(np.float64) if x.dtype.kind == "f" else x)
+    (folded(module).double()(x) * torch.from_numpy(seed)).sum().backward()
     groups = {}
     for name, parameter in module.named_parameters():
         key = name.removesuffix("_reverse").replace("bias_hh", "bias_ih")
