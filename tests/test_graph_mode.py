@@ -456,13 +456,13 @@ def own_generator():
 IMPURE = {
     f"{__file__}:{branching.__code__.co_firstlineno + 2}": branching,
     "reads a tensor's value": lambda: lambda x: x[x > 0],
-    "counted its calls": counting,
+    "changes a list on every call": counting,
     "changes Warming": Warming,
-    "on every call": ticking,
+    "draws from an iterator": ticking,
     "keeps a tensor": remembering,
     "numpy.random": lambda: lambda x: x * 2 if np.random.rand() < 0.2 else x,
     "or random": lambda: lambda x: x + random.random(),
-    "draws": own_generator,
+    "draws from numpy": own_generator,
 }
 
 

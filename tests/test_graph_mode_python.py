@@ -8,7 +8,7 @@ import types
 import numpy as np
 import pytest
 
-from singa_lite import Parameter, Tensor, autograd, jit, layer, model, opt, tensor
+from singa_lite import Parameter, Tensor, autograd, callbacks, jit, layer, model, opt, tensor
 from singa_lite.errors import EagerFallbackWarning
 from tests.checks import assert_close
 
@@ -36,6 +36,22 @@ def triple(holder):
     holder.factor = 3.0
 
 
+def nested(thing, *names, make=types.SimpleNamespace):
+    for name in names:
+        setattr(holder := make(), name, thing)
+        thing = holder
+    return thing
+
+
+def closing_over_a_setting():
+    box = [1.0]
+
+    class Settings:
+        factor = property(lambda self: box[0], lambda self, value: box.__setitem__(0, value))
+
+    return Settings()
+
+
 HOLDERS = {
     "slots": (Slotted, by_attribute, triple),
     "class": (settings_class, by_attribute, triple),
@@ -54,6 +70,21 @@ HOLDERS = {
         lambda h: triple(h.args[0]),
     ),
     "large array": (lambda: np.ones(20_000, "f"), lambda h, x: (x * h).max(), lambda h: h.fill(3)),
+    "slice": (lambda: np.ones(2**21, "f"), lambda h, x: x * h[5:6], lambda h: h.fill(3)),
+    "NumPy's mean": (lambda: np.ones(20_000, "f"), lambda h, x: x * h.mean(), lambda h: h.fill(3)),
+    "long list": (lambda: [1.0] * 5000, lambda h, x: x * h[-1], lambda h: h.__setitem__(-1, 3.0)),
+    "its length": (lambda: [1] * 5000, lambda h, x: x * len(h) / 5000, lambda h: h.__imul__(3)),
+    "deep object": (
+        lambda: nested(settings_class()(), "a", "b", "c", "d"),
+        lambda h, x: x * h.d.c.b.a.factor,
+        lambda h: triple(h.d.c.b.a),
+    ),
+    "object in a module": (
+        lambda: nested(Slotted(), "_config", make=settings_module),
+        lambda h, x: x * h._config.factor,
+        lambda h: triple(h._config),
+    ),
+    "variable of a method": (closing_over_a_setting, lambda h, x: x * h.factor, triple),
 }
 
 
@@ -77,6 +108,67 @@ def test_a_counter_that_matters_only_after_some_calls():
 
     with pytest.warns(EagerFallbackWarning, match="changes a variable"):
         assert [warming_up(Tensor(1.0)).item() for _ in range(6)] == [1, 1, 1, 1, 2, 2]
+
+
+LATE = [1] * 4 + [2] * 2
+CONSUMERS = {
+    "pop": (lambda: LATE[::-1], list.pop, "changes a list"),
+    "generator": (lambda: (n for n in LATE), next, "draws from an iterator"),
+    "attribute": (lambda: nested(iter(LATE), "it"), lambda h: next(h.it), "draws from an iterator"),
+}
+
+
+@pytest.mark.parametrize(("make", "take", "cause"), CONSUMERS.values(), ids=CONSUMERS)
+def test_a_source_that_each_call_takes_from(make, take, cause):
+    source = make()
+    function = jit(lambda x: x * take(source))
+    with pytest.warns(EagerFallbackWarning, match=cause):
+        assert [function(Tensor(1.0)).item() for _ in LATE] == LATE
+
+
+def test_data_too_large_to_compare_matters_only_if_the_step_looks_inside():
+    net, rows = layer.Linear(1), np.ones((2**20, 2), "f")
+    net.rows, net.batches, net.names = rows, iter(rows), [[]] * 5000
+    measuring, reading = jit(lambda x: net(x) * rows.shape[1]), jit(lambda x: x * rows[0, 0])
+    assert len({measuring(rows[:1]).item() for _ in range(4)}) == 1
+    with pytest.warns(EagerFallbackWarning, match="computes with NumPy on an array of 8,388,608"):
+        assert [reading(Tensor(1.0)).item() for _ in range(3)] == [1, 1, 1]
+    rows[0] = 3
+    assert reading(Tensor(1.0)).item() == 3
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_hook_may_keep_notes_unless_the_step_reads_them(is_read, recwarn):
+    weight, notes, other = Parameter(1.0), {"calls": 0}, {"calls": 0}
+    consulted = (lambda: notes["calls"]) if is_read else (lambda: other["calls"])
+
+    def count(gradient):
+        notes["calls"] += 1
+
+    @jit
+    def step():
+        y = weight * (2 if consulted() > 3 else 1)
+        y.register_hook(count)
+        return autograd.grad(y, weight)[0]
+
+    assert [step().item() for _ in range(6)] == (LATE if is_read else [1] * 6)
+    assert (notes["calls"], len(recwarn)) == (6, is_read)
+
+
+def test_fit_follows_a_setting_of_the_loss_from_batch_to_batch():
+    settings, losses = {"weight": 1.0}, []
+
+    class Anneal(callbacks.Callback):
+        def on_batch_end(self, batch, logs):
+            losses.append(logs["loss"])
+            settings["weight"] = 1.0 if batch < 3 else 2.0
+
+    def loss(prediction, target):
+        return prediction.sum() * 0 + settings["weight"]
+
+    net, x = model.Sequential(layer.Linear(1)), np.ones((6, 1))
+    net.fit(x, x, loss=loss, optimizer=opt.SGD(), batch_size=1, callbacks=[Anneal()])
+    assert losses == LATE
 
 
 def test_changes_to_a_list_or_a_dict_among_the_arguments_reach_the_caller():

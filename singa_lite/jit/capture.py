@@ -13,7 +13,7 @@ from singa_lite.autograd.tape import Call, Edge, Node, next_number
 from singa_lite.autograd.tensor import FromArray
 from singa_lite.backend import NumpyArray, Spec, spec_of
 from singa_lite.graph.trace import Trace
-from singa_lite.graph.value import Graph, Value
+from singa_lite.graph.value import Graph, HostFunction, Value
 from singa_lite.jit import trees
 from singa_lite.jit.guards import Guard
 
@@ -41,7 +41,7 @@ class Capture(Trace):
     def __init__(self) -> None:
         super().__init__()
         self.first_node = next_number()
-        self.guard = Guard()
+        self.guard = Guard(self)
         self.inputs: list[Output] = []
         self.outputs: list[Output] = []
         self.gradients: list[Gradient] = []
@@ -68,17 +68,14 @@ class Capture(Trace):
             for tensor, gradient in self._found_gradients.items():
                 tensor._grad = gradient
             self._found_gradients.clear()
-        if self.guard.drew_random_numbers():
-            self.obstruct("draws from numpy.random or random")
         if self.survivors():
             gc.collect()
         if self.survivors():
             self.obstruct("keeps a tensor that it made, other than by returning it")
         if not self.is_numeric():
             self.obstruct("computes on strings or complex numbers")
-        self.guard.add_contents(self._arrays.values())
-        self.guard.forget_changed_variables()
-        self.changed = None if self.guard.holds() else self.guard.what_changed()
+        self.snapshot = self.guard.finish(self._arrays.values())
+        self.changed = None if self.snapshot.holds() else self.snapshot.what_changed()
 
     def _call(self, function: Callable[..., Any], call: trees.Arguments) -> None:
         arguments, results = call.leaves, list[Any]()
@@ -142,8 +139,13 @@ class Capture(Trace):
             self._watch_gradient(holder)
         elif isinstance(holder, np.ndarray):
             self._arrays[id(holder)] = holder
+            self.guard.keep_if_slice(holder)
         else:
             self.guard.add(holder)
+
+    def _run_host_code(self, function: HostFunction, arrays: list[NumpyArray]) -> Sequence[Any]:
+        with self.guard.host_code():
+            return super()._run_host_code(function, arrays)
 
     def _watch_gradient(self, tensor: Tensor) -> None:
         found = tensor._grad

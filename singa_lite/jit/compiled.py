@@ -94,7 +94,7 @@ class Compiled:
         if self._changes > 1:  # Once may be a layer's initialisation.
             self._give_up(capture.obstacle or f"changes {capture.changed} on every call")
         elif capture.obstacle and not capture.changed:
-            self._give_up(capture.obstacle, replay.guard.holds)
+            self._give_up(capture.obstacle, replay.snapshot.holds)
         elif not capture.changed:
             fingerprint = (
                 capture.graph().fingerprint(),

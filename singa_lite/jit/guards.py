@@ -1,200 +1,254 @@
-"""Noticing that Python state which a trace depended on has changed."""
+"""Finding the Python state that a trace depends on, so that a change to it is noticed."""
 
-import dis
+import inspect
+import io
 import random
 import sys
 import types
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import chain, count, pairwise
-from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from singa_lite.autograd import Tensor
+from singa_lite.autograd import Operator, Tensor
 from singa_lite.backend import NumpyArray
+from singa_lite.graph.trace import Trace
+from singa_lite.jit.mentions import CONTENTS, Variable, mentions, variables
+from singa_lite.jit.snapshot import Snapshot
 from singa_lite.jit.trees import PLAIN
 from singa_lite.layer import Layer
 
-_MOST_ITEMS, _MOST_BYTES = 4096, 1 << 16
-"""Larger containers and arrays are data, not settings: only their identity is checked."""
+_FEW_ITEMS, _FEW_BYTES = 1 << 12, 1 << 16
+"""Larger containers and arrays are compared only if the user's code looks inside them."""
+_MOST_ITEMS, _MOST_BYTES = 1 << 16, 1 << 22
+"""Past these, comparing them on every call could cost more than eager mode does."""
+_CONTAINERS = (dict, list, tuple, set, deque)
 _NAMESPACES = (types.ModuleType, type)
-_SETTINGS = (float, np.generic, tuple, list, dict)
+_ATOMS = (*PLAIN, float, np.generic)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _LIBRARIES = {"singa_lite", "onnx_io", "numpy", *sys.stdlib_module_names}
 
 
+class _Path(NamedTuple):
+    """How the walk came to a thing."""
+
+    snapshot: Snapshot
+    name: str = ""
+    """The last variable or attribute on the way."""
+    depth: int = 2
+    """How many more plain objects it enters unasked."""
+
+
 class Guard:
-    """A snapshot of objects' attributes, the containers in those, and functions' variables."""
+    """Walks from the function, its arguments and the layers that it calls, and takes a snapshot.
 
-    def __init__(self) -> None:
-        self._seen: dict[int, object] = {}
-        self._containers: list[Collection[Any]] = []
-        self._owners: list[object] = []
-        self._lengths: list[int] = []
-        self._contents: list[object] = []
-        self._probes: list[tuple[Callable[[], Any], Any]] = []
-        self._variables: list[Guard] = []
+    Whatever is small and near is taken. What is deep or large waits until some function of the
+    user's that the walk has reached mentions its name.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        self.snapshot, self._obstruct = Snapshot(), trace.obstruct
+        self._words = {"", CONTENTS}
+        self._waiting: dict[str, list[Callable[[], object]]] = defaultdict(list)
+        self._used_once: dict[tuple[int, str], Snapshot] = {}
+        """Variables that may turn out to be where a hook keeps its notes."""
+        self._known_variables: set[tuple[int, str]] = set()
         self._generators: list[tuple[Any, Any]] = []
+        self._large_arrays: list[NumpyArray] = []
+        self._slices: list[NumpyArray] = []
 
-    def add(self, thing: object, depth: int = 2) -> None:
-        """Layers and containers are followed to any depth, and other objects to `depth`."""
-        if type(thing) in PLAIN or id(thing) in self._seen:
+    def add(self, thing: object) -> None:
+        self._add(thing, _Path(self.snapshot))
+
+    def _when(self, word: str, action: Callable[..., object], *arguments: Any) -> None:
+        if word in self._words:
+            action(*arguments)
+        else:
+            self._waiting[word].append(partial(action, *arguments))
+
+    def _add(self, thing: object, path: _Path) -> None:
+        if isinstance(thing, _ATOMS) or id(thing) in path.snapshot.seen:
             return
-        self.add_variables(thing)
-        self._seen[id(thing)] = thing
+        self._add_code(thing)
+        if isinstance(thing, Iterator) and not isinstance(thing, io.IOBase):
+            self._when(path.name + CONTENTS, self._obstruct, "draws from an iterator")
+        elif _is_large(thing):
+            self._when(path.name, path.snapshot.add_probe, thing.__len__)  # type: ignore[attr-defined]
+            self._when(path.name + CONTENTS, self._add_large, thing, path)
+        elif path.depth or isinstance(thing, (*_CONTAINERS, *_NAMESPACES, np.ndarray, Layer)):
+            self._enter(thing, path)
+        else:
+            self._when(path.name, self._add, thing, path._replace(depth=1))
+
+    def _enter(self, thing: Any, path: _Path) -> None:
+        path.snapshot.seen[id(thing)] = thing
         if isinstance(thing, _GENERATORS):
             self._generators.append((thing, _random_state(thing)))
         elif isinstance(thing, np.ndarray):
-            if thing.nbytes <= _MOST_BYTES:
-                self._probes.append((thing.tobytes, thing.tobytes()))
-        elif isinstance(thing, count):
-            self._probes.append((thing.__repr__, repr(thing)))
-        elif isinstance(thing, dict):
-            self._add_items(thing, thing.values(), depth)
-            self._add_items(thing, thing.keys(), 0)
-        elif isinstance(thing, list | tuple | set | deque):
-            self._add_items(thing, thing, depth)
+            path.snapshot.add_probe(thing.tobytes)
+        elif isinstance(thing, _CONTAINERS):
+            for items in (thing.values(), thing.keys()) if isinstance(thing, dict) else [thing]:
+                if not isinstance(thing, tuple):
+                    path.snapshot.add_items(thing, items)
+                for item in list(items):
+                    self._add(item, path)
         elif isinstance(thing, _NAMESPACES):
-            self._add_namespace(thing)
-        elif isinstance(thing, Layer):
-            self._add_items(thing, vars(thing).values(), 2)
-            self.add(type(thing))
+            self._enter_namespace(thing)
         elif isinstance(thing, partial):
-            self.add((thing.func, thing.args, thing.keywords), depth)
+            self._add((thing.func, thing.args, thing.keywords), path)
         elif isinstance(thing, types.MethodType):
-            self.add(thing.__self__, depth)
-        elif not depth:
-            del self._seen[id(thing)]  # It may yet be added by a shorter path.
+            self._add(thing.__self__, path)
+        elif isinstance(thing, Layer):
+            self._enter_object(thing, _Path(self.snapshot))
         elif not isinstance(thing, types.FunctionType):
-            self._add_object(thing, depth - 1)
+            self._enter_object(thing, path._replace(depth=path.depth - 1))
 
-    def _add_object(self, thing: object, depth: int) -> None:
-        if hasattr(thing, "__dict__"):
-            self._add_items(thing, vars(thing).values(), depth)
+    def _enter_object(self, thing: object, path: _Path) -> None:
         self.add(type(thing))
-        for kind in filter(_is_users, type(thing).__mro__):
-            for name, slot in vars(kind).items():
+        if hasattr(thing, "__dict__"):
+            path.snapshot.add_items(thing, vars(thing).values())
+            for name, value in [*vars(thing).items()]:
+                self._add(value, path._replace(name=name))
+        for kind in type(thing).__mro__:
+            for name, slot in vars(kind).items() if _is_users(kind.__module__) else ():
                 if isinstance(slot, types.MemberDescriptorType):
-                    self._add_probe(partial(getattr, thing, name, None), depth)
+                    self._add_probe(partial(getattr, thing, name, None), path._replace(name=name))
 
-    def _add_probe(self, read: Callable[[], Any], depth: int = 2) -> None:
-        self._probes.append((read, value := read()))
-        self.add(value, depth)
+    def _add_probe(self, read: Callable[[], Any], path: _Path) -> None:
+        self._add(path.snapshot.add_probe(read), path)
 
-    def _add_namespace(self, space: type | types.ModuleType) -> None:
-        """The settings in a user's class or module, and the variables of a layer's methods."""
-        is_layer = isinstance(space, type) and issubclass(space, Layer)
+    def _enter_namespace(self, space: type | types.ModuleType) -> None:
+        """The settings in a user's class or module, and whatever else in it is mentioned."""
         for base in getattr(space, "__bases__", ()):
             self.add(base)
-        for name, value in [*vars(space).items()] if _is_users(space) else ():
-            if is_layer:
-                self.add_variables(value)
-            if not name.startswith("_") and (type(value) in PLAIN or isinstance(value, _SETTINGS)):
-                self._add_probe(partial(getattr, space, name, None))
-
-    def add_contents(self, arrays: Iterable[NumpyArray]) -> None:
-        """Arrays that the trace has copied, whatever their size."""
-        self._probes += [(array.tobytes, array.tobytes()) for array in arrays]
-
-    def _add_items(self, owner: object, items: Collection[Any], depth: int) -> None:
-        if len(items) > _MOST_ITEMS and not any(isinstance(item, Layer) for item in items):
+        if not _is_users(space.__module__ if isinstance(space, type) else space.__name__):
             return
-        if not isinstance(items, tuple):
-            self._owners.append(owner)
-            self._containers.append(items)
-            self._lengths.append(len(items))
-            self._contents += items
-        for item in list(items):
-            self.add(item, depth)
+        is_layer = isinstance(space, type) and issubclass(space, Layer)
+        is_followed = is_layer or not (_is_installed(space) or _runs_on_every_call(space))
+        for name, value in [*vars(space).items()]:
+            read, path = partial(vars(space).get, name), _Path(self.snapshot, name)
+            if isinstance(value, (*_ATOMS, tuple, list, dict)) and not name.startswith("_"):
+                self._add_probe(read, path)
+            elif is_followed and _function_of(value):
+                self._when("" if _is_called_unnamed(name) else name, self._add_code, value)
+                if is_layer:
+                    self._when("getattr", self._add_code, value)
+            elif is_followed and not name.startswith("__"):
+                self._when(name, self._add_probe, read, path)
 
-    def add_variables(self, function: object) -> None:
-        """The closure and the globals that `function` names, and those of functions in them."""
-        function = getattr(function, "__func__", function)
-        function = getattr(function, "__wrapped__", function)
-        if not isinstance(function, types.FunctionType) or id(function) in self._seen:
+    def _add_large(self, data: Any, path: _Path) -> None:
+        if isinstance(data, np.ndarray):
+            self._large_arrays += [data] if data.flags.writeable else []
+        elif id(data) not in path.snapshot.seen:
+            items = data.values() if isinstance(data, dict) else data
+            if len(data) <= _MOST_ITEMS and all(isinstance(x, (*_ATOMS, Tensor)) for x in items):
+                self._enter(data, path)
+            else:
+                self._obstruct(f"looks into a {type(data).__name__} of {len(data):,} items")
+
+    def _add_code(self, thing: object) -> None:
+        """The names that a user's function mentions, and its outer variables."""
+        function = _function_of(thing)
+        if function is None or id(function) in self.snapshot.seen:
             return
-        self._seen[id(function)] = function
-        for read, uses in _variables(function) if _is_users(function) else ():
+        self.snapshot.seen[id(function)] = function
+        self._words |= (words := mentions(function.__code__).words)
+        for word in words & self._waiting.keys():
+            for action in self._waiting.pop(word, ()):
+                action()
+        for variable in variables(function):
             with suppress(ValueError):  # A closure's variable that has yet to be assigned.
-                if isinstance(value := read(), _NAMESPACES) or uses > 1:
-                    self._add_probe(read)
-                else:
-                    self._add_variable(read, value)
+                self._add_variable(variable)
 
-    def _add_variable(self, read: Callable[[], Any], value: object) -> None:
-        variable = Guard()
-        variable._probes.append((read, value))
-        (self if isinstance(value, Layer | types.FunctionType | count) else variable).add(value)
-        self._variables.append(variable)
-        self._generators += variable._generators
+    def _add_variable(self, variable: Variable) -> None:
+        key, snapshot = (id(variable.home), variable.name), self.snapshot
+        if key in self._known_variables:
+            snapshot.absorb(self._used_once.pop(key, Snapshot()))
+            return
+        self._known_variables.add(key)
+        if variable.uses == 1 and not isinstance(variable.read(), (Layer, *_NAMESPACES)):
+            snapshot = self._used_once[key] = Snapshot()
+        self._add_probe(variable.read, _Path(snapshot, variable.name))
+
+    def keep_if_slice(self, array: NumpyArray) -> None:
+        """Where the trace copies parts of a large array, only those are compared."""
+        if any(np.may_share_memory(array, large) for large in self._large_arrays):
+            self._slices.append(array)
 
     def reaches_tensor(self, thing: object) -> bool:
-        guards = self, *self._variables
-        return isinstance(thing, Tensor) and any(id(thing) in guard._seen for guard in guards)
+        snapshots = self.snapshot, *self._used_once.values()
+        return isinstance(thing, Tensor) and any(id(thing) in part.seen for part in snapshots)
 
-    def forget_changed_variables(self) -> None:
-        """A function that uses a variable at most once may log to it without depending on it."""
-        self._variables = [variable for variable in self._variables if variable.holds()]
+    @contextmanager
+    def host_code(self) -> Iterator[None]:
+        """A variable that is used once, and that a hook changes, is that hook's own business."""
+        intact = [key for key, snapshot in self._used_once.items() if snapshot.holds()]
+        yield
+        for key in intact:
+            if not self._used_once[key].holds():
+                del self._used_once[key]
 
-    def drew_random_numbers(self) -> bool:
-        return any(_random_state(generator) != state for generator, state in self._generators)
-
-    def holds(self) -> bool:
-        if [*map(len, self._containers)] != self._lengths:
-            return False
-        if not all(map(is_, chain.from_iterable(self._containers), self._contents)):
-            if not all(map(_same, chain.from_iterable(self._containers), self._contents)):
-                return False
-            self._contents = [*chain.from_iterable(self._containers)]
-        if self._probes and not all(_same(read(), value) for read, value in self._probes):
-            return False
-        return all(map(Guard.holds, self._variables))
-
-    def what_changed(self) -> str:
-        before = iter(self._contents)
-        for owner, items, length in zip(self._owners, self._containers, self._lengths):
-            old = [next(before) for _ in range(length)]
-            changed = [i for i, pair in enumerate(zip(items, old)) if not _same(*pair)]
-            if changed and hasattr(owner, "__dict__") and not isinstance(owner, dict):
-                return f"{type(owner).__name__}.{list(vars(owner))[changed[0]]}"
-            if changed or len(items) != length:
-                return f"a {type(owner).__name__}"
-        return "a variable, a class attribute or an array"
-
-
-def _is_users(code: object) -> bool:
-    home = getattr(code, "__name__" if isinstance(code, types.ModuleType) else "__module__", "")
-    return str(home).partition(".")[0] not in _LIBRARIES
+    def finish(self, copied: Iterable[NumpyArray]) -> Snapshot:
+        """The whole snapshot, with the arrays that the trace has `copied`, whatever their size."""
+        if any(_random_state(generator) != state for generator, state in self._generators):
+            self._obstruct("draws from numpy.random or random")
+        arrays = {id(array): array for array in (*copied, *self._slices)}
+        for array in self._large_arrays:
+            if any(np.may_share_memory(array, part) for part in self._slices):
+                continue
+            if array.nbytes > _MOST_BYTES:
+                self._obstruct(f"computes with NumPy on an array of {array.nbytes:,} bytes")
+            else:
+                arrays[id(array)] = array
+        for array in arrays.values():
+            self.snapshot.add_probe(array.tobytes)
+        for snapshot in self._used_once.values():
+            self.snapshot.absorb(snapshot)
+        self._waiting.clear()
+        return self.snapshot
 
 
-def _variables(function: types.FunctionType) -> Iterator[tuple[Callable[[], Any], int]]:
-    """A way to read each of its outer variables, and how often its own body uses that.
-
-    Appending to a list is no use of it, nor is what an inner function, such as a hook, does.
-    """
-    codes = [function.__code__]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
-    uses = Counter(
-        step.argval
-        for step, following in pairwise(dis.get_instructions(function.__code__))
-        if step.opname in ("LOAD_DEREF", "LOAD_GLOBAL") and "append" not in following.argrepr
-    )
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        yield partial(getattr, cell, "cell_contents"), uses[name]
-    for name in {name for code in codes for name in code.co_names} & function.__globals__.keys():
-        yield partial(function.__globals__.get, name), uses[name]
-    if function.__defaults__:
-        yield partial(getattr, function, "__defaults__"), 1
+def _is_large(thing: object) -> bool:
+    if isinstance(thing, np.ndarray):
+        return thing.nbytes > _FEW_BYTES
+    if not isinstance(thing, _CONTAINERS) or len(thing) <= _FEW_ITEMS:
+        return False
+    items: Collection[object] = thing.values() if isinstance(thing, dict) else thing
+    return not any(isinstance(item, Layer) for item in items)
 
 
-def _same(a: Any, b: Any) -> bool:
-    plain = type(a) is type(b) and (type(a) in PLAIN or isinstance(a, float | np.generic))
-    return a is b or (plain and bool(a == b))
+def _function_of(thing: object) -> types.FunctionType | None:
+    """The user's function that `thing` is, or that it wraps as a method or a decorator does."""
+    thing = thing.fget if isinstance(thing, property) else thing
+    if isinstance(thing, types.MethodType | classmethod):
+        return _function_of(thing.__func__)
+    if isinstance(thing, types.FunctionType) and _is_users(thing.__globals__.get("__name__")):
+        return thing
+    is_wrapper = callable(thing) and inspect.getattr_static(thing, "__wrapped__", None)
+    return _function_of(thing.__wrapped__) if is_wrapper else None  # type: ignore[attr-defined]
+
+
+def _is_users(module_name: object) -> bool:
+    return str(module_name).partition(".")[0] not in _LIBRARIES
+
+
+def _is_installed(space: type | types.ModuleType) -> bool:
+    """Whether it is likely another library's, whose code would lead the walk on without end."""
+    return "-packages" in str(getattr(inspect.getmodule(space), "__file__", ""))
+
+
+def _runs_on_every_call(space: object) -> bool:
+    return isinstance(space, type) and issubclass(space, Operator) and not space.traceable
+
+
+def _is_called_unnamed(method: str) -> bool:
+    """Whether Python or this library may call it in a step, though the user's code does not."""
+    if method.startswith("__"):
+        return method not in (*vars(object), "__post_init__")
+    return method in ("forward", "backward", "train_one_batch", "updated", "call")
 
 
 def _random_state(generator: Any) -> Any:

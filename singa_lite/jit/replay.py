@@ -21,7 +21,7 @@ class Replay:
     """It has a `plan` unless the function has to run eagerly for as long as `holds()`."""
 
     def __init__(self, capture: Capture) -> None:
-        self.guard, self.gradients = capture.guard, capture.gradients
+        self.snapshot, self.gradients = capture.snapshot, capture.gradients
         self.result_form, self.results = capture.result_form, capture.results
         self.written_arguments = capture.written_arguments
         self.unfrozen_arguments, self.pinned = capture.unfrozen_arguments, capture.pinned
@@ -68,7 +68,7 @@ class Replay:
             found = _holder(holder, arguments)._grad
             if (before is None) != (found is None):
                 return False
-        return self._flags() == self.flags and self.guard.holds()
+        return self._flags() == self.flags and self.snapshot.holds()
 
     def compile(self, capture: Capture) -> None:
         graph = capture.graph()

@@ -117,6 +117,7 @@ class Objective:
         else:
             inputs, target = split_target(batch)
             prediction = forward(self.model, inputs)
+            watch(self.loss)
             with switched(layer=self.model):
                 loss = _one_number(self.loss(prediction, target), "The loss must give")
             self.model.optimizer(loss)
