@@ -166,6 +166,50 @@ def test_a_scaled_parameter_that_nothing_holds_is_refused():
         Scale()(X)
 
 
+class Custom(Net):
+    """Net, and then `extra(net, outputs)`."""
+
+    def forward(self, x):
+        return self.extra(self, super().forward(x))
+
+
+def stored(net, layers):
+    net.head = layers
+    return layers
+
+
+@pytest.mark.parametrize("use_graph", [False, True])
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda net, x: layer.Linear(3)(x),
+        lambda net, x: layer.PReLU()(x),
+        lambda net, x: layer.Sequential(layer.ReLU(), layer.BatchNorm())(x),
+        lambda net, x: stored(net, layer.Linear(3))(x),
+        lambda net, x: stored(net, [layer.Linear(3)])[0](x),
+    ],
+)
+def test_a_layer_that_forward_creates_on_each_call_is_refused(extra, use_graph):
+    net = Custom()
+    net.extra = extra
+    with pytest.raises(StateError, match=r"Custom creates a new \w+ on each call"):
+        net.fit(X, Y, batch_size=2, use_graph=use_graph)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda net, x: layer.Sequential(layer.Tanh())(layer.LayerNorm(affine=False)(x)),
+        lambda net, x: x + net[:](X),
+        lambda net, x: (getattr(net, "head", None) or stored(net, layer.Linear(3)))(x),
+    ],
+)
+def test_forward_may_create_a_layer_that_it_keeps_or_that_has_no_weights_of_its_own(extra):
+    net = Custom()
+    net.extra = extra
+    assert np.isfinite(net.fit(X, Y, epochs=4)["loss"]).all()
+
+
 @pytest.mark.parametrize("optimizer", ["adam", opt.Adam])
 def test_an_optimizer_must_be_an_object(optimizer):
     with pytest.raises(ArgumentError, match="optimizer object"):

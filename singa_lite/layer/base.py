@@ -33,12 +33,21 @@ class Layer:
     _initialized = False
     _grown = False
     """Whether it has gained, since its last call, a layer that has no parameters yet."""
+    _made_in_forward = False
     _first_call: str | None = None
     _training = True
     _path = ""
     """What goes before the name of a member: "block.conv." for a layer at `net.block.conv`."""
     _registered: Mapping[str, Layer] = {}
     _hooks: tuple[hooks.ForwardHook, ...] = ()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if (args or kwargs) and cls.__init__ is object.__init__:
+            raise TypeError(f"{cls.__name__}() takes no arguments.")
+        layer = super().__new__(cls)
+        if mode.layer is not None:
+            layer._made_in_forward = True
+        return layer
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -54,6 +63,9 @@ class Layer:
                 f"{self._path}{name} is a Parameter, and would stop training. Assign a "
                 f"Parameter(...), or write the values with `{name}.data = ...`."
             )
+        if mode.layer is not None and name in vars(self):
+            old, new = ([x for _, x in _members([held])] for held in (vars(self)[name], value))
+            first_call.check_not_remade(old, new, self)
         super().__setattr__(name, value)
         if mode.layer is None:  # In `forward` it may be an input, which is only being remembered.
             first_call.adopt(value)
@@ -262,6 +274,7 @@ def _managed(forward: Callable[..., Any]) -> Callable[..., Any]:
                 if outer is not None and not self._path and any(self.members()):
                     # It was put in a list, which no assignment announced.
                     named_tensors.name_members(outer)
+                    first_call.check_kept(self, outer)
             if self._grown:
                 self._grown = False
             watch(self)

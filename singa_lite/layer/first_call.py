@@ -10,9 +10,9 @@ import numpy as np
 
 from singa_lite.autograd import Parameter, Tensor
 from singa_lite.autograd.engine import nodes_behind
-from singa_lite.autograd.modes import switched
+from singa_lite.autograd.modes import mode, switched
 from singa_lite.autograd.tape import Leaf
-from singa_lite.errors import GradientError, ShapeError
+from singa_lite.errors import GradientError, ShapeError, StateError
 from singa_lite.graph.trace import Trace, untraced
 from singa_lite.layer.named_tensors import give_name
 
@@ -51,14 +51,42 @@ def rehearse(layer: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
 
 def awaited_in(layer: Layer) -> Iterator[Layer]:
     """The layer and those inside it, as far as they have yet to create their parameters."""
-    members = layer, *[member for _, member in layer.walk()]
-    return (x for x in members if not isinstance(x, Tensor) and x._awaits_first_call)
+    return (x for x in _with_insides([layer]) if not isinstance(x, Tensor) and x._awaits_first_call)
 
 
 def adopt(member: object) -> None:
     """Make a Parameter of a leaf that would otherwise get gradients and never train."""
     if type(member) is Tensor and member.requires_grad and not member.creator:
         member.__class__ = Parameter
+
+
+def check_kept(layer: Layer, outer: Layer) -> None:
+    """A layer that `forward` makes and then drops would have new weights on every call."""
+    if layer._made_in_forward and not layer._path and not mode.rehearsing:
+        _refuse_own_weights([layer], outer, kept=[x for _, x in outer.walk()])
+
+
+def check_not_remade(old: list[Layer | Tensor], new: list[Layer | Tensor], outer: Layer) -> None:
+    """So would one that `forward` stores in the place of the one that it made before."""
+    if any(not isinstance(x, Tensor) and not x._initialized for x in new):
+        _refuse_own_weights(old, outer, kept=_with_insides(new))
+
+
+def _refuse_own_weights(dropped: list[Any], outer: Layer, kept: list[Any]) -> None:
+    held = {*map(id, kept)}
+    for x in _with_insides(dropped):
+        if not isinstance(x, Tensor) and x._made_in_forward and id(x) not in held:
+            own = (p for _, p in x.members() if isinstance(p, Parameter) and id(p) not in held)
+            if x._awaits_first_call or [*own]:
+                raise StateError(
+                    f"{type(outer).__name__} creates a new {type(x).__name__} on each call, so its "
+                    "weights would never train. Create it once, in __init__ or initialize."
+                )
+
+
+def _with_insides(members: list[Any]) -> list[Any]:
+    layers = [x for x in members if not isinstance(x, Tensor)]
+    return [*members, *[x for layer in layers for _, x in layer.walk()]]
 
 
 def _check_reachable(member: Tensor, name: str) -> None:
