@@ -164,10 +164,10 @@ def facts(folder):
     }
 
 
-def resumed(folder):
+def resumed(folder, *method):
     def fit(epochs, **options):
         def make():
-            net = Net()
+            net = Net(*method)
             net.body.layers[1:1] = layer.BatchNorm(), layer.Dropout(0.5)
             return net
 
@@ -177,7 +177,11 @@ def resumed(folder):
 
     whole = fit(3)
     fit(2, checkpoint=folder / "run")
-    return whole, fit(3, checkpoint=folder / "run", resume=True, verbose=True)
+    return whole, fit(3, checkpoint=folder / "run", resume=True, verbose=not method)
+
+
+def resumed_sparse(folder):
+    return resumed(folder, "backward_and_sparse_update")
 
 
 def failing(folder, fail):
@@ -202,9 +206,18 @@ def is_killed(folder):
     failing(folder, lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
+IS_SECOND = "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK"))
+
+
 def raises_before_mpi_starts(folder):
-    if "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
+    if IS_SECOND:
         raise FileNotFoundError("no data here")
+
+
+def exits_before_mpi_starts(folder):
+    os.environ["SINGA_LITE_START_TIMEOUT"] = "0.5"
+    if IS_SECOND:
+        sys.exit()
 
 
 def has_more_batches(folder):

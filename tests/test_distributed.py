@@ -30,7 +30,7 @@ def launch(count, *arguments):
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
-    jobs = "as_in_one_process", "variants", "facts", "resumed"
+    jobs = "as_in_one_process", "variants", "facts", "resumed", "resumed_sparse"
     finished = launch(2, "-W", "error", "-m", "tests.ranks", folder, *jobs)
     assert finished.returncode == 0, finished.stderr
     first, second = (pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in (0, 1))
@@ -84,8 +84,9 @@ def test_buckets_leave_while_backward_goes_on(two):
     assert two["facts"][0]["exchanges before the last gradient"] >= 3
 
 
-def test_one_rank_prints_and_a_run_resumes_bit_for_bit(two):
-    (whole, resumed), (_, on_second_rank) = two["resumed"]
+@pytest.mark.parametrize("job", ["resumed", "resumed_sparse"])
+def test_one_rank_prints_and_a_run_resumes_bit_for_bit(two, job):
+    (whole, resumed), (_, on_second_rank) = two[job]
     assert_close(resumed, whole, 0)
     assert_close(on_second_rank, whole, 0)
     assert two["printed"].count("Epoch") == two["printed"].count("Epoch 3/3") == 1
@@ -105,6 +106,7 @@ def test_a_failure_on_one_rank_ends_the_job_and_leaves_a_whole_checkpoint(job, m
     ("job", "message"),
     [
         ("raises_before_mpi_starts", "FileNotFoundError: no data here"),
+        ("exits_before_mpi_starts", "Waiting for every rank to create its DistOpt"),
         ("has_more_batches", "different numbers of batches"),
         ("trains_other_parameters", "not training the same parameters"),
     ],

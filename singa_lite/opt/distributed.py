@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -39,6 +39,7 @@ from singa_lite.world import World
 __all__ = ["DistOpt"]
 
 BUCKET_SIZE = 2**21
+_HELD_BACK = "held_back"
 _LAUNCHED = not os.environ.keys().isdisjoint(("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"))
 
 
@@ -53,11 +54,14 @@ def _end_the_job_after_an_early_failure() -> None:
 def _join() -> World:
     """The MPI job that this process is part of, if it is part of one."""
     if (_LAUNCHED or "mpi4py.MPI" in sys.modules) and worlds.joined is worlds.ALONE:
-        try:
-            from singa_lite.mpi import MpiWorld
-        except ImportError as error:
-            raise DistributedError("Training under mpiexec needs: pip install mpi4py") from error
-        world = MpiWorld()
+        from singa_lite.watchdog import while_mpi_starts  # Only MPI's users wait for the import.
+
+        with while_mpi_starts():
+            try:
+                from singa_lite.mpi import MpiWorld
+            except ImportError as error:
+                raise DistributedError("mpiexec needs mpi4py: pip install mpi4py") from error
+            world = MpiWorld()
         started = int(os.environ.get("PMI_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE") or 1)
         if world.size < started:
             raise DistributedError(
@@ -230,6 +234,29 @@ class DistOpt:
         else:
             self.opt.with_gradients()
             self._step(Exchange(self.world, self._buckets(BUCKET_SIZE)), ())
+
+    def average_held_back(self) -> None:
+        """Give every rank the mean of what sparse updates have held back, which keeps its sum.
+
+        One rank's checkpoint then serves them all. `fit` does this after each epoch.
+        """
+        residuals = self._shared.residuals
+        for parameter, own in residuals.items():
+            residuals[parameter] = np.mean(self.world.gather(own), 0)
+
+    def get_states(self) -> dict[str, Any]:
+        """Those of the wrapped optimizer, and what this rank's sparse updates have held back."""
+        named, residuals = self.opt.named_parameters().items(), self._shared.residuals
+        held = {name: inbound(residuals[p].copy(), p) for name, p in named if p in residuals}
+        return self.opt.get_states() | ({_HELD_BACK: held} if held else {})
+
+    def set_states(self, states: Mapping[str, Any]) -> None:
+        """Go back to what `get_states` gave. Nothing changes unless all of it fits."""
+        self.opt.set_states(states)  # It checks the remainders as it does any slot.
+        self._shared.residuals.clear()  # Compiled steps hold on to this dict.
+        for parameter, slots in self.opt.state.slots.items():
+            if (held := slots.tensors.pop(_HELD_BACK, None)) is not None:
+                self._shared.residuals[parameter] = np.array(outbound(held))
 
     def all_reduce(self, tensor: Tensor) -> None:
         """Replace the values by their sum over the ranks."""

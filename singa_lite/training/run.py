@@ -138,6 +138,7 @@ class Run:
     def _average_statistics(self) -> None:
         """Each rank's BatchNorm has seen only its own examples."""
         if self.world.size > 1:
+            self.model.optimizer.average_held_back()  # type: ignore[union-attr]
             states = self.model.get_states().values()
             own = [t for t in states if not isinstance(t, Parameter) and dtypes.is_float(t.dtype)]
             for tensor, arrays in zip(own, zip(*self.world.gather([t.numpy() for t in own]))):
