@@ -9,10 +9,8 @@ from onnx import helper
 from onnx.backend import base
 
 from onnx_io.errors import ModelError
-from onnx_io.importing.external import ExternalData
-from onnx_io.importing.program import Program
-from onnx_io.importing.sources import external_tensors
-from onnx_io.importing.stored import stored_in
+from onnx_io.importing.runner import Runner
+from onnx_io.importing.sources import read
 from singa_lite import Tensor, autograd
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -20,26 +18,22 @@ __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supp
 
 class PreparedModel(base.BackendRep):
     def __init__(self, model: onnx.ModelProto) -> None:
-        for tensor in external_tensors(model):
-            ExternalData(None).bring_in(tensor)  # Refuses it, as there is no folder to read from.
-        self.program = Program(model)
-        self.overridable = [value.name for value in model.graph.input]
-        stored = stored_in(model.graph)
-        self.input_names = [name for name in self.overridable if name not in stored]
-        self.outputs: Any = base.namedtupledict("Outputs", self.program.outputs)
+        self.runner = Runner(read(model))
+        self.outputs: Any = base.namedtupledict("Outputs", self.runner.program.outputs)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs, by position or name. `inputs` is a list, a dict by name, or one array."""
+        overridable, free = list(self.runner.inputs.types), self.runner.inputs.names
         if not isinstance(inputs, Mapping):
             listed = inputs if isinstance(inputs, list | tuple) else [inputs]
-            names = self.overridable if len(listed) == len(self.overridable) else self.input_names
+            names = overridable if len(listed) == len(overridable) else free
             if len(listed) != len(names):
                 raise ModelError(f"The model takes the inputs {names}, but got {len(listed)}.")
             inputs = dict(zip(names, listed))
-        if unknown := [name for name in inputs if name not in self.overridable]:
-            raise ModelError(f"The model takes the inputs {self.input_names}, not {unknown}.")
+        if unknown := [name for name in inputs if name not in overridable]:
+            raise ModelError(f"The model takes the inputs {free}, not {unknown}.")
         with autograd.no_grad():
-            results = self.program.run({name: _as_value(x) for name, x in inputs.items()})
+            results = self.runner.run({name: _as_value(x) for name, x in inputs.items()}, None)
         outputs: tuple[Any, ...] = self.outputs(*map(_as_numpy, results))
         return outputs
 

@@ -11,7 +11,7 @@ MAX_NESTING = 64
 MAX_EXPANDED_NODES = 2_000_000
 """Nodes in the model once every function call is replaced by its body."""
 MAX_TENSOR_BYTES = 2**34
-"""The size of any one tensor."""
+"""The size of any one tensor, and all that onnxruntime may take for the nodes handed to it."""
 MAX_EXTERNAL_READS = 16
 """How many times over the tensors may read an external data file, since they can overlap."""
 
@@ -21,10 +21,14 @@ def check_size(shape: Iterable[int], dtype: DType) -> None:
     if min(sizes, default=0) < 0:
         raise ModelError(f"A tensor cannot have the shape {sizes}.")
     if math.prod(sizes) * dtype.itemsize > MAX_TENSOR_BYTES:
-        raise ModelError(
-            f"A {dtype} tensor of shape {sizes} would pass the limit of {MAX_TENSOR_BYTES:,} "
-            "bytes. If you trust the file, raise onnx_io.limits.MAX_TENSOR_BYTES."
-        )
+        raise too_large(f"A {dtype} tensor of shape {sizes}")
+
+
+def too_large(subject: str) -> ModelError:
+    return ModelError(
+        f"{subject} would pass the limit of {MAX_TENSOR_BYTES:,} bytes. If you trust the file, "
+        "raise onnx_io.limits.MAX_TENSOR_BYTES."
+    )
 
 
 def check_nesting(depth: int) -> None:

@@ -13,4 +13,6 @@ def seeded():
 @pytest.fixture
 def no_handover(monkeypatch):
     """Fail if any node goes to another runtime."""
-    monkeypatch.setattr(HandedOver, "read", lambda op, *_: pytest.fail(f"Handed over {op}."))
+    monkeypatch.setattr(
+        HandedOver, "__call__", lambda _, node, *inputs: pytest.fail(f"Handed over {node}.")
+    )

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -103,3 +105,14 @@ def test_verify_outlives_a_crash_of_onnxruntime(run):
     text = "(float x) => (float y) { y = ReverseSequence(x, lengths) }"
     status, said = run("verify", parse(text, lengths=[1]))
     assert status == 1 and "onnxruntime cannot run it" in said
+
+
+def test_output_may_go_to_a_pipe_with_few_letters_or_no_reader(tmp_path, monkeypatch):
+    onnx.save(dense(), path := tmp_path / "網.onnx")
+    reading, writing = os.pipe()
+    with open(writing, "w", encoding="ascii") as pipe:
+        monkeypatch.setattr("sys.stdout", pipe)
+        assert main(["inspect", str(path)]) == 0
+        assert rb"\u7db2.onnx" in os.read(reading, 4096)
+        os.close(reading)
+        assert main(["inspect", str(path)]) == 0

@@ -192,6 +192,11 @@ def test_each_function_on_ordinary_and_special_values(name, dtype):
     np.testing.assert_allclose(got, want, *tolerances)
 
 
+def test_floats_fill_the_whole_range_of_uint64():
+    (got,) = natively(lambda x: backend.cast(x, dtype=np.dtype("u8")), np.float32([3, 3 * 2**62]))
+    assert got.tolist() == [3, 3 * 2**62]
+
+
 def test_every_cast():
     kinds = [np.dtype(code) for code in ("?", "i1", "u1", "i4", "u4", "i8", "f4", "f8")]
     for source in kinds:

@@ -5,6 +5,8 @@ import zipfile
 import numpy as np
 import onnx
 import pytest
+from onnx.helper import make_sparse_tensor
+from onnx.numpy_helper import from_array
 
 import onnx_io
 from onnx_io import ModelError
@@ -58,6 +60,18 @@ class TestSources:
         proto = dense()
         proto.graph.node.reverse()
         assert_works(onnx_io.load(proto))
+
+    def test_sparse_weights(self):
+        proto = dense()
+        for tensor in proto.graph.initializer:
+            values = onnx.numpy_helper.to_array(tensor).ravel()
+            parts = [from_array(x, tensor.name) for x in (values, np.arange(values.size))]
+            proto.graph.sparse_initializer.append(make_sparse_tensor(*parts, tensor.dims))
+        del proto.graph.initializer[:]
+        net = onnx_io.load(proto)
+        assert list(net.get_params()) == ["w", "b"]
+        assert_works(net)
+        assert_works(onnx_io.load(onnx_io.to_onnx(net)))
 
     def test_a_download_cache_of_links(self, external, tmp_path):
         for name in external.name, "weights":
@@ -145,12 +159,13 @@ class TestExternalData:
         with pytest.raises(ModelError, match=r"'weights'.*(truncated|no number)"):
             onnx_io.load(external)
 
-    @pytest.mark.parametrize("way", ["relative", "absolute", "link"])
+    @pytest.mark.parametrize("way", ["relative", "absolute", "link", "drive"])
     def test_outside_the_folder(self, external, tmp_path, way):
         outside = tmp_path / "outside"
         outside.write_bytes((external.parent / "weights").read_bytes())
         (external.parent / "link").symlink_to(outside)
         locations = {"relative": "../outside", "absolute": str(outside), "link": "link"}
+        locations["drive"] = "C:weights"
         relocate(external, location=locations[way])
         with pytest.raises(ModelError, match="outside the model's folder"):
             onnx_io.load(external)

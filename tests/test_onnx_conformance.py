@@ -44,10 +44,10 @@ def check(model, data_sets, rtol=1e-3, atol=1e-7):
 
 
 def test_node_cases(monkeypatch):
-    failures, handed_over, read = {}, set(), HandedOver.read
+    failures, handed_over, read = {}, set(), HandedOver.__call__
     for name, case in node_cases().items():
         monkeypatch.setattr(
-            HandedOver, "read", lambda *args, name=name: handed_over.add(name) or read(*args)
+            HandedOver, "__call__", lambda *args, name=name: handed_over.add(name) or read(*args)
         )
         try:
             check(case.model, case.data_sets, case.rtol, case.atol)

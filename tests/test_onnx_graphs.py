@@ -1,8 +1,5 @@
-"""Whole graphs: control flow, functions, other runtimes, and files that ask for too much."""
+"""Whole graphs: control flow, functions, other runtimes, and nodes that make no sense."""
 
-import _thread
-import gc
-import threading
 import weakref
 
 import numpy as np
@@ -123,11 +120,10 @@ def test_graph_mode_notices_when_a_branch_changes():
         assert_close(compiled(np.array(False), X, W), 5 * np.tanh(X))
 
 
-def test_stored_tensors_of_subgraphs_can_be_replaced():
-    program = Program(BRANCH)
-    assert set(program.stored) == {"y/then_branch/k", "y/else_branch/k"}
-    values = {"c": Tensor(False), "x": Tensor(X), "w": Tensor(W), "y/else_branch/k": Tensor(7.0)}
-    assert_close(program.run(values), 7 * np.tanh(X))
+def test_branches_may_store_different_tensors_under_one_name():
+    net = onnx_io.load(BRANCH, trainable="k*")
+    net.set_params({"k": np.float32(7), "k_1": np.float32(7)})
+    assert_close([net(True, X, W), net(False, X, W)], [7 * np.tanh(X) @ W, 7 * np.tanh(X)])
 
 
 def test_values_are_freed_after_their_last_use():
@@ -220,6 +216,22 @@ class TestOtherRuntimes:
         net(X).sum().backward()
         assert_close(net.get_params()["b"].grad, np.full(3, 2.0))
 
+    def test_subgraphs_take_their_weights_and_the_values_around_them(self, monkeypatch):
+        model = parse(
+            """g (bool c, float[2, 40] x) => (float[2, 40] y) {
+            h = Tanh(x)
+            y = If(c) <then_branch = a () => (float[2, 40] r) { r = MatMul(h, w) },
+                       else_branch = b () => (float[1, 40] s) { s = ReduceSum <axes = [0]> (h) }>
+        }""",
+            opset=11,
+        )
+        weight = onnx.numpy_helper.from_array(floats(40, 40), "w")
+        model.graph.node[1].attribute[0].g.initializer.append(weight)
+        monkeypatch.setitem(READERS, "If", {})
+        net, x = onnx_io.load(model), floats(2, 40)
+        assert_close(net(True, x), np.tanh(x) @ floats(40, 40))
+        assert_close(net(False, x), np.tanh(x).sum(0, keepdims=True))
+
     def test_maps_come_back_as_dicts(self):
         sample = node("ai.onnx.ml.ZipMap", X, classlabels_int64s=[7, 8, 9])
         (got,) = onnx_io.backend.run_model(sample.model, [X])
@@ -291,30 +303,10 @@ class TestCustomOperators:
         assert_close(autograd.grad(onnx_io.load(self.MODEL)(x).sum(), x), 4 * 81 * X**3)
 
 
-def calls(depth, each, last="Sin"):
-    """Functions that call the next one `each` times, `depth` deep."""
-    bodies = [
-        f'<domain: "f", opset_import: ["": 18, "f": 1]> F{i} (v0) => (v{each}) {{'
-        + " ".join(f"v{n + 1} = {f'f.F{i + 1}' if i < depth else last}(v{n})" for n in range(each))
-        + "}"
-        for i in range(depth + 1)
-    ]
-    return parse("g (float[3] x) => (float[3] y) { y = f.F0(x) }" + "\n".join(bodies), f=1)
-
-
-HUGE = 2**20
-LOOP_OF_SINES = parse("""g (int64 n, float[3] x) => (float[3] y) {
-    y = Loop(n, , x) <body = b (int64 i, bool c, float[3] h) => (bool c, k) { k = Sin(h) }>
-}""")
-
-
 class TestBadFiles:
     @pytest.mark.parametrize(
         ("model", "complaint"),
         [
-            (calls(40, 2), "MAX_EXPANDED_NODES"),
-            (calls(200, 1), "MAX_NESTING"),
-            (calls(1, 1, last="f.F0"), "calls itself"),
             (node("Concat", X, X).model, "Concat node that makes 'y0'.*attribute 'axis'"),
             (node("Softmax", X, axis="last").model, "attribute 'axis' of type INT"),
             (node("Mul", None, X).model, "needs the input 'A'"),
@@ -327,27 +319,6 @@ class TestBadFiles:
     def test_refused_when_loaded(self, model, complaint):
         with pytest.raises(ModelError, match=complaint):
             onnx_io.load(model)
-
-    @pytest.mark.parametrize(
-        "sample",
-        [
-            node("ConstantOfShape", fixed([HUGE, HUGE])),
-            node("Expand", X, fixed([HUGE, HUGE, 1, 1])),
-            node("Range", fixed(0), fixed(HUGE**2), fixed(1)),
-            node("Tile", X, fixed([HUGE, HUGE])),
-            node("Pad", X, fixed([HUGE] * 4)),
-            node("OneHot", np.array([1]), fixed(HUGE**2), fixed([0, 1])),
-            node("Resize", X, None, None, fixed([HUGE, HUGE])),
-            node("Resize", X, None, fixed([1e6, 1e6])),
-            node("RandomNormal", shape=[HUGE, HUGE]),
-            node("Conv", X[None, None], W[None, None], pads=[HUGE] * 4),
-            node("ConvTranspose", X[None, None], W[None, None], strides=[HUGE] * 2),
-        ],
-        ids=repr,
-    )
-    def test_a_huge_tensor_is_refused(self, sample):
-        with pytest.raises(ModelError, match="MAX_TENSOR_BYTES"):
-            onnx_io.backend.run_model(sample.model, sample.arrays)
 
     @pytest.mark.parametrize(
         ("sample", "kind"),
@@ -363,13 +334,6 @@ class TestBadFiles:
         sample.model.graph.node[0].name = "\x1b[2Jmine"
         with pytest.raises(kind, match=r"In \w+ node '\\x1b\[2Jmine'"):
             onnx_io.backend.run_model(sample.model, sample.arrays)
-
-    def test_a_long_loop_can_be_interrupted(self):
-        net = onnx_io.load(LOOP_OF_SINES)
-        gc.collect()  # Python drops an interrupt that arrives inside a finalizer.
-        with pytest.raises(KeyboardInterrupt):
-            threading.Timer(0.05, _thread.interrupt_main).start()
-            net(np.array(10**6), floats(3))
 
 
 class TestBackend:

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 import onnx_io
 import singa_lite
-from onnx_io.importing.graphs import all_nodes
+from onnx_io.protos.graphs import all_nodes
 from singa_lite import Tensor, autograd
 from singa_lite.errors import EagerFallbackWarning, SingaError
 from tests.checks import as_list

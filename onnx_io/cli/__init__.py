@@ -1,6 +1,7 @@
 """The `singa-lite` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,7 +20,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (SingaError, OSError) as error:
         print(printable(f"singa-lite: {error}"), file=sys.stderr)
         return 1
-    print(report)
+    except KeyboardInterrupt:
+        return 130
+    encoding = sys.stdout.encoding or "utf-8"  # On Windows, a pipe's has few letters.
+    try:
+        print(str(report).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # A reader such as `head` has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return int(report.has_problems)
 
 

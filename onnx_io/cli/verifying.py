@@ -10,21 +10,15 @@ import numpy as np
 import onnx
 
 from onnx_io.cli.report import Report
+from onnx_io.comparing import difference, is_random, rounds_activations, tolerance_for
 from onnx_io.errors import InputError, ModelError
 from onnx_io.importing.blocks import describe
-from onnx_io.importing.contents import Contents
 from onnx_io.importing.runner import Runner
 from onnx_io.importing.sources import blamed_on, read
-from onnx_io.importing.stored import is_constant
-from onnx_io.runtime import (
-    difference,
-    in_readable_version,
-    is_random,
-    onnxruntime_for,
-    rounds_activations,
-    serialized,
-    tolerance_for,
-)
+from onnx_io.protos.contents import Contents
+from onnx_io.protos.stored import is_constant
+from onnx_io.runtime import onnxruntime_for
+from onnx_io.saving import in_readable_version, serialized
 from singa_lite import Tensor, autograd
 
 _NODE_TOLERANCE = 1e-3
@@ -95,14 +89,9 @@ def _differing_nodes(
     def compare(node: onnx.NodeProto, made: Mapping[str, Any]) -> None:
         for name, y in made.items():
             is_half = isinstance(y, Tensor) and y.dtype.name.endswith("float16")
-            allowed = (
-                (_HALF_TOLERANCE if is_half else _NODE_TOLERANCE)
-                if tolerance is None
-                else tolerance
-            )
-            found = list(
-                _differences(name, y, expected[name], np.inf if is_random(node) else allowed)
-            )
+            usual = _HALF_TOLERANCE if is_half else _NODE_TOLERANCE
+            allowed = np.inf if is_random(node) else usual if tolerance is None else tolerance
+            found = list(_differences(name, y, expected[name], allowed))
             problems.extend(f"The first node that differs is {describe(node)}: {p}" for p in found)
             if isinstance(y, Tensor) and not found:
                 y.array = expected[name]

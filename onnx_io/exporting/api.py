@@ -18,10 +18,9 @@ from onnx_io.exporting.inference import set_inference_mode
 from onnx_io.exporting.recorder import Recorder, as_exported
 from onnx_io.exporting.signature import DynamicAxes, Probe, Signature
 from onnx_io.importing import ImportedModel
-from onnx_io.importing.contents import Contents
-from onnx_io.importing.graphs import opset_of
-from onnx_io.runtime import in_readable_version
-from onnx_io.saving import write
+from onnx_io.protos.contents import Contents
+from onnx_io.protos.graphs import dims_of, opset_of
+from onnx_io.saving import in_readable_version, write
 from singa_lite import autograd
 
 OLDEST_OPSET = 13
@@ -143,9 +142,7 @@ def _as_imported(net: ImportedModel, inputs: Examples) -> Contents:
     # A cut can end at a value whose rank no shape inference finds, and a file must declare it.
     for value in contents.proto.graph.output:
         kind = value.type
-        if kind.WhichOneof("value") in (None, "tensor_type") and not kind.tensor_type.HasField(
-            "shape"
-        ):
+        if kind.WhichOneof("value") in (None, "tensor_type") and dims_of(kind) is None:
             with autograd.no_grad(), as_exported():
                 y = net.inner_values(value.name, **values or runner.inputs.examples())[value.name]
             element = helper.np_dtype_to_tensor_dtype(y.dtype)

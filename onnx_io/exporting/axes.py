@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from onnx_io.importing.graphs import Dims
+from onnx_io.protos.graphs import Dims
 from singa_lite import autograd
 from singa_lite.autograd.operator import Inputs
 from singa_lite.callers import SourceLine, users_line

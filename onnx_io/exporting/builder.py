@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnx_io.attributes import attribute_value
+from onnx_io.comparing import is_random
 from onnx_io.errors import ExportError
-from onnx_io.importing.contents import is_large
-from onnx_io.importing.graphs import Dims, Names, dims_of
-from onnx_io.runtime import is_random
+from onnx_io.protos.attributes import attribute_value
+from onnx_io.protos.contents import is_large
+from onnx_io.protos.graphs import Dims, Names, dims_of
 from onnx_io.table import WRITERS, Writer, at_opset
 from singa_lite import Tensor, autograd
 from singa_lite.backend import NumpyArray
@@ -150,10 +150,8 @@ class Builder:
                 continue
             dtype = self.dtype(name)
             # ONNX lets Where choose between bools, but onnxruntime does not.
-            fits = f"tensor({dtype})" in formal.types and (schema.name, dtype.kind) != (
-                "Where",
-                "b",
-            )
+            is_lacking = schema.name == "Where" and dtype.kind == "b"
+            fits = f"tensor({dtype})" in formal.types and not is_lacking
             if not fits and dtype.kind in "biu" and dtype.itemsize < 4:
                 return formal.type_str, self.types[name].tensor_type.elem_type
         return None

@@ -7,21 +7,16 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnx_io.comparing import difference, rounds_activations, tolerance_for
 from onnx_io.errors import ExportError, ModelError
 from onnx_io.exporting.recorder import Recorder
 from onnx_io.exporting.signature import Probe, Signature
 from onnx_io.importing import load
-from onnx_io.importing.contents import Contents
-from onnx_io.importing.graphs import all_nodes, opset_of
 from onnx_io.importing.runner import Runner
-from onnx_io.runtime import (
-    Run,
-    difference,
-    onnxruntime_for,
-    rounds_activations,
-    serialized,
-    tolerance_for,
-)
+from onnx_io.protos.contents import Contents
+from onnx_io.protos.graphs import all_nodes, opset_of
+from onnx_io.runtime import Run, onnxruntime_for
+from onnx_io.saving import serialized
 from singa_lite import autograd
 
 _MOST_PROBE_BYTES = 2**23
@@ -57,6 +52,7 @@ def check_export(
             for probe, place in trials:
                 if problem := _problem(run, signature, probe, tolerance):
                     raise ExportError(_explained(problem, signature, probe, place))
+        del run  # It may have the temporary file open.
 
 
 def _flaw(model: bytes | str) -> Exception | None:

@@ -2,7 +2,7 @@
 
 import onnx
 
-from onnx_io.importing.graphs import all_nodes, free_inputs, keep_only, names_read
+from onnx_io.protos.graphs import all_nodes, free_inputs, keep_only, names_read
 
 
 def set_inference_mode(model: onnx.ModelProto) -> None:

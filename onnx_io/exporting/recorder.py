@@ -9,7 +9,7 @@ import numpy as np
 from onnx_io.errors import ExportError
 from onnx_io.exporting.axes import NAMELESS, AxisSize, Comparison, stated_dims, with_length_restored
 from onnx_io.exporting.builder import Builder
-from onnx_io.importing.graphs import Dims, names_read
+from onnx_io.protos.graphs import Dims, names_read
 from singa_lite import Parameter, Tensor, autograd, layer
 from singa_lite.autograd.modes import Apply, mode, observing, switched
 from singa_lite.autograd.operator import Inputs, Outputs

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx_io.errors import ExportError
 from onnx_io.exporting.function import Function
-from onnx_io.importing.graphs import Dims, Names, dims_of
+from onnx_io.protos.graphs import Dims, Names, dims_of
 from singa_lite import Tensor, dtypes
 from singa_lite.backend import NumpyArray
 from singa_lite.callers import users_line

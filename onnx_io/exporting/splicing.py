@@ -6,12 +6,13 @@ from onnx import helper, inliner, version_converter
 from onnx_io.errors import ExportError
 from onnx_io.exporting.builder import Builder
 from onnx_io.exporting.inference import set_inference_mode
-from onnx_io.importing.contents import Contents
-from onnx_io.importing.graphs import (
+from onnx_io.importing.runner import ImportedGraph
+from onnx_io.protos.contents import Contents
+from onnx_io.protos.graphs import (
     Dims,
-    all_graphs,
     all_nodes,
     dims_of,
+    dtype_of,
     keep_only,
     make_names_unique,
     names_in,
@@ -20,9 +21,7 @@ from onnx_io.importing.graphs import (
     rename,
     stored_names,
 )
-from onnx_io.importing.inputs import dtype_of
-from onnx_io.importing.runner import ImportedGraph
-from onnx_io.importing.stored import is_constant, stored_tensors
+from onnx_io.protos.stored import decoded, stored_tensors, unstore
 from onnx_io.table import writes
 
 
@@ -45,8 +44,9 @@ def write_imported_graph(builder: Builder, op: ImportedGraph, *inputs: str) -> l
             axes |= dict(zip(dims_of(value.type) or [], builder.dims(name)))
         elif (array := op.runner.contents.arrays.get(value.name)) is not None:
             names[value.name] = builder.initializer(builder.scoped(value.name), array)
-    for name, array in Contents(onnx.ModelProto(graph=_stored_part(graph))).stored().items():
-        names[name] = builder.initializer(builder.scoped(name), array)
+    for tensor in graph.initializer:
+        name = tensor.name
+        names[name] = builder.initializer(builder.scoped(name), decoded(tensor, name))
     for name in sorted(names_in(graph).taken - names.keys() - {""}):
         names[name] = builder.names.claim(builder.scoped(name))
     rename(graph, names)
@@ -69,22 +69,9 @@ def _with_weights_as_inputs(contents: Contents, weights: set[str]) -> onnx.Model
     keep_only(graph.input, lambda value: value.name not in defaults)
     for name, tensor in stored.items():
         graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
-    for inner in reversed(all_graphs(graph)):
-        keep_only(inner.initializer, lambda tensor: tensor.name not in stored)
-        keep_only(inner.sparse_initializer, lambda tensor: tensor.values.name not in stored)
-        keep_only(inner.node, lambda node: not (is_constant(node) and node.output[0] in stored))
-        for value in inner.output if inner is not graph else ():
-            if value.name in stored:  # A subgraph must make its own outputs.
-                inner.node.append(helper.make_node("Identity", [value.name], [f"{value.name}_out"]))
-                value.name += "_out"
+    unstore(graph, stored)
     model.ir_version = max(model.ir_version, 4)
     return model
-
-
-def _stored_part(graph: onnx.GraphProto) -> onnx.GraphProto:
-    return onnx.GraphProto(
-        initializer=graph.initializer, sparse_initializer=graph.sparse_initializer
-    )
 
 
 def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:

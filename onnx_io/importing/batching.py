@@ -9,10 +9,10 @@ import onnx
 from onnx import TensorProto, helper
 
 from onnx_io.errors import InputError
-from onnx_io.importing.contents import Contents
-from onnx_io.importing.graphs import refill, rename
 from onnx_io.importing.inputs import Inputs
 from onnx_io.importing.rebatching import Editor, Evaluate, with_free_batch
+from onnx_io.protos.contents import Contents
+from onnx_io.protos.graphs import refill, rename
 from singa_lite import Tensor
 from singa_lite.backend import NumpyArray
 from singa_lite.dtypes import is_float

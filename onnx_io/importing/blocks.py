@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
-from onnx import numpy_helper
 
 from onnx_io.errors import ModelError
 from onnx_io.importing.quantized import Barrier
 from onnx_io.limits import check_size
+from onnx_io.protos.stored import decoded, stored_tensors
 from onnx_io.table import Node, Reader
 from singa_lite import Tensor
 from singa_lite.backend import NumpyArray
@@ -24,7 +24,7 @@ Observer = Callable[[onnx.NodeProto, Values], object]
 
 # What Python, NumPy and onnx raise when a node's attributes or inputs make no sense.
 _NONSENSE = (
-    ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError,
+    ArithmeticError, AttributeError, LookupError, TypeError, ValueError,
     onnx.checker.ValidationError, onnx.shape_inference.InferenceError,
 )  # fmt: skip
 SWITCHED = frozenset({"BatchNormalization", "Dropout"})
@@ -46,6 +46,8 @@ def distrusting(node: onnx.NodeProto) -> Iterator[None]:
         yield
     except SingaError:
         raise
+    except MemoryError as error:
+        raise ModelError(f"In {describe(node)}: there is not enough memory. {error}") from error
     except _NONSENSE as error:
         raise ModelError(
             f"In {describe(node)}: its inputs or attributes are not valid. {error}"
@@ -63,10 +65,7 @@ class Stored:
     def tensor(self) -> Tensor:
         """A new Tensor on every run, which is what lets graph mode fold it."""
         if self.array is None:
-            try:
-                self.array = numpy_helper.to_array(self.proto)
-            except _NONSENSE as error:
-                raise ModelError(f"The stored tensor {self.key!r} is broken: {error}") from None
+            self.array = decoded(self.proto, self.key or self.proto.name)
         return Tensor.wrap(self.array)
 
 
@@ -113,7 +112,7 @@ class Step:
         if any(self.node.wanted[len(outputs) :]):
             raise ModelError(f"It lists {len(self.outputs)} outputs, but has {len(outputs)}.")
         for y in outputs:
-            if isinstance(y, Tensor):  # A broadcast costs nothing until something reads it.
+            if isinstance(y, Tensor):  # A kernel that was compiled earlier calls no primitive.
                 check_size(y.held.shape, y.dtype)
         return outputs
 
@@ -187,6 +186,13 @@ class Subgraph:
     @property
     def output_types(self) -> list[onnx.TypeProto]:
         return [value.type for value in self.source.output]
+
+    @property
+    def borrowed(self) -> Values:
+        """What `source` lacks to run alone: outer values, and stored ones that were replaced."""
+        stored, given = stored_tensors(self.source), self.run.replacements
+        outer = {name: self.outer[name] for name in self.block.captured}
+        return outer | {name: given[name] for name in stored if name in given}
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         names = self.block.inputs

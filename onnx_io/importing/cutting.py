@@ -6,9 +6,9 @@ from difflib import get_close_matches
 import onnx
 
 from onnx_io.errors import ModelError
-from onnx_io.importing.contents import Contents
-from onnx_io.importing.graphs import names_defined, prune, refill
-from onnx_io.importing.stored import stored_tensors
+from onnx_io.protos.contents import Contents
+from onnx_io.protos.graphs import names_defined, prune, refill
+from onnx_io.protos.stored import stored_tensors
 
 
 def cut(contents: Contents, outputs: Sequence[str]) -> Contents:

@@ -12,11 +12,11 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnx_io.attributes import attributes_of
 from onnx_io.errors import ModelError
 from onnx_io.importing.blocks import describe, distrusting
-from onnx_io.importing.contents import Contents
-from onnx_io.importing.graphs import (
+from onnx_io.protos.attributes import attributes_of
+from onnx_io.protos.contents import Contents
+from onnx_io.protos.graphs import (
     all_graphs,
     all_nodes,
     names_in,

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import onnx
 
@@ -48,7 +48,9 @@ class ExternalData:
             )
         # A download cache makes both files links into one other folder.
         folders = [self.path.parent.resolve(), self.path.resolve().parent]
-        files = [] if "\0" in location else [Path(os.path.realpath(f / location)) for f in folders]
+        # On Windows, merely resolving an absolute path can connect to another machine.
+        is_relative = "\0" not in location and not PureWindowsPath(location).anchor
+        files = [Path(os.path.realpath(f / location)) for f in folders if is_relative]
         inside = [file for file in files if any(map(file.is_relative_to, folders))]
         if not inside:
             raise ModelError(

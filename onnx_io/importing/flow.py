@@ -9,8 +9,7 @@ from typing import NamedTuple
 import onnx
 from onnx import helper
 
-from onnx_io.importing.graphs import all_nodes, free_inputs, inner_graphs, readers_of
-from onnx_io.importing.stored import domain_of
+from onnx_io.protos.graphs import all_nodes, domain_of, free_inputs, inner_graphs, readers_of
 
 _REARRANGING = {
     "Cast", "CastLike", "Expand", "Flatten", "Identity", "Pad", "Reshape", "Slice", "Split",

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import onnx
 from onnx import helper
 
-from onnx_io.attributes import attributes_of
-from onnx_io.importing.stored import is_constant, subgraphs_of
+from onnx_io.protos.attributes import attributes_of
+from onnx_io.protos.graphs import subgraphs_of
+from onnx_io.protos.stored import is_constant
 from singa_lite import Tensor
 from singa_lite.backend import Spec
 
@@ -90,7 +91,7 @@ def bodies_of(node: onnx.NodeProto, graph: onnx.GraphProto) -> dict[str, onnx.Gr
     """The node's subgraphs. A Gradient's is the part of `graph` that it differentiates."""
     if (node.domain, node.op_type) != ("ai.onnx.preview.training", "Gradient"):
         return subgraphs_of(node)
-    names = attributes_of(node, None)
+    names = attributes_of(node)
     inputs = [*names["xs"], *names.get("zs", ())]
     earlier = takewhile(lambda other: other.output != node.output, graph.node)
     body = onnx.GraphProto(

@@ -1,20 +1,24 @@
 """Running one node in onnxruntime, or else in ONNX's reference evaluator. It has no gradient."""
 
-from collections.abc import Sequence
-from functools import cache, lru_cache
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper
 
+from onnx_io import limits
 from onnx_io.errors import ModelError
-from onnx_io.importing.blocks import describe
-from onnx_io.importing.functions import SequenceOf, Signature, signature_of, type_proto
-from onnx_io.importing.stored import domain_of
+from onnx_io.importing.blocks import Subgraph, describe
+from onnx_io.importing.functions import SequenceOf, type_proto
+from onnx_io.protos.contents import Contents
+from onnx_io.protos.graphs import dims_of, domain_of, dtype_of, keep_only, subgraphs_of
+from onnx_io.protos.stored import unstore
+from onnx_io.runtime import Run, onnxruntime_for_node
 from onnx_io.table import Node, qualified
 from singa_lite import Tensor, autograd
-from singa_lite.backend import NumpyArray, Spec
+from singa_lite.backend import NumpyArray, spec_of
 from singa_lite.errors import GradientError
 
 
@@ -26,91 +30,116 @@ def vendor_operators() -> frozenset[str]:
     return frozenset(qualified(s.domain, s.name) for s in _pybind_state.get_all_operator_schema())
 
 
-class HandedOver(autograd.Operator):
-    def __init__(self, source: onnx.NodeProto, opsets: dict[str, int]) -> None:
-        self.source, self.opsets = source, opsets
-        self._runtime = lru_cache(8)(self._start)
+class HandedOver:
+    """The last of a node's readers. `version` is its operator's, and `opsets` the graph's."""
 
-    def read(self, node: Node, *inputs: Any) -> Sequence[Any]:
-        if node.op_type != "ZipMap" and all(x is None or isinstance(x, Tensor) for x in inputs):
-            return self.apply(*inputs)
+    __slots__ = ("_runtimes", "opsets", "source", "version")
+
+    def __init__(self, source: onnx.NodeProto, version: int, opsets: dict[str, int]) -> None:
+        self.source, self.version, self.opsets = source, version, opsets
+        self._runtimes: dict[object, Run] = {}
+
+    def __call__(self, node: Node, *inputs: Any) -> Sequence[Any]:
+        values = {f"input {i}": x for i, x in enumerate(inputs) if x is not None}
+        for attribute in node.attributes.values():
+            values |= attribute.borrowed if isinstance(attribute, Subgraph) else {}
+        op = _Evaluation(self, tuple(values))
+        if node.op_type != "ZipMap" and all(isinstance(x, Tensor) for x in values.values()):
+            return op.apply(*values.values())
         # Sequences and maps do not fit in an array, so they pass around the tape.
-        sources = [x for value in inputs for x in _items(value) if isinstance(x, Tensor)]
-        error = autograd.DelayedError(self._no_gradient)
-        results = self._evaluate(signature_of(inputs), inputs)
-        return [error(y, *sources) if isinstance(y, np.ndarray) else y for y in results]
+        sources = [x for value in values.values() for x in _items(value) if isinstance(x, Tensor)]
+        error = autograd.DelayedError(op.no_gradient)
+        return [
+            error(y, *sources) if isinstance(y, np.ndarray) else y
+            for y in op.forward(*values.values())
+        ]
 
-    def forward(self, *arrays: NumpyArray | None) -> list[Any]:
-        return self._evaluate(
-            tuple(x if x is None else Spec(x.shape, x.dtype) for x in arrays), arrays
-        )
-
-    def backward(self, *args: Any) -> Any:
-        raise GradientError(self._no_gradient)
-
-    @property
-    def _no_gradient(self) -> str:
-        return (
-            f"No gradient can pass through {describe(self.source)}, which another runtime "
-            "evaluates. Freeze what comes before it, or define it with onnx_io.register_operator."
-        )
-
-    def _evaluate(self, signature: Signature, inputs: Sequence[Any]) -> list[Any]:
-        feeds = {f"x{i}": _plain(x) for i, x in enumerate(inputs) if x is not None}
+    def evaluate(self, feeds: dict[str, Any]) -> list[Any]:
+        """One runtime serves every shape."""
+        types = {name: type_proto(_any_size(x)) for name, x in feeds.items()}
+        key = tuple((name, kind.SerializeToString()) for name, kind in types.items())
         try:
-            results = self._runtime(tuple(map(_any_size, signature))).run(None, feeds)
+            if key not in self._runtimes:
+                self._runtimes[key] = self._start(self._alone(types))
+            results = self._runtimes[key](feeds)
+        except ModelError:
+            raise
         except Exception as error:  # Neither runtime's errors share a narrower base.
+            if "Available memory of" in str(error):
+                raise limits.too_large("Its tensors") from error
             raise ModelError(f"It was handed to another runtime, which failed: {error}") from error
         return [y if isinstance(y, list | dict) else _as_onnx_array(y) for y in results]
 
-    def _start(self, signature: Signature) -> Any:
-        import onnxruntime
-        from onnx.reference import ReferenceEvaluator
-
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        # A pool of spinning threads for each node would starve ours.
-        options.intra_op_num_threads = 1
-        model = self._alone(signature)
+    def _start(self, model: onnx.ModelProto) -> Run:
         try:
-            return onnxruntime.InferenceSession(
-                model.SerializeToString(), options, ["CPUExecutionProvider"]
-            )
+            return onnxruntime_for_node(model.SerializeToString(), bool(subgraphs_of(self.source)))
         except Exception:
             if not onnx.defs.has(self.source.op_type, domain_of(self.source)):
                 raise
-            return ReferenceEvaluator(model)
+            return partial(_run_in_reference_evaluator, model)
 
-    def _alone(self, signature: Signature) -> onnx.ModelProto:
-        inputs = ["" if spec is None else f"x{i}" for i, spec in enumerate(signature)]
-        outputs = [f"y{i}" for i in range(len(self.source.output))]
-        node = onnx.NodeProto(
-            op_type=self.source.op_type,
-            domain=domain_of(self.source),
-            input=inputs,
-            output=outputs,
-            attribute=self.source.attribute,
+    def _alone(self, types: dict[str, onnx.TypeProto]) -> onnx.ModelProto:
+        source, domain = self.source, domain_of(self.source)
+        inputs = [f"input {i}" for i in range(len(source.input))]
+        node = helper.make_node(
+            source.op_type,
+            [name if name in types else "" for name in inputs],
+            [f"output {i}" for i in range(len(source.output))],
+            domain=domain,
         )
-        graph = onnx.GraphProto(
-            name="node",
-            node=[node],
-            input=[
-                helper.make_value_info(x, type_proto(s)) for x, s in zip(inputs, signature) if x
-            ],
-            output=[onnx.ValueInfoProto(name=name) for name in outputs],
+        node.attribute.extend(source.attribute)
+        graph = helper.make_graph(
+            [node],
+            "node",
+            [helper.make_value_info(*entry) for entry in types.items()],
+            [onnx.ValueInfoProto(name=name) for name in node.output],
         )
-        opsets = [helper.make_opsetid(*entry) for entry in self.opsets.items()]
+        unstore(graph, types)
+        versions = self.opsets if subgraphs_of(source) else {"": 17, domain: self.version}
+        opsets = [helper.make_opsetid(*entry) for entry in versions.items()]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
+
+class _Evaluation(autograd.Operator):
+    """A handed-over node as an operator on the values `names`."""
+
+    def __init__(self, node: HandedOver, names: tuple[str, ...]) -> None:
+        self.node, self.names = node, names
+
+    def forward(self, *values: Any) -> list[Any]:
+        return self.node.evaluate(dict(zip(self.names, map(_plain, values))))
+
+    def backward(self, *args: Any) -> Any:
+        raise GradientError(self.no_gradient)
+
+    @property
+    def no_gradient(self) -> str:
+        return (
+            f"No gradient can pass through {self}, which another runtime "
+            "evaluates. Freeze what comes before it, or define it with onnx_io.register_operator."
+        )
+
     def __repr__(self) -> str:
-        return describe(self.source)
+        return describe(self.node.source)
 
 
-def _any_size(spec: Any) -> Any:
-    """One session serves every shape."""
-    if isinstance(spec, SequenceOf):
-        return SequenceOf(_any_size(spec.element))
-    return spec and spec._replace(shape=None)
+def _run_in_reference_evaluator(model: onnx.ModelProto, feeds: Mapping[str, Any]) -> Any:
+    """It has no cap on memory, so the sizes of the results are inferred first."""
+    from onnx.reference import ReferenceEvaluator  # Slow to import.
+
+    known = Contents(model).copy()
+    stored = [known.store(name, x) for name, x in feeds.items() if isinstance(x, np.ndarray)]
+    keep_only(known.proto.graph.input, lambda value: value.name not in stored)
+    for y in onnx.shape_inference.infer_shapes(known.proto).graph.output:
+        sizes = [n for n in dims_of(y.type) or () if isinstance(n, int)]
+        limits.check_size(sizes, np.dtype(dtype_of(y.type)))
+    return ReferenceEvaluator(model).run(None, dict(feeds))
+
+
+def _any_size(value: Any) -> Any:
+    if isinstance(value, list):
+        return SequenceOf(_any_size(value[0]) if value else None)
+    return spec_of(value)._replace(shape=None)  # type: ignore[arg-type]
 
 
 def _items(value: Any) -> list[Any]:

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from onnx_io.errors import InputError, printable
-from onnx_io.importing.graphs import dims_of, free_inputs
 from onnx_io.limits import check_size
+from onnx_io.protos.graphs import dims_of, dtype_of, free_inputs
 from singa_lite import Tensor, backend, dtypes
 from singa_lite.backend import NumpyArray, Shape
 from singa_lite.errors import DTypeError, ShapeError
@@ -95,12 +94,6 @@ class Inputs:
             for name in self.names
         }
         return {name: self.example(name, shape, rng) for name, shape in shapes.items()}
-
-
-def dtype_of(kind: onnx.TypeProto) -> dtypes.DType | None:
-    element = kind.tensor_type.elem_type
-    known = element in helper.get_all_tensor_dtypes()
-    return np.dtype(helper.tensor_dtype_to_np_dtype(element)) if known else None
 
 
 def shape_text(kind: onnx.TypeProto) -> str:

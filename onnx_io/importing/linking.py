@@ -1,6 +1,6 @@
 """From protobuf to blocks: decide once how each node is evaluated, and when each value dies."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -8,13 +8,14 @@ import onnx
 
 import onnx_io.operators  # noqa: F401
 from onnx_io import limits
-from onnx_io.attributes import attributes_of
 from onnx_io.errors import ModelError
-from onnx_io.importing import functions, stored
+from onnx_io.importing import functions
 from onnx_io.importing.blocks import Block, Run, Step, Stored, describe, distrusting
 from onnx_io.importing.handover import HandedOver, vendor_operators
 from onnx_io.importing.quantized import quantized_values
-from onnx_io.importing.stored import domain_of
+from onnx_io.protos.attributes import attributes_of
+from onnx_io.protos.graphs import domain_of, opsets_of
+from onnx_io.protos.stored import is_constant, stored_in
 from onnx_io.table import READERS, Node, Reader, at_opset, qualified
 
 # onnxruntime's optimizer writes it into files of any opset.
@@ -22,15 +23,11 @@ _EARLY_ARRIVALS = {"LayerNormalization": 17}
 
 
 class Place(NamedTuple):
-    """Where a graph sits. Inside a function `scope` is None, and nothing can be replaced."""
+    """Where a graph sits. A function's names are its own, so its tensors cannot be replaced."""
 
     opsets: dict[str, int]
-    scope: str | None = ""
+    in_function: bool = False
     depth: int = 0
-
-
-def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {domain_of(entry): entry.version for entry in imports}
 
 
 class Linker:
@@ -38,8 +35,7 @@ class Linker:
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
-        self.shared_names = stored.shared_names(model.graph)
-        self.stored: dict[str, onnx.TensorProto] = {}
+        self.stored: set[str] = set()
         self.unknown: set[str] = set()
         self.handed_over: set[str] = set()
         self.has_quantized = False
@@ -52,7 +48,7 @@ class Linker:
         quantized = quantized_values(graph.node)
         needed, steps, count, depth = set(outputs), [], 0, 0
         for source in reversed(graph.node):
-            if not needed.isdisjoint(source.output) and not stored.is_constant(source):
+            if not needed.isdisjoint(source.output) and not is_constant(source):
                 step = self._step(source, graph, place, needed, bool(quantized & {*source.output}))
                 needed.difference_update(step.outputs)
                 needed.update(step.last_uses)
@@ -65,19 +61,15 @@ class Linker:
                 limits.check_node_count(count)
         limits.check_nesting(place.depth + depth)
         kept = {
-            n: self._keep(n, t, place) for n, t in stored.stored_in(graph).items() if n in needed
+            name: Stored(None if place.in_function else name, tensor)
+            for name, tensor in stored_in(graph).items()
+            if name in needed
         }
+        self.stored.update(() if place.in_function else kept)
         initializers = {tensor.name for tensor in graph.initializer}
         inputs = tuple(value.name for value in graph.input if value.name not in initializers)
         captured = tuple(sorted(needed.difference(kept, inputs)))
         return Block(inputs, captured, kept, tuple(reversed(steps)), tuple(outputs), count, depth)
-
-    def _keep(self, name: str, tensor: onnx.TensorProto, place: Place) -> Stored:
-        if place.scope is None:
-            return Stored(None, tensor)
-        key = place.scope + name if name in self.shared_names else name
-        self.stored[key] = tensor
-        return Stored(key, tensor)
 
     def _step(
         self,
@@ -98,7 +90,7 @@ class Linker:
         with distrusting(source):
             node = Node(source.op_type, attributes_of(source, schema), opset, wanted)
         subgraphs = {
-            role: self.link(body, _inside(place, source, role))
+            role: self.link(body, place._replace(depth=place.depth + 1))
             for role, body in functions.bodies_of(source, graph).items()
         }
         used = {*source.input, *[n for block in subgraphs.values() for n in block.captured]}
@@ -124,8 +116,8 @@ class Linker:
             is_known = schema or (not _is_standard(source) and name in vendor_operators())
             (self.handed_over if is_known else self.unknown).add(name)
         # onnxruntime refuses an opset that is newer than itself, even for an unchanged operator.
-        opsets = {"": 17, domain_of(source): schema.since_version if schema else opset}
-        return [*readers, HandedOver(source, opsets).read]
+        version = schema.since_version if schema else opset
+        return [*readers, HandedOver(source, version, place.opsets)]
 
     def _call(self, function: onnx.FunctionProto, call: onnx.NodeProto, place: Place) -> Block:
         """A local function's body. Calls that agree in their attributes share one."""
@@ -142,7 +134,7 @@ class Linker:
         place: Place,
         outputs: Sequence[str],
     ) -> Block:
-        inside = Place(place.opsets | opsets_of(function.opset_import), None, place.depth + 1)
+        inside = Place(place.opsets | opsets_of(function.opset_import), True, place.depth + 1)
         block = self.link(functions.body_for_call(function, call), inside, outputs)
         check_defined(block, f"The function {function.name!r}")
         return block
@@ -181,11 +173,6 @@ def _integer_positions(op_type: str, opset: int, domain: str) -> tuple[int, ...]
     """The inputs that are sizes, axes or indices."""
     inputs = onnx.defs.get_schema(op_type, opset, domain).inputs
     return tuple(i for i, x in enumerate(inputs) if x.types <= {"tensor(int32)", "tensor(int64)"})
-
-
-def _inside(place: Place, node: onnx.NodeProto, role: str) -> Place:
-    scope = None if place.scope is None else stored.inner_scope(place.scope, node, role)
-    return Place(place.opsets, scope, place.depth + 1)
 
 
 def _check(node: onnx.NodeProto, schema: Any) -> None:

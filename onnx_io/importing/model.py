@@ -6,10 +6,10 @@ from typing import Any, Self
 import numpy as np
 
 from onnx_io.importing.blocks import SWITCHED
-from onnx_io.importing.contents import Contents
 from onnx_io.importing.flow import Flow
 from onnx_io.importing.runner import ImportedGraph, Runner
 from onnx_io.importing.weights import PRODUCTS, Role
+from onnx_io.protos.contents import Contents
 from singa_lite import Parameter, Tensor, autograd, layer, model
 from singa_lite.autograd.modes import mode, switched
 from singa_lite.backend import NumpyArray

@@ -1,6 +1,6 @@
 """An ONNX graph, ready to be evaluated on our operators."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,21 +8,24 @@ import onnx
 
 from onnx_io.errors import ModelError
 from onnx_io.importing.blocks import Block, Observer, Run
-from onnx_io.importing.linking import Linker, Place, check_defined, opsets_of
+from onnx_io.importing.linking import Linker, Place, check_defined
 from onnx_io.importing.quantized import Barrier
+from onnx_io.limits import check_size
+from onnx_io.protos.graphs import opsets_of
+from singa_lite.backend.primitive import checking_results
 
 
 class Program:
-    """The nodes of `model` that `outputs` depend on. By default those are the graph's outputs.
+    """The nodes of `model` that its outputs depend on.
 
-    `inputs` names the graph inputs that they read and that have no stored value. `stored` holds
-    the stored tensors that they read, keyed as by `stored_tensors`.
+    `inputs` names the graph inputs that they read and that have no stored value. `stored` names
+    the stored tensors that they read.
     """
 
     __slots__ = ("_block", "_quantized", "inputs", "outputs", "stored")
 
-    def __init__(self, model: onnx.ModelProto, outputs: Sequence[str] | None = None) -> None:
-        linker, block = _link(model, outputs)
+    def __init__(self, model: onnx.ModelProto) -> None:
+        linker, block = _link(model)
         if linker.unknown:
             raise ModelError(
                 f"These operators are not supported: {', '.join(map(repr, sorted(linker.unknown)))}"
@@ -48,7 +51,7 @@ class Program:
         if missing := [name for name in self.inputs if name not in values]:
             raise ModelError(f"The inputs {missing} are missing.")
         run = Run(values, training, Barrier(values.values()) if self._quantized else None)
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), checking_results(check_size):
             return self._block.evaluate({name: values[name] for name in self.inputs}, run, observe)
 
 
@@ -61,15 +64,15 @@ class Survey(NamedTuple):
 
 
 def survey(model: onnx.ModelProto) -> Survey:
-    linker, _ = _link(model, None)
+    linker, _ = _link(model)
     return Survey(linker.unknown, linker.handed_over, linker.has_quantized)
 
 
-def _link(model: onnx.ModelProto, outputs: Sequence[str] | None) -> tuple[Linker, Block]:
+def _link(model: onnx.ModelProto) -> tuple[Linker, Block]:
     opsets, newest = opsets_of(model.opset_import), onnx.defs.onnx_opset_version()
     if opsets.get("", 0) > newest:
         raise ModelError(
             f"The file has opset {opsets['']}, but onnx stops at {newest}. Upgrade it."
         )
     linker = Linker(model)
-    return linker, linker.link(model.graph, Place(opsets), outputs or ())
+    return linker, linker.link(model.graph, Place(opsets))

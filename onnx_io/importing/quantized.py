@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnx_io.importing.stored import domain_of
+from onnx_io.protos.graphs import domain_of
 from singa_lite import Parameter, Tensor, autograd, dtypes
 
 _QUANTIZED = re.compile(r"uantize|Integer|NBits|Bnb4|^Q(Linear|Attention|Embed|Gemm|MoE|Ordered)")

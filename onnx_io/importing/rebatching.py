@@ -9,12 +9,12 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnx_io.attributes import attributes_of
 from onnx_io.importing.blocks import Observer, Values
-from onnx_io.importing.contents import Contents, decoded, fill
 from onnx_io.importing.flow import INITIAL_STATES, Flow
-from onnx_io.importing.graphs import keep_only, names_in, prune, refill
-from onnx_io.importing.stored import stored_tensors
+from onnx_io.protos.attributes import attributes_of
+from onnx_io.protos.contents import Contents, fill
+from onnx_io.protos.graphs import keep_only, names_in, prune, refill
+from onnx_io.protos.stored import decoded, stored_tensors
 from singa_lite import Tensor
 from singa_lite.backend import NumpyArray, Shape
 

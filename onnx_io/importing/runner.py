@@ -6,10 +6,10 @@ from typing import Any
 
 from onnx_io.importing.batching import batched_inputs, for_any_batch
 from onnx_io.importing.blocks import Observer
-from onnx_io.importing.contents import Contents
 from onnx_io.importing.cutting import cut
 from onnx_io.importing.inputs import Inputs
 from onnx_io.importing.program import Program
+from onnx_io.protos.contents import Contents
 from singa_lite import Tensor, autograd
 from singa_lite.autograd.modes import switched
 from singa_lite.backend import NumpyArray

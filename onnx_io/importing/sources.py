@@ -10,14 +10,15 @@ from typing import IO
 
 import onnx
 from google.protobuf.message import DecodeError, Message
+from onnx import helper
 
 from onnx_io.errors import ModelError
-from onnx_io.importing.contents import Contents, decoded, hollow, is_large
 from onnx_io.importing.external import ExternalData
-from onnx_io.importing.graphs import all_graphs, all_nodes, make_names_unique
-from onnx_io.importing.stored import is_constant
 from onnx_io.importing.structure import check_and_sort
 from onnx_io.limits import check_nesting
+from onnx_io.protos.contents import Contents, is_large
+from onnx_io.protos.graphs import all_graphs, keep_only, make_names_unique
+from onnx_io.protos.stored import decoded, densified, is_constant
 from singa_lite.backend import NumpyArray
 
 Source = str | os.PathLike[str] | bytes | IO[bytes] | onnx.ModelProto
@@ -38,19 +39,21 @@ _OTHER_FORMATS = {
 
 def read(source: Source) -> Contents:
     """The model, with its external data, sorted nodes and a name of its own for every value."""
-    path = path_of(source)
+    path = _path_of(source)
     contents = _parse(source, path)
+    model, external = contents.proto, ExternalData(path)
     with blamed_on(source):
-        has_external = bool(list(external_tensors(contents.proto)))
-        make_names_unique(contents.proto.graph)
-        check_and_sort(contents.proto.graph)
-        _take_out_arrays(contents, external := ExternalData(path))
-        for tensor in external_tensors(contents.proto) if has_external else ():
+        has_external = bool(list(_external_tensors(model)))
+        _turn_sparse_initializers_into_nodes(model.graph)
+        make_names_unique(model.graph)
+        check_and_sort(model.graph)
+        _take_out_arrays(contents, external)
+        for tensor in _external_tensors(model) if has_external else ():
             external.bring_in(tensor)
     return contents.copy()  # Protobuf frees a message's memory only all at once.
 
 
-def path_of(source: Source) -> Path | None:
+def _path_of(source: Source) -> Path | None:
     name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
     return Path(name) if isinstance(name, str | os.PathLike) else None
 
@@ -61,7 +64,7 @@ def blamed_on(source: Source) -> Iterator[None]:
     try:
         yield
     except ModelError as error:
-        if path := path_of(source):
+        if path := _path_of(source):
             error.args = (f"{path}: {error}",)
         raise
 
@@ -99,7 +102,7 @@ def _parse(source: Source, path: Path | None) -> Contents:
     return Contents(proto)
 
 
-def external_tensors(message: Message, depth: int = -1) -> Iterator[onnx.TensorProto]:
+def _external_tensors(message: Message, depth: int = -1) -> Iterator[onnx.TensorProto]:
     """Those anywhere inside `message`, where onnx would look for their data in the working folder.
 
     On the way it refuses deep nesting, and text that is not UTF-8, which protobuf gives as bytes.
@@ -119,21 +122,37 @@ def external_tensors(message: Message, depth: int = -1) -> Iterator[onnx.TensorP
                         f"The file is damaged: the {field.name} {item!r:.60} is no text."
                     )
                 if field.type == field.TYPE_MESSAGE:
-                    yield from external_tensors(item, depth)
+                    yield from _external_tensors(item, depth)
     if isinstance(message, onnx.TensorProto) and message.data_location == message.EXTERNAL:
         yield message
 
 
+def _turn_sparse_initializers_into_nodes(graph: onnx.GraphProto) -> None:
+    """That leaves one spelling to handle."""
+    names = set()
+    for inner in all_graphs(graph):
+        for sparse in inner.sparse_initializer:
+            names.add(name := sparse.values.name)
+            inner.node.append(helper.make_node("Constant", [], [name], sparse_value=sparse))
+        del inner.sparse_initializer[:]
+    keep_only(graph.input, lambda value: value.name not in names)
+
+
 def _take_out_arrays(contents: Contents, external: ExternalData) -> None:
-    model = contents.proto
-    graphs = all_graphs(model.graph)
-    stored = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
-    nodes = all_nodes(model.graph.node)
-    stored |= {node.output[0]: node.attribute[0].t for node in nodes if is_constant(node)}
-    for name, tensor in stored.items():
-        if is_large(tensor.dims):
-            contents.arrays[name] = _values(tensor, name, external)
-            hollow(tensor, contents.arrays[name])
+    """Those that are large or sparse."""
+    for graph in all_graphs(contents.proto.graph):
+        constants = {node.output[0]: node.attribute[0] for node in graph.node if is_constant(node)}
+        tensors = {tensor.name: tensor for tensor in graph.initializer}
+        for name, tensor in (tensors | {name: a.t for name, a in constants.items()}).items():
+            if is_large(tensor.dims):
+                contents.put(name, tensor, _values(tensor, name, external))
+        for name, attribute in constants.items():
+            if attribute.type == attribute.SPARSE_TENSOR:
+                for part in _external_tensors(attribute):
+                    external.bring_in(part)
+                dense = densified(attribute.sparse_tensor, name)
+                attribute.CopyFrom(helper.make_attribute("value", onnx.TensorProto()))
+                contents.put(name, attribute.t, dense)
 
 
 def _values(tensor: onnx.TensorProto, name: str, external: ExternalData) -> NumpyArray:

@@ -8,8 +8,7 @@ import onnx
 
 from onnx_io.errors import ModelError
 from onnx_io.importing.blocks import describe
-from onnx_io.importing.graphs import names_defined, names_read, refill
-from onnx_io.importing.stored import subgraphs_of
+from onnx_io.protos.graphs import names_defined, names_read, refill, subgraphs_of
 
 
 def check_and_sort(graph: onnx.GraphProto, outer: Sequence[set[str]] = ()) -> None:
@@ -20,8 +19,9 @@ def check_and_sort(graph: onnx.GraphProto, outer: Sequence[set[str]] = ()) -> No
             raise ModelError(f"The value {name!r} is defined {count} times, and must be once.")
     scopes = [set(defined), *outer]
 
-    def require(name: str, reader: str) -> None:
+    def require(name: str, node: onnx.NodeProto | None) -> None:
         if not any(name in scope for scope in scopes):
+            reader = describe(node) if node else "the graph's list of outputs"
             raise ModelError(
                 f"The value {name!r} is undefined: {reader} needs it, but it is no input, "
                 "initializer or output of a node."
@@ -29,11 +29,11 @@ def check_and_sort(graph: onnx.GraphProto, outer: Sequence[set[str]] = ()) -> No
 
     for node in graph.node:
         for name in filter(None, node.input):
-            require(name, describe(node))
+            require(name, node)
         for subgraph in subgraphs_of(node).values():
             check_and_sort(subgraph, scopes)
     for value in graph.output:
-        require(value.name, "the graph's list of outputs")
+        require(value.name, None)
     _sort(graph)
 
 

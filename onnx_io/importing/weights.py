@@ -2,14 +2,15 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
+from typing import Any
 
 import numpy as np
 
-from onnx_io.importing.contents import Contents
 from onnx_io.importing.flow import INITIAL_STATES, Flow, Use, is_setting
-from onnx_io.importing.graphs import all_graphs, all_nodes, keep_only, names_in, readers_of
+from onnx_io.protos.contents import Contents
+from onnx_io.protos.graphs import all_graphs, all_nodes, keep_only, names_in, readers_of
 from singa_lite.backend import NumpyArray
 from singa_lite.dtypes import is_float
 
@@ -132,8 +133,14 @@ def _starts_neutral(use: Use, value: float, flow: Flow) -> bool:
     return value == 1 and use.node.op_type == "Mul"
 
 
+def _everywhere(values: NumpyArray, holds: Callable[[NumpyArray], Any]) -> bool:
+    """A piece at a time, which takes no memory and mostly ends at the first."""
+    flat, piece = values.ravel(), 1 << 16
+    return all(holds(flat[start : start + piece]).all() for start in range(0, flat.size, piece))
+
+
 def is_uniform(values: NumpyArray) -> bool:
-    return bool(values.size and (values == values.flat[0]).all())
+    return bool(values.size) and _everywhere(values, lambda x: x == values.flat[0])
 
 
 def _has_huge(values: NumpyArray) -> bool:
@@ -143,12 +150,14 @@ def _has_huge(values: NumpyArray) -> bool:
 def _is_mask(values: NumpyArray) -> bool:
     low, high = values.min(), values.max()
     on_and_off = (low == 0 and high == 1) or (low <= -100 and high == 0)
-    return _has_huge(values) or bool(on_and_off and ((values == low) | (values == high)).all())
+    is_binary = bool(on_and_off) and _everywhere(values, lambda x: (x == low) | (x == high))
+    return is_binary or _has_huge(values)
 
 
 def _is_grid(values: NumpyArray) -> bool:
     """Whether it is coordinates, like a detector's anchors. No training ends on round numbers."""
-    return values.size > 32 and not is_uniform(values) and not (values * 2 % 1).any()
+    is_round = values.size > 32 and _everywhere(values, lambda x: x * 2 % 1 == 0)
+    return is_round and not is_uniform(values)
 
 
 def _is_tiled(values: NumpyArray) -> bool:
@@ -175,6 +184,8 @@ def separate_equal_weights(contents: Contents) -> None:
     """
     graph, stored = contents.proto.graph, contents.stored()
     uniform = {name: x for name, x in stored.items() if x.ndim and is_uniform(x)}
+    if not uniform:
+        return
     roles = roles_of(Flow(contents.proto), uniform)
     merged = {name: uniform[name] for name, role in roles.items() if role is not Role.CONSTANT}
     results = {value.name for inner in all_graphs(graph) for value in inner.output}

@@ -17,7 +17,6 @@ def padded(x: Tensor, axis: int, before: int, after: int, value: float = 0) -> T
     widths = [0] * (2 * x.ndim)
     axis = backend.normalize_axis(axis, x.ndim)
     widths[axis], widths[x.ndim + axis] = before, after
-    check_size([n + a + b for n, a, b in zip(x.shape, widths, widths[x.ndim :])], x.dtype)
     return ag.pad(x, "constant", widths, value) if before or after else x
 
 
@@ -34,5 +33,4 @@ def positions(length: int, axis: int = 0, rank: int = 1) -> Tensor:
 
 
 def filled(value: float, like: Tensor, shape: backend.Shape) -> Tensor:
-    check_size(shape, like.dtype)
     return ag.as_tensor(value).astype(like.dtype).broadcast_to(shape)

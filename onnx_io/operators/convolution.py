@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 
 from onnx_io.errors import ModelError
-from onnx_io.limits import check_size
 from onnx_io.table import Mapping, Node, add, integers, reads
 from singa_lite import Tensor
 from singa_lite import autograd as ag
@@ -29,12 +28,6 @@ def window_of(node: Node, kernel: Shape, shape: Shape) -> Window:
     return sliding.window(kernel, shape)
 
 
-def checked_window(node: Node, kernel: Shape, x: Tensor) -> Window:
-    window = window_of(node, kernel, x.shape)
-    check_size((*x.shape[:2], *window.padded_size(x.shape[2:])), x.dtype)
-    return window
-
-
 @reads("Gemm")
 def read_gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     """From opset 29, a may have any rank."""
@@ -51,7 +44,7 @@ def read_gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tens
 
 @reads("Conv")
 def read_conv(node: Node, x: Tensor, w: Tensor, b: Tensor | None = None) -> Tensor:
-    window = checked_window(node, w.shape[2:], x)
+    window = window_of(node, w.shape[2:], x.shape)
     return ag.Conv(group=1 if node["group"] is None else node["group"]).conv(window)(x, w, b)
 
 
@@ -63,8 +56,6 @@ def read_conv_transpose(node: Node, x: Tensor, w: Tensor, b: Tensor | None = Non
     extra = node["output_padding"] or (0,) * window.rank
     before, after = _transposed_crops(node, window, lengths, [n + e for n, e in zip(full, extra)])
     after = [crop - more for crop, more in zip(after, extra, strict=True)]
-    size = [n - start - end for n, start, end in zip(full, before, after)]
-    check_size((len(x), w.shape[1] * node["group"], *size), x.dtype)
 
     # The operator crops, and lengthens by less than a stride. Past that there is only the bias.
     within = [min(max(-end, 0), stride - 1) for end, stride in zip(after, window.strides)]
@@ -106,7 +97,6 @@ def read_col2im(node: Node, x: Tensor, image_shape: Tensor, block_shape: Tensor)
     if depth % math.prod(kernel):
         raise ModelError(f"It cannot cut {depth} rows into blocks of {kernel}.")
     channels = depth // math.prod(kernel)
-    check_size((batch, channels, *window.padded_size(size)), x.dtype)
     patches = x.reshape(batch, channels, *kernel, *window.output_size(size))
     return ag.Fold(window, size)(
         patches.transpose(0, 1, *window.tap_axes, *range(2, 2 + len(size)))

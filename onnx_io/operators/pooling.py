@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnx_io.operators.axes import filled, positions
-from onnx_io.operators.convolution import checked_window, window_of
+from onnx_io.operators.convolution import window_of
 from onnx_io.operators.reductions import lp_norm
 from onnx_io.table import Mapping, Node, add, integers, reads
 from singa_lite import Tensor
@@ -20,16 +20,15 @@ add(
 
 
 def _settings(node: Node, x: Tensor) -> dict[str, Any]:
-    window = checked_window(node, node["kernel_shape"], x)
+    window = window_of(node, node["kernel_shape"], x.shape)
     rounds_up = bool(node["ceil_mode"])
     return {"kernel_shape": window.kernel, "ceil_mode": rounds_up, **settings_of(window)}
 
 
 @reads("AveragePool")
 def read_average_pool(node: Node, x: Tensor) -> Tensor:
-    return ag.AveragePool(**_settings(node, x), count_include_pad=bool(node["count_include_pad"]))(
-        x
-    )
+    op = ag.AveragePool(**_settings(node, x), count_include_pad=bool(node["count_include_pad"]))
+    return op(x)
 
 
 @reads("MaxPool")

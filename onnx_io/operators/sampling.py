@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 
 from onnx_io.errors import ModelError
-from onnx_io.limits import check_size
 from onnx_io.operators.axes import filled, moved_axis, positions
 from onnx_io.operators.convolution import window_of
 from onnx_io.table import Node, reads
@@ -58,7 +57,6 @@ def _terms(x: Tensor, images: Tensor, taps: Sequence[Taps]) -> list[Tensor]:
         for length, (at, factor) in zip(x.shape[2:], choice, strict=True):
             rows = rows * length + _clamped(at.detach(), 0, length - 1).astype(dtypes.int64)
             weight = weight * factor
-        check_size((*rows.shape, x.shape[1]), x.dtype)
         terms.append(ag.Gather()(pixels, rows) * weight.unsqueeze(-1))
     return terms
 

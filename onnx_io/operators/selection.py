@@ -26,9 +26,7 @@ add(
 
 @reads("Tile", since=6)
 def read_tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
-    counts = setting(repeats.flatten())
-    check_size((*x.shape, *counts), x.dtype)
-    return ag.Tile(counts)(x)
+    return ag.Tile(setting(repeats.flatten()))(x)
 
 
 @reads("Scatter")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -27,6 +29,19 @@ def spec_of(x: Array) -> Spec:
     return Spec(x.shape, x.dtype)
 
 
+_check: ContextVar[Callable[[Shape, DType], None] | None] = ContextVar("check", default=None)
+
+
+@contextmanager
+def checking_results(check: Callable[[Shape, DType], None]) -> Iterator[None]:
+    """Show `check` each result before it is computed or traced, so that it can refuse a size."""
+    token = _check.set(check)
+    try:
+        yield
+    finally:
+        _check.reset(token)
+
+
 class Primitive:
     """`rule` checks the arguments and gives the result's spec; `numpy` gives its value."""
 
@@ -38,6 +53,8 @@ class Primitive:
 
     def __call__(self, *arrays: Any, **settings: Any) -> Array:
         spec = self.rule(*arrays, **settings)
+        if (check := _check.get()) and self.name != "unfold":  # Windows overlap, and take no room.
+            check(*spec)
         for array in arrays:
             if isinstance(array, Symbol):
                 return array.record(self, arrays, settings, spec)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from singa_lite.backend.elementwise import broadcast_shapes
-from singa_lite.backend.layout import crop, pad
+from singa_lite.backend.layout import crop, pad, reshape
 from singa_lite.backend.primitive import Shape, Spec, common_dtype, primitive
 from singa_lite.backend.symbol import Array, NumpyArray
 from singa_lite.backend.windows import Window, fold, unfold
@@ -39,7 +39,8 @@ def _columns(x: NumpyArray, window: Window, groups: int) -> NumpyArray:
     patches = np.asarray(unfold(pad(x, window.array_pads), window=window))
     patches = np.moveaxis(patches, window.tap_axes, range(2, 2 + window.rank))
     depth = x.shape[1] // groups * math.prod(window.kernel)
-    return patches.reshape(len(x), groups, depth, math.prod(patches.shape[-window.rank :]))
+    shape = (len(x), groups, depth, math.prod(patches.shape[-window.rank :]))
+    return np.asarray(reshape(patches, shape=shape))  # It copies, so its size must be checked.
 
 
 def _conv(x: NumpyArray, w: NumpyArray, *, window: Window, groups: int) -> Any:

@@ -98,7 +98,11 @@ class Value:
         if source.kind == "f" and dtype.kind != "f":
             # Out of range the result is undefined, as in NumPy, but it must be some one number.
             whole = self._convert("fptosi", int32 if dtype == int32 else int64)
-            return whole._like(f"freeze {whole}").astype(dtype)
+            whole = whole._like(f"freeze {whole}").astype(dtype)
+            if dtype != np.uint64:
+                return whole
+            large = self._convert("fptoui", dtype)  # From 2**63 up, it fits no int64.
+            return self.k.where(self < 0, whole, large._like(f"freeze {large}"))
         if dtype.kind == "f":
             real = "fpext" if wider else "fptrunc"
             return self._convert(real if source.kind == "f" else f"{sign}itofp", dtype)

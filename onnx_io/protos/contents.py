@@ -12,9 +12,8 @@ from typing import Self
 import onnx
 from onnx import helper, numpy_helper
 
-from onnx_io.errors import ModelError
-from onnx_io.importing.graphs import all_graphs, keep_only
-from onnx_io.importing.stored import is_constant, stored_tensors
+from onnx_io.protos.graphs import all_graphs
+from onnx_io.protos.stored import decoded, is_constant, stored_tensors
 from singa_lite.backend import NumpyArray
 
 _SMALL = 1024
@@ -44,13 +43,16 @@ class Contents:
     def store(self, name: str, array: NumpyArray) -> str:
         """Add an initializer."""
         self.proto.ir_version = max(self.proto.ir_version, 4)  # Before, it had to be an input too.
-        tensor = self.proto.graph.initializer.add(name=name)
+        self.put(name, self.proto.graph.initializer.add(name=name), array)
+        return name
+
+    def put(self, name: str, tensor: onnx.TensorProto, array: NumpyArray) -> None:
+        """Give the stored `tensor` these values."""
         if is_large(array.shape):
             self.arrays[name] = array
-            hollow(tensor, array)
+            _hollow(tensor, array)
         else:
             fill(tensor, array)
-        return name
 
     def filled(self) -> onnx.ModelProto:
         """An ordinary model, with every value inside it."""
@@ -64,18 +66,11 @@ def is_large(shape: Collection[int]) -> bool:
     return math.prod(shape) > _SMALL
 
 
-def decoded(tensor: onnx.TensorProto, name: str) -> NumpyArray:
-    try:
-        return numpy_helper.to_array(tensor)
-    except (ValueError, TypeError, KeyError) as error:
-        raise ModelError(f"The stored tensor {name!r} is damaged: {error}") from None
-
-
 def fill(tensor: onnx.TensorProto, array: NumpyArray) -> None:
     _overwrite(tensor, numpy_helper.from_array(array))
 
 
-def hollow(tensor: onnx.TensorProto, array: NumpyArray) -> None:
+def _hollow(tensor: onnx.TensorProto, array: NumpyArray) -> None:
     """Leave the tensor its name, dtype and shape, and no values."""
     element = helper.np_dtype_to_tensor_dtype(array.dtype)
     _overwrite(tensor, onnx.TensorProto(dims=array.shape, data_type=element))
@@ -91,12 +86,8 @@ def _overwrite(tensor: onnx.TensorProto, values: onnx.TensorProto) -> None:
 def writable_tensors(
     graph: onnx.GraphProto, names: Collection[str]
 ) -> Iterator[tuple[str, onnx.TensorProto]]:
-    """Where to write each of the stored tensors `names`. Sparse ones and lists become tensors."""
+    """Where to write each of the stored tensors `names`. A Constant's list becomes a tensor."""
     for inner in all_graphs(graph):
-        for sparse in inner.sparse_initializer:
-            if sparse.values.name in names:
-                inner.initializer.add(name=sparse.values.name)
-        keep_only(inner.sparse_initializer, lambda sparse: sparse.values.name not in names)
         yield from ((tensor.name, tensor) for tensor in inner.initializer if tensor.name in names)
         for node in inner.node:
             if is_constant(node) and node.output[0] in names:

@@ -4,9 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
 from typing import Any
 
+import numpy as np
 import onnx
+from onnx import helper
 
-from onnx_io.importing.stored import domain_of, subgraphs_of
+from singa_lite.dtypes import DType
 
 Dims = list[int | str | None]
 """For each axis its size, or its name if it may vary, or None if it may vary and has no name."""
@@ -28,6 +30,15 @@ class Names:
         return name
 
 
+def subgraphs_of(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
+    return {a.name: a.g for a in node.attribute if a.type == onnx.AttributeProto.GRAPH}
+
+
+def domain_of(proto: onnx.NodeProto | onnx.FunctionProto | onnx.OperatorSetIdProto) -> str:
+    """The standard domain has two spellings. This gives the empty one."""
+    return "" if proto.domain == "ai.onnx" else proto.domain
+
+
 def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
     """`graph`, then its subgraphs at any depth."""
     return [graph, *inner_graphs(graph.node)]
@@ -35,8 +46,9 @@ def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
 
 def inner_graphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
     for node in nodes:
-        for subgraph in subgraphs_of(node).values():
-            yield from all_graphs(subgraph)
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                yield from all_graphs(attribute.g)
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
@@ -51,8 +63,7 @@ def names_defined(graph: onnx.GraphProto) -> list[str]:
 
 
 def stored_names(graph: onnx.GraphProto) -> list[str]:
-    sparse = [tensor.values for tensor in graph.sparse_initializer]
-    return [tensor.name for tensor in (*graph.initializer, *sparse)]
+    return [tensor.name for tensor in graph.initializer]
 
 
 def names_in(graph: onnx.GraphProto) -> Names:
@@ -61,8 +72,11 @@ def names_in(graph: onnx.GraphProto) -> Names:
 
 def names_read(node: onnx.NodeProto) -> set[str]:
     """The node's inputs, and all that its subgraphs read."""
-    results = {value.name for graph in inner_graphs([node]) for value in graph.output}
-    return {name for inner in all_nodes([node]) for name in inner.input if name} | results
+    names = set(node.input)
+    for graph in inner_graphs([node]):
+        names.update(value.name for value in graph.output)
+        names.update(name for inner in graph.node for name in inner.input)
+    return names - {""}
 
 
 def free_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -81,15 +95,24 @@ def dims_of(kind: onnx.TypeProto) -> Dims | None:
     ]
 
 
+def dtype_of(kind: onnx.TypeProto) -> DType | None:
+    element = kind.tensor_type.elem_type
+    known = element in helper.get_all_tensor_dtypes()
+    return np.dtype(helper.tensor_dtype_to_np_dtype(element)) if known else None
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {domain_of(entry): entry.version for entry in imports}
+
+
 def opset_of(model: onnx.ModelProto) -> int:
-    return max((entry.version for entry in model.opset_import if not domain_of(entry)), default=1)
+    return opsets_of(model.opset_import).get("", 1)
 
 
 def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
     for inner in all_graphs(graph):
-        sparse = [tensor.values for tensor in inner.sparse_initializer]
         named: list[Any] = [*inner.input, *inner.output, *inner.value_info, *inner.initializer]
-        for value in named + sparse:
+        for value in named:
             value.name = names.get(value.name, value.name)
         for node in inner.node:
             node.input[:] = [names.get(name, name) for name in node.input]
@@ -134,7 +157,6 @@ def prune(graph: onnx.GraphProto) -> None:
     unused = set(stored_names(graph)) - needed
     refill(graph.node, nodes)
     keep_only(graph.initializer, lambda tensor: tensor.name in needed)
-    keep_only(graph.sparse_initializer, lambda tensor: tensor.values.name in needed)
     keep_only(graph.input, lambda value: value.name not in unused)
     keep_only(graph.value_info, lambda value: value.name in needed)
 

@@ -1,0 +1,1 @@
+"""Reading and editing ONNX's protobuf messages, for import and export alike."""
