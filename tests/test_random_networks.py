@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 import singa_lite
 from singa_lite import Tensor, jit, layer, opt
 from singa_lite import autograd as ag
-from singa_lite.graph import standalone
+from singa_lite.autograd import operator
+from singa_lite.autograd.signatures import Signature
 from tests.checks import assert_close
 
 
@@ -93,7 +94,7 @@ def train(parts, x, wrap):
 )
 def test_kernels_match_numpy(parts, shape, dtype):
     x, parts = np.random.default_rng(0).standard_normal(shape).astype(dtype), [("conv", 1), *parts]
-    with mock.patch.object(standalone, "compiled", lambda *_: None):
+    with mock.patch.object(operator, "signature_of", lambda *_: Signature()):
         want = train(parts, x, lambda step: step)
     for wrap in jit, lambda step: step:
         for got, expected in zip(train(parts, x, wrap), want):

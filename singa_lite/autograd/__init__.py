@@ -1,5 +1,6 @@
 """Tensor, the operators on it, and their gradients."""
 
+from singa_lite.autograd import parts as parts
 from singa_lite.autograd.activations import *
 from singa_lite.autograd.adaptive_pooling import *
 from singa_lite.autograd.arithmetic import *

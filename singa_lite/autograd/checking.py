@@ -92,7 +92,7 @@ def _is_checked(x: Any) -> bool:
 
 def _precise(x: Tensor) -> Tensor:
     """A float64 leaf is moved in place, which also checks a parameter that a layer holds."""
-    is_ready = x.dtype == dtypes.float64 and not x.creator
+    is_ready = x.dtype == dtypes.float64 and x.is_leaf
     return x if is_ready else Tensor(x, dtypes.float64, requires_grad=True)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from singa_lite import backend, dtypes
-from singa_lite.autograd.operator import LARGE_PRODUCT, Builtin, Grads, Inputs, promoted
+from singa_lite.autograd.operator import Builtin, Grads, Inputs, promoted
 from singa_lite.autograd.sliding import Sliding, settings_of
 from singa_lite.autograd.tensor import Tensor
 from singa_lite.backend import Array, Shape, Window
@@ -17,7 +17,6 @@ __all__ = ["Conv", "ConvTranspose", "ConvWeightGradient"]
 @dataclass(frozen=True, kw_only=True)
 class Convolution(Sliding, Builtin):
     group: int = 1
-    compiles_from = LARGE_PRODUCT
 
     def prepare(self, inputs: Sequence[Any]) -> Inputs:
         tensors = super().prepare(inputs)

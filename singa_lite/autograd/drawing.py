@@ -4,8 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from singa_lite.autograd.engine import nodes_behind
-from singa_lite.autograd.tape import Call, Leaf, Node
+from singa_lite.autograd.tape import Call, Leaf, Node, nodes_behind
 from singa_lite.autograd.tensor import Tensor
 from singa_lite.errors import ArgumentError, GradientError
 

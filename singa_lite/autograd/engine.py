@@ -1,7 +1,6 @@
 """The backward pass. It never recurses, so a tape may be of any length."""
 
 import weakref
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from singa_lite.autograd import hooks
 from singa_lite.autograd.modes import mode, switched
 from singa_lite.autograd.operator import Grads
 from singa_lite.autograd.rules import input_gradients
-from singa_lite.autograd.tape import Call, Edge, Leaf, Node
+from singa_lite.autograd.tape import Call, Edge, Leaf, Node, nodes_behind
 from singa_lite.autograd.tensor import Tensor, as_tensor
 from singa_lite.errors import GradientError, ShapeError
 from singa_lite.graph.trace import watch
@@ -122,44 +121,56 @@ class Pass:
         self.totals: dict[Edge, Tensor] = {}
 
     def __iter__(self) -> Iterator[tuple[Edge, Tensor | None]]:
-        calls, wanted = self._survey()
-        uses = Counter(edge for call in calls for edge in call.edges if edge in wanted)
-        with switched(recording=self.create_graph):
-            for edge, seed in self.seeds:
-                self._add(edge, seed)
-        finished = list(dict.fromkeys(e for e, _ in self.seeds if e in wanted and not uses[e]))
+        """Between two items, the caller's own code runs in the caller's own mode."""
+        walk, inside = self._walk(), switched(recording=self.create_graph)
         while True:
-            for edge in finished:
-                if isinstance(edge[0], Leaf) or edge in self.boundary:
-                    yield edge, self._total(edge)
-            if not calls:
+            with inside:
+                found = next(walk, None)
+            if found is None:
                 return
-            call = calls.pop()
-            edges = [(call, position) for position in range(len(call.outputs))]
-            arrived = [self._total(edge) for edge in edges]
-            yield from ((edge, g) for edge, g in zip(edges, arrived) if self._is_target(edge))
-            onward = [edge if edge in wanted else None for edge in call.edges]
+            yield found
+
+    def _walk(self) -> Iterator[tuple[Edge, Tensor | None]]:
+        calls, wanted, ends = self._survey()
+        last_user = {edge: call for call in reversed(calls) for edge in call.edges if edge in ends}
+        for edge, seed in self.seeds:
+            self._add(edge, seed)
+        for edge in dict(self.seeds):
+            if edge in ends and edge not in last_user:
+                yield edge, self._total(edge)
+        while calls:
+            call, arrived = calls.pop(), []
+            for position in range(len(call.outputs)):
+                arrived.append(self._total(edge := (call, position)))
+                if self.targets and edge in self.targets:
+                    yield edge, arrived[-1]
+            onward = call.edges
+            if wanted is not None:
+                onward = [edge if edge in wanted else None for edge in onward]
             self._run(call, arrived, onward)
-            uses.subtract(onward)
-            finished = [edge for edge in dict.fromkeys(onward) if edge and not uses[edge]]
+            # A composite's parts would take its last input last, as Gemm's do the bias.
+            for end in reversed(onward) if call.op.has_parts else onward:
+                if end and last_user.get(end) is call:
+                    del last_user[end]
+                    yield end, self._total(end)
 
-    def _is_target(self, edge: Edge) -> bool:
-        return self.targets is not None and edge in self.targets
-
-    def _survey(self) -> tuple[list[Call], set[Edge | None]]:
-        """The calls on a path to a target, oldest first, and the edges along those paths."""
-        wanted: set[Edge | None] = set(self.targets or ())
-        calls = []
-        for node in nodes_behind([edge for edge, _ in self.seeds], self.boundary):
-            if isinstance(node, Call):
-                outputs = [(node, position) for position in range(len(node.outputs))]
-                if not wanted.isdisjoint(node.edges):
-                    wanted.update(outputs)
-                if not wanted.isdisjoint(outputs):
-                    calls.append(node)
-            elif self.targets is None:
-                wanted.add((node, 0))
-        return calls, wanted
+    def _survey(self) -> tuple[list[Call], set[Edge | None] | None, set[Edge | None]]:
+        """The calls on a path to a target, oldest first; the edges along those paths, or None for
+        all; and the targets at which the tape ends."""
+        nodes = nodes_behind([edge for edge, _ in self.seeds], self.boundary)
+        calls = [node for node in nodes if isinstance(node, Call)]
+        if self.targets is None:
+            return calls, None, {(node, 0) for node in nodes if isinstance(node, Leaf)}
+        wanted: set[Edge | None] = set(self.targets)
+        ends = {e for e in wanted if e and (isinstance(e[0], Leaf) or e in self.boundary)}
+        on_a_path = []
+        for call in calls:
+            outputs = [(call, position) for position in range(len(call.outputs))]
+            if not wanted.isdisjoint(call.edges):
+                wanted.update(outputs)
+            if not wanted.isdisjoint(outputs):
+                on_a_path.append(call)
+        return on_a_path, wanted, {*ends}
 
     def _add(self, edge: Edge, gradient: Tensor) -> None:
         total = self.totals.get(edge)
@@ -171,44 +182,30 @@ class Pass:
         gradient = self.totals.pop(edge, None)
         if not node.hooks or edge in self.boundary:
             return gradient
-        with switched(recording=self.create_graph):
-            gradient = hooks.run_tensor_hooks(node, position, gradient)
-            for keep in node.hooks_at(f"retain {position}") if self.retains else ():
-                keep(gradient)
+        gradient = hooks.run_tensor_hooks(node, position, gradient)
+        for keep in node.hooks_at(f"retain {position}") if self.retains else ():
+            keep(gradient)
         return gradient
 
     def _run(self, call: Call, arrived: Grads, onward: list[Edge | None]) -> None:
         if not any(onward):
             return
         watch(call)
-        with switched(recording=self.create_graph):
-            if call.hooks:
-                arrived = hooks.run_node_hooks(call, "pre", arrived)
-            leaving = input_gradients(call, arrived, onward)
-            if call.hooks:
-                leaving = hooks.run_node_hooks(call, "post", leaving, arrived)
-            for edge, gradient in zip(onward, leaving):
-                if edge and gradient is not None:
-                    self._add(edge, gradient)
+        if call.hooks:
+            arrived = hooks.run_node_hooks(call, "pre", arrived)
+        leaving = input_gradients(call, arrived, onward)
+        if call.hooks:
+            leaving = hooks.run_node_hooks(call, "post", leaving, arrived)
+        for edge, gradient in zip(onward, leaving):
+            if edge and gradient is not None:
+                self._add(edge, gradient)
         if not self.retain_graph:
             call.release()
 
 
-def nodes_behind(roots: Sequence[Edge | None], stop: Collection[Edge | None] = ()) -> list[Node]:
-    """The nodes that `roots` lead to without crossing an edge in `stop`, oldest first."""
-    seen: set[Node] = set()
-    pending = list(roots)
-    while pending:
-        edge = pending.pop()
-        if edge and edge[0] not in seen and edge not in stop:
-            seen.add(edge[0])
-            pending += edge[0].edges
-    return sorted(seen, key=lambda node: node.number)
-
-
-def retain(tensor: Tensor, node: Node) -> None:
+def retain(tensor: Tensor, edge: Edge) -> None:
     """Make backward passes fill the `.grad` of a tensor that is not a leaf."""
-    when, reference = f"retain {tensor.position}", weakref.ref(tensor)
+    node, when, reference = edge[0], f"retain {edge[1]}", weakref.ref(tensor)
 
     def keep(gradient: Tensor | None) -> None:
         if (alive := reference()) is not None:

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import inspect
-import math
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from singa_lite import autograd, dtypes
 from singa_lite.autograd.modes import mode, no_grad, switched
-from singa_lite.autograd.tape import Call, Unkept
+from singa_lite.autograd.signatures import Signature, signature_of
+from singa_lite.autograd.tape import Call
 from singa_lite.autograd.tensor import SCALARS, Tensor, as_tensor
-from singa_lite.backend import Array, NumpyArray, Spec, Symbol
+from singa_lite.backend import Array, NumpyArray, Spec
 from singa_lite.errors import ArgumentError, DTypeError, GradientError, ShapeError
-from singa_lite.graph import standalone
-from singa_lite.graph.standalone import Function
 from singa_lite.graph.trace import active, host_call
 
 __all__ = ["Composite", "Grads", "Operator"]
@@ -25,9 +22,6 @@ __all__ = ["Composite", "Grads", "Operator"]
 Inputs: TypeAlias = Sequence[Tensor | None]
 Outputs: TypeAlias = tuple[Tensor, ...]
 Grads: TypeAlias = Sequence[Tensor | None]
-
-LARGE, LARGE_PRODUCT = 1 << 15, 1 << 13
-"""Values of `compiles_from`. A product or a window does more work for each element."""
 
 
 class Operator:
@@ -57,8 +51,12 @@ class Operator:
     """Whether `forward` uses only backend primitives and both methods are pure. Graph mode then
     compiles the operator; otherwise it calls both methods on every step."""
 
-    compiles_from: ClassVar[float] = math.inf
-    """In eager mode, inputs with this many elements in all get a kernel in place of NumPy."""
+    cached: ClassVar[bool] = False
+    """Whether it depends on its fields and inputs alone. Eager mode then traces both methods once
+    for each form of the inputs, and replays them."""
+
+    has_parts: ClassVar[bool] = False
+    """Whether `forward` calls other operators."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{self!r} defines no forward.")
@@ -88,33 +86,19 @@ class Operator:
 
     def run(self, inputs: Inputs) -> Outputs:
         arrays = [None if x is None else x.array for x in inputs]
-        return self.record(inputs, arrays, self.compute(arrays))
+        return self._run_as_one(inputs, arrays, signature_of(self, arrays))
 
-    def record(self, inputs: Inputs, arrays: list[Array | None], results: Sequence[Any]) -> Outputs:
-        """The results as Tensors, on the tape if any input needs a gradient."""
-        shown = results[: len(results) - self.saved_outputs]
-        edges = [None if x is None else x.edge for x in inputs] if mode.recording else []
-        if not any(edges):
-            return tuple(map(Tensor.wrap, shown))
-        call = Call(self, edges, *self._kept(arrays, list(results)))
-        return tuple(output_of(call, position, y) for position, y in enumerate(shown))
+    def _run_as_one(self, inputs: Inputs, arrays: list[Any], signature: Signature) -> Outputs:
+        """The results as Tensors, with one call on the tape if any input needs a gradient."""
+        results = (signature.forward or self.compute)(arrays)
+        if mode.recording and any(edges := [None if x is None else x.edge for x in inputs]):
+            return outputs_of(Call(self, edges, arrays, results, signature), results)
+        return tuple(map(Tensor.wrap, results[: len(results) - self.saved_outputs]))
 
-    def compute(self, arrays: Sequence[Array | None]) -> list[Array]:
+    def compute(self, arrays: Sequence[Array | None]) -> Sequence[Array]:
+        """All the results of `forward`, as arrays."""
         if not self.traceable:
             return call_on_host(self._forward_untrusted, arrays)
-        return (self.compiled("forward", self._forward, arrays) or self._forward)(*arrays)
-
-    def compiled(self, what: object, function: Function, arrays: Sequence[Any]) -> Any:
-        """`function` of `arrays` as native code, if they are real and large enough; else None."""
-        if sum([x.size for x in arrays if x is not None]) < self.compiles_from or active.trace:
-            return None
-        if any(isinstance(x, Symbol) for x in arrays):
-            return None
-        if vars(self) and not hasattr(self, "__dataclass_fields__"):
-            return None  # Its repr would not tell it from one with other settings.
-        return standalone.compiled((type(self), repr(self), what), function, arrays)
-
-    def _forward(self, *arrays: Array | None) -> list[Array]:
         with np.errstate(all="ignore"):
             result = self.forward(*arrays)
         results = result if isinstance(result, tuple) else (result,)
@@ -127,21 +111,6 @@ class Operator:
             result = self.forward(*frozen)
         return [Tensor(y).held for y in (result if isinstance(result, tuple | list) else [result])]
 
-    def _kept(
-        self, inputs: list[Array | None], outputs: list[Array]
-    ) -> tuple[list[Array | None], list[Array]]:
-        if self.keeps is None or mode.exported_shape:
-            return inputs, outputs
-        keeps_outputs, *keeps_input = _kept_parameters(self.__class__.backward, self.keeps)
-        keeps_input += keeps_input[-1:] * len(inputs) or [False] * len(inputs)
-        return (
-            [
-                x if k or x is None else Unkept(x.shape, x.dtype)
-                for x, k in zip(inputs, keeps_input)
-            ],
-            outputs if keeps_outputs else [Unkept(y.shape, y.dtype) for y in outputs],
-        )
-
     def _by_position(self, inputs: Sequence[Any], named: dict[str, Any]) -> Sequence[Any]:
         bound = inspect.signature(self.forward).bind(*inputs, **named)
         bound.apply_defaults()
@@ -153,20 +122,10 @@ class Operator:
         return type(self).__name__
 
 
-@cache
-def _kept_parameters(backward: Callable[..., Any], keeps: tuple[str, ...]) -> tuple[bool, ...]:
-    """For `y` and each parameter after it, whether it is kept."""
-    names = list(inspect.signature(backward).parameters)[2:] or ["y"]
-    if unknown := set(keeps) - set(names):
-        raise TypeError(f"`keeps` lists {sorted(unknown)}, which {backward.__qualname__} lacks.")
-    return tuple(name in keeps for name in names)
-
-
-def output_of(call: Call, position: int, array: Array) -> Tensor:
-    op = call.op
-    hidden = position >= len(call.outputs) - op.saved_outputs
-    carries = dtypes.is_float(array.dtype) and position not in op.non_differentiable and not hidden
-    return Tensor.wrap(array, (call, position) if carries else None)
+def outputs_of(call: Call, arrays: Sequence[Array]) -> Outputs:
+    """The outputs that the caller sees, each with its edge if it carries a gradient."""
+    carried = enumerate(call.signature.carry_gradients)
+    return tuple([Tensor.wrap(arrays[i], (call, i) if carries else None) for i, carries in carried])
 
 
 def call_on_host(
@@ -188,8 +147,7 @@ class Builtin(Operator):
     """An operator written in backend primitives. Its settings are frozen dataclass fields."""
 
     keeps: ClassVar[tuple[str, ...]] = ()
-    traceable = True
-    compiles_from: ClassVar[float] = LARGE
+    traceable = cached = True
 
 
 class Promoting(Builtin):
@@ -237,30 +195,30 @@ class Composite(Operator):
     Export keeps the name where ONNX has it, and otherwise writes out the body.
     """
 
-    traceable = True
+    keeps: ClassVar[tuple[str, ...]] = ("xs",)
+    traceable = has_parts = True
     materializes_gradients = False
 
     def __init_subclass__(cls) -> None:
-        # Ours depend on their fields alone, so their kernels can be cached. A user's may not.
-        ours = cls.__module__.startswith("singa_lite.")
-        cls.compiles_from = min(cls.compiles_from, LARGE) if ours else math.inf
+        cls.cached = cls.__module__.startswith("singa_lite.")  # A user's may depend on anything.
 
     def run(self, inputs: Inputs) -> Outputs:
-        """On large arrays the whole body is one kernel, and one call on the tape."""
-        arrays = [None if x is None else x.array for x in inputs]
-        if mode.apply is None and (fused := self.compiled("forward", self._forward, arrays)):
-            return self.record(inputs, arrays, fused(*arrays))
+        """Where its trace can be replayed, the whole body is one call on the tape."""
+        if self.cached and mode.apply is None and active.trace is None:
+            arrays = [None if x is None else x.array for x in inputs]
+            if (signature := signature_of(self, arrays)).forward:
+                return self._run_as_one(inputs, arrays, signature)
         return self._body(inputs)
 
     def _body(self, inputs: Inputs) -> Outputs:
         result = self.forward(*inputs)
         return tuple(result) if isinstance(result, tuple | list) else (result,)
 
-    def _forward(self, *arrays: Array | None) -> list[Array]:
+    def compute(self, arrays: Sequence[Array | None]) -> Sequence[Array]:
         return [y.array for y in self._body([x if x is None else Tensor.wrap(x) for x in arrays])]
 
     def backward(self, dy: Any, y: Any, *xs: Tensor | None) -> Grads:
-        """For a call that was fused: run the body again, and differentiate that."""
+        """For a call that ran as one: run the body again, and differentiate that."""
         create_graph = mode.recording
         with switched(recording=True):
             inputs = [x if x is None else autograd.identity(x) for x in xs]

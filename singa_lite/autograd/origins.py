@@ -39,9 +39,9 @@ def reshaped(base: Tensor, read: Read) -> Tensor:
 def detached(base: Tensor) -> Tensor:
     """Keeping the view of a result must not keep the tape, with every value that it saved."""
     root = base
-    while root.creator and root.origin and (parent := root.origin.base()) is not None:
+    while not root.is_leaf and root.origin and (parent := root.origin.base()) is not None:
         root = parent
-    return view(base, _untaped, _overwrite, weakly=root.creator is not None)
+    return view(base, _untaped, _overwrite, weakly=not root.is_leaf)
 
 
 def _untaped(x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from singa_lite import backend
-from singa_lite.autograd.operator import LARGE_PRODUCT, Composite, Grads, Promoting
+from singa_lite.autograd.operator import Composite, Grads, Promoting
 from singa_lite.autograd.shapes import Flatten
 from singa_lite.autograd.tensor import Tensor
 from singa_lite.backend import Array
@@ -17,7 +17,6 @@ class MatMul(Promoting):
     """NumPy's `a @ b`: leading axes broadcast, and a vector counts as a row or a column."""
 
     keeps = ("a", "b")
-    compiles_from = LARGE_PRODUCT
 
     def forward(self, a: Array, b: Array) -> Array:
         if not a.ndim or not b.ndim:
@@ -53,7 +52,6 @@ class Gemm(Composite):
     beta: float = 1.0
     transA: bool = False
     transB: bool = False
-    compiles_from = LARGE_PRODUCT
 
     def forward(self, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
         if a.ndim != 2 or b.ndim != 2:

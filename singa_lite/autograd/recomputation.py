@@ -1,12 +1,13 @@
 """Activation checkpointing: trading a second forward pass for the memory of the first."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from singa_lite.autograd.modes import Apply, mode, observing
+from singa_lite.autograd.modes import Apply, mode, observing, switched
 from singa_lite.autograd.operator import Inputs, Operator, Outputs
 from singa_lite.autograd.randomness import generator
+from singa_lite.autograd.signatures import signature_of
 from singa_lite.autograd.tape import Call
 from singa_lite.backend import Array
 from singa_lite.graph.trace import active, untraced
@@ -42,19 +43,22 @@ class Segment:
     """A list of operator calls that holds the arrays from outside it, and none of its own."""
 
     def __init__(self) -> None:
+        self.outer = mode.apply
         self.steps: list[Step] = []
         self.results: dict[int, tuple[weakref.ref[Any], Result]] = {}
 
     def record(self, apply: Apply, op: Operator, inputs: Inputs) -> Outputs:
-        # A composite is recorded as its parts. Users' NumPy code may not repeat, so it is kept.
-        if type(op).run is not Operator.run or not op.traceable:
+        arrays = [None if x is None else x.array for x in inputs]
+        in_parts = op.has_parts and (self.outer or not signature_of(op, arrays).forward)
+        if in_parts or not op.traceable:  # Users' NumPy code may not repeat, so it is kept.
             return apply(op, inputs)
-        sources = [None if x is None else self._source(x.array) for x in inputs]
+        sources = [None if x is None else self._source(x) for x in arrays]
         random_state = generator.state.array
-        outputs = apply(op, inputs)
+        with switched(apply=self.outer):
+            outputs = apply(op, inputs)
         for position, y in enumerate(outputs):
             self.results[id(y.held)] = weakref.ref(y.held), Result(len(self.steps), position)
-        call = next((y.creator for y in outputs if y.creator), None)
+        call = next((y.node for y in outputs if isinstance(y.node, Call)), None)
         if call is not None:
             call.release()
             call.refill = self.recompute if call.released else None
@@ -67,15 +71,14 @@ class Segment:
 
     @untraced()
     def recompute(self) -> None:
-        results: list[list[Array]] = []
+        results: list[Sequence[Array]] = []
         random_state = generator.state.array
         try:
             for op, sources, generator.state.array, reference in self.steps:
                 arrays = [results[x[0]][x[1]] if isinstance(x, Result) else x for x in sources]
-                results.append(op.compute(arrays))
+                results.append((signature_of(op, arrays).forward or op.compute)(arrays))
                 if (call := reference()) is not None and call.refill is not None:
-                    call.inputs, call.outputs = op._kept(arrays, results[-1])
-                    call.released, call.refill = False, None
+                    call.save(arrays, results[-1])
         finally:
             generator.state.array = random_state
 

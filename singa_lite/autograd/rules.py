@@ -9,17 +9,22 @@ import numpy as np
 from singa_lite.autograd.gradient_flow import forbid_second_derivative
 from singa_lite.autograd.hooks import private, run_users_code
 from singa_lite.autograd.modes import mode
-from singa_lite.autograd.operator import Grads, output_of
-from singa_lite.autograd.tape import Call, Edge, Unkept
+from singa_lite.autograd.operator import Grads, outputs_of
+from singa_lite.autograd.signatures import Unkept
+from singa_lite.autograd.tape import Call, Edge
 from singa_lite.autograd.tensor import Tensor, as_tensor
 from singa_lite.backend import Array
 from singa_lite.errors import GradientError
-from singa_lite.graph.trace import obstruct
+from singa_lite.graph import standalone
+from singa_lite.graph.trace import active, obstruct
 
 
 def input_gradients(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Grads:
     """The gradient for each input of `call` that has an edge in `wanted`, and None for the rest."""
-    if all(gradient is None for gradient in arrived):
+    for gradient in arrived:
+        if gradient is not None:
+            break
+    else:
         return [None] * len(wanted)
     if mode.differentiate is None:
         return _run_rule(call, arrived, wanted)
@@ -28,41 +33,41 @@ def input_gradients(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -
 
 
 def _run_rule(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Grads:
-    op = call.op
     if call.refill is not None:
         call.refill()
     if call.released:
         raise GradientError(
-            f"An earlier backward pass freed the values that {op!r} saved. "
+            f"An earlier backward pass freed the values that {call.op!r} saved. "
             "Give that pass retain_graph=True."
         )
-    if not mode.recording and mode.apply is None:
-        arrays = [None if g is None else g.held for g in arrived]
-        arrays += [None if isinstance(x, Unkept) else x for x in (*call.outputs, *call.inputs)]
-        shapes = tuple([(x.shape, x.dtype) for x in call.inputs if x is not None])
-        key = shapes, tuple(map(bool, wanted))
-        if kernel := op.compiled(key, partial(_on_arrays, call, wanted), arrays):
-            return [None if g is None else Tensor.wrap(g) for g in kernel(*arrays)]
+    if call.signature.forward and not (mode.recording or mode.apply or active.trace):
+        dys = [None if g is None else g.array for g in arrived]
+        key = (*map(bool, wanted), *[None if dy is None else dy.strides for dy in dys])
+        arrays, rules = [*dys, *call.outputs, *call.inputs], call.signature.rules
+        if key not in rules:
+            found = standalone.traced(partial(_on_arrays, call, wanted), arrays)
+            rules[key] = found and found.run
+        if rule := rules[key]:
+            return [None if g is None else Tensor.wrap(g) for g in rule(arrays)]
     return _on_tensors(call, arrived, wanted)
 
 
-def _on_arrays(call: Call, wanted: Sequence[Edge | None], *arrays: Any) -> list[Array | None]:
-    """The rule as a function of the gradients that arrived, then of the values that it kept."""
+def _on_arrays(call: Call, wanted: Sequence[Edge | None], arrays: Any) -> list[Array | None]:
+    """The rule as a function of the gradients that arrived, the outputs and the inputs."""
     count = len(call.outputs)
-    kept = zip((*call.outputs, *call.inputs), arrays[count:])
-    values: list[Any] = [old if new is None else new for old, new in kept]
-    stand_in = Call(call.op, call.edges, values[count:], values[:count])
-    arrived = [None if g is None else Tensor.wrap(g) for g in arrays[:count]]
+    dys, ys, xs = arrays[:count], arrays[count : 2 * count], arrays[2 * count :]
+    stand_in = Call(call.op, call.edges, xs, ys, call.signature)
+    arrived = [None if dy is None else Tensor.wrap(dy) for dy in dys]
     return [None if g is None else g.array for g in _on_tensors(stand_in, arrived, wanted)]
 
 
 def _on_tensors(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Grads:
-    op, count = call.op, len(call.outputs)
-    ys = [output_of(call, position, y) for position, y in enumerate(call.outputs)]
+    op, shown = call.op, len(call.outputs) - call.op.saved_outputs
+    ys = [*outputs_of(call, call.outputs), *map(Tensor.wrap, call.outputs[shown:])]
     # A gradient that is differentiated later depends on every input, wanted now or not.
     edges = call.edges if mode.recording else wanted
     xs = [None if x is None else Tensor.wrap(x, edge) for x, edge in zip(call.inputs, edges)]
-    dys = list(arrived[: count - op.saved_outputs])
+    dys = list(arrived[:shown])
     if op.materializes_gradients:
         dys = [_zeros_like(y) if dy is None else dy for dy, y in zip(dys, ys)]
     results = _call_backward(call, dys, ys, xs) if op.traceable else _call_users(call, dys, ys, xs)

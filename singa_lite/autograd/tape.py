@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from singa_lite.backend import Array, Spec, Symbol
-from singa_lite.errors import GradientError
+from singa_lite.autograd.modes import mode
+from singa_lite.autograd.signatures import Signature
+from singa_lite.backend import Array
 
 if TYPE_CHECKING:
     from singa_lite.autograd.operator import Operator
@@ -47,7 +49,8 @@ class Node:
     __slots__ = ("__weakref__", "edges", "hooks", "number")
 
     def __init__(self, edges: list[Edge | None]) -> None:
-        self.edges, self.number = edges, next_number()
+        self.edges = edges
+        self.number: float = next_number()
         self.hooks: tuple[Hook, ...] = ()
 
     def add_hook(self, when: int | str, function: Callable[..., Any]) -> Handle:
@@ -72,26 +75,36 @@ class Leaf(Node):
 class Call(Node):
     """One call of `op`, with what its `backward` needs. It is what `Tensor.creator` gives."""
 
-    __slots__ = ("inputs", "op", "outputs", "refill", "released")
+    __slots__ = ("inputs", "op", "outputs", "refill", "released", "signature")
 
     def __init__(
         self,
         op: Operator,
         edges: list[Edge | None],
-        inputs: list[Array | None],
-        outputs: list[Array],
+        inputs: Sequence[Array | None],
+        outputs: Sequence[Array],
+        signature: Signature | None = None,
     ) -> None:
-        super().__init__(edges)
-        self.op, self.inputs, self.outputs, self.released = op, inputs, outputs, False
+        Node.__init__(self, edges)
+        self.op, self.signature = op, signature or Signature()
+        if not self.signature.is_outlined:
+            self.signature.outline(op, inputs, outputs)
+        self.save(inputs, outputs)
+
+    def save(self, inputs: Sequence[Array | None], outputs: Sequence[Array]) -> None:
+        """Hold on to the values that the operator `keeps`, or while exporting to all."""
+        signature, self.inputs, self.released = self.signature, [*inputs], False
         self.refill: Callable[[], None] | None = None
         """Brings back the saved values, if `checkpoint` dropped them."""
+        exporting = mode.exported_shape is not None
+        self.outputs = [*outputs] if signature.keeps_outputs or exporting else signature.outputs
+        for position, unkept in () if exporting else signature.dropped:
+            self.inputs[position] = unkept
 
     def release(self) -> None:
         """Drop the saved values. A call that saved none can be walked again."""
-        if any(x is not None and type(x) is not Unkept for x in (*self.inputs, *self.outputs)):
-            self.inputs = [None if x is None else Unkept(x.shape, x.dtype) for x in self.inputs]
-            self.outputs = [Unkept(y.shape, y.dtype) for y in self.outputs]
-            self.released = True
+        if (signature := self.signature).keeps_any:
+            self.inputs, self.outputs, self.released = [*signature.inputs], signature.outputs, True
 
     def register_prehook(self, function: Callable[..., Any]) -> Handle:
         """Call `function(output_gradients)` before `backward`. It may return a new tuple."""
@@ -105,13 +118,13 @@ class Call(Node):
         return f"<call of {self.op!r}>"
 
 
-class Unkept(Symbol):
-    """What `backward` gets for a value that its operator did not ask to keep."""
-
-    __slots__ = ()
-
-    def record(self, primitive: Any, arrays: Any, settings: Any, spec: Spec) -> NoReturn:
-        self.__array__()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        raise GradientError("backward used a value that its operator does not list in `keeps`.")
+def nodes_behind(roots: Sequence[Edge | None], stop: Collection[Edge | None] = ()) -> list[Node]:
+    """The nodes that `roots` lead to without crossing an edge in `stop`, oldest first."""
+    seen: set[Node] = set()
+    pending = list(roots)
+    while pending:
+        edge = pending.pop()
+        if edge and edge[0] not in seen and edge not in stop:
+            seen.add(edge[0])
+            pending += edge[0].edges
+    return sorted(seen, key=attrgetter("number"))

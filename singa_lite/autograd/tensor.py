@@ -47,7 +47,7 @@ class Tensor(Cell, Extras):
     `data` is copied. An array keeps its dtype, and Python floats become float32.
     """
 
-    __slots__ = ("_grad", "_requires_grad", "name", "node", "origin", "position")
+    __slots__ = ("_grad", "_requires_grad", "edge", "name", "node", "origin")
     __array_ufunc__ = None  # Makes `array + tensor` reach `__radd__`.
 
     def __init__(
@@ -77,8 +77,10 @@ class Tensor(Cell, Extras):
 
     def _hold(self, array: Array, edge: Edge | None) -> None:
         Cell.__init__(self, array)
-        self.node: Node | None
-        self.node, self.position = edge or (None, 0)
+        self.edge = edge
+        """Where this tensor's gradient goes, if it needs one."""
+        self.node: Node | None = edge[0] if edge else None
+        """The edge's node, which a frozen leaf keeps for the sake of its hooks."""
         self._requires_grad = edge is not None
         self._grad: Tensor | None = None
         self.name: str | None = None
@@ -141,21 +143,23 @@ class Tensor(Cell, Extras):
     def requires_grad(self, wanted: bool) -> None:
         if wanted and not dtypes.is_float(self.dtype):
             raise DTypeError(f"Only floats have gradients, but this tensor is {self.dtype}.")
-        if not wanted and self.creator:
+        if not wanted and not self.is_leaf:
             raise GradientError("Only a leaf can be frozen. For a result, use detach().")
         if wanted and self.node is None:
             self.node = Leaf(self)
         self._requires_grad = bool(wanted)
-
-    @property
-    def edge(self) -> Edge | None:
-        """Where this tensor's gradient goes, if it needs one."""
-        return (self.node, self.position) if self._requires_grad and self.node else None
+        self.edge = (self.edge or (self.node, 0)) if wanted and self.node else None
 
     @property
     def creator(self) -> Call | None:
         """The operator call that made this tensor, or None for a leaf."""
-        return self.node if isinstance(self.node, Call) else None
+        node, position = self.edge or (None, 0)
+        return autograd.parts.maker_of(node, position) if isinstance(node, Call) else None
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether no recorded operator made this tensor."""
+        return not isinstance(self.node, Call)
 
     @property
     def grad(self) -> Tensor | None:
@@ -195,24 +199,25 @@ class Tensor(Cell, Extras):
 
     def register_hook(self, function: Callable[[Any], Tensor | None]) -> Handle:
         """Call `function(gradient)` on each backward pass. It may return a replacement."""
-        return self._hookable().add_hook(self.position, function)
+        node, position = self._hookable()
+        return node.add_hook(position, function)
 
     def register_post_accumulate_grad_hook(self, function: Callable[[Tensor], None]) -> Handle:
         """Call `function(leaf)` once its `.grad` is complete, with recording off."""
-        if self.creator:
+        if not self.is_leaf:
             raise GradientError("Only a leaf accumulates a gradient. Use register_hook.")
-        return self._hookable().add_hook("accumulated", function)
+        return self._hookable()[0].add_hook("accumulated", function)
 
     def retain_grad(self) -> None:
         """Fill `.grad` although this tensor is not a leaf."""
-        node = self._hookable()
-        if self.creator:
-            autograd.engine.retain(self, node)
+        edge = self._hookable()
+        if not self.is_leaf:
+            autograd.engine.retain(self, edge)
 
-    def _hookable(self) -> Node:
+    def _hookable(self) -> Edge:
         if self.edge is None:
             raise GradientError("This tensor needs no gradient, so none would ever reach it.")
-        return self.edge[0]
+        return self.edge
 
     def assign(self, value: Any) -> Self:
         """Overwrite the values in place, keeping the shape and dtype."""

@@ -34,6 +34,7 @@ class Symbol:
 
     __slots__ = ("dtype", "shape")
     __array_ufunc__ = None  # Makes `array + symbol` reach `__radd__`.
+    strides = None  # It lies nowhere yet.
 
     def __init__(self, shape: Shape, dtype: DType) -> None:
         self.shape, self.dtype = shape, dtype

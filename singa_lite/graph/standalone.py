@@ -1,60 +1,101 @@
-"""How eager mode borrows the compiler: one function of arrays, compiled alone and cached."""
+"""How eager mode borrows the tracer: one function of arrays, traced alone and then replayed."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from singa_lite import backend
-from singa_lite.backend import NumpyArray, spec_of
+from singa_lite.backend import Array, Symbol, spec_of
 from singa_lite.graph.plan import Plan, exact_view
 from singa_lite.graph.trace import Trace
-from singa_lite.graph.value import CONSTANT, INPUT, Graph, Value
+from singa_lite.graph.value import CONSTANT, INPUT, Graph, Value, ancestors
 
-Function = Callable[..., Sequence[Any]]
-"""Takes and returns arrays, any of which may be None. Given the same key, it does the same."""
+Function = Callable[[Sequence[Any]], Sequence[Any]]
+"""Takes a list of arrays and returns one. Any of them may be None."""
 
-_FREE = {
-    INPUT,
-    CONSTANT,
-    backend.reshape,
-    backend.transpose,
-    backend.broadcast_to,
-    backend.slice,
-    backend.unfold,
+LARGE = 1 << 15
+"""From this many elements in all, a kernel repays the cost of calling it."""
+
+_WORK_PER_ELEMENT = {
+    **dict.fromkeys([INPUT, CONSTANT, backend.reshape, backend.transpose], 0),
+    **dict.fromkeys([backend.broadcast_to, backend.slice, backend.unfold], 0),
+    **dict.fromkeys([backend.conv, backend.conv_transpose, backend.conv_weight_gradient], 32),
+    backend.matmul: 4,
 }
-_MOST_CACHED = 2048
-_cache: dict[Hashable, Function | None] = {}
 
 
-def compiled(key: Hashable, function: Function, arrays: Sequence[Any]) -> Function | None:
-    """`function` for arrays laid out like these; or None if there is nothing to gain by it.
+class Replayable(NamedTuple):
+    run: Function
+    computes: bool
+    """False if it only passes arrays on, or takes views of them."""
 
-    It is also None for a function that reads values or state, whose trace would not hold.
+
+def traced(function: Function, arrays: Sequence[Array | None]) -> Replayable | None:
+    """`function` for arrays laid out like these: as kernels if it is large, else as NumPy calls.
+
+    The choice rests on shapes alone, so no result depends on what ran before. It is None for a
+    function that reads values or state, whose trace would not hold.
     """
-    key = key, *[None if x is None else (x.shape, x.strides, x.dtype) for x in arrays]
-    found = _cache.pop(key) if key in _cache else _compile(function, arrays)
-    _cache[key] = found
-    if len(_cache) > _MOST_CACHED:
-        _cache.pop(next(iter(_cache)), None)
-    return found
-
-
-def _compile(function: Function, arrays: Sequence[NumpyArray | None]) -> Function | None:
-    trace = Trace()
-    symbols = [None if x is None else trace.input(spec_of(x), x) for x in arrays]
-    with trace.recording():
-        results = [None if y is None else trace.lift(y) for y in function(*symbols)]
-    only_views = all(value.primitive in _FREE for value in trace.values)
-    if only_views or trace.obstacle or trace.reads or trace.ran_host_code or not trace.is_numeric():
+    if any(isinstance(x, Value) for x in arrays):
         return None
-    inputs: list[Value] = [x for x in symbols if x is not None]
-    outputs = [y for y in results if y is not None and y.primitive is not INPUT]
-    views = [exact_view(x) for x in arrays if x is not None]
-    plan = Plan(Graph(inputs, outputs, {}, trace.effects), views)
-    places = [None if y is None else [*inputs, *outputs].index(y) for y in results]
+    trace = Trace()
+    real = {i: x for i, x in enumerate(arrays) if isinstance(x, np.ndarray)}
+    inputs = {i: trace.input(spec_of(x), x) for i, x in real.items()}
+    given: list[Any] = [inputs.get(i, x) for i, x in enumerate(arrays)]
+    with trace.recording():
+        results = [trace.lift(y) if isinstance(y, np.ndarray) else y for y in function(given)]
+    trace.forget_arrays()
+    if trace.obstacle or trace.reads or trace.ran_host_code or not trace.is_numeric():
+        return None
+    outputs = [y for y in results if isinstance(y, Value) and y.primitive is not INPUT]
+    values = [x for x in ancestors(outputs + trace.effects) if x.primitive is not INPUT]
+    work = sum(map(_work, values))
+    if work < LARGE:
+        return Replayable(_through_numpy(given, values, results), work > 0)
+    graph = Graph([*inputs.values()], outputs, {}, trace.effects)
+    plan = Plan(graph, [*map(exact_view, real.values())])
+    arguments, chosen = _picker([*inputs]), _finder([*given, *outputs, None])(results)
+    return Replayable(lambda arrays: chosen([*arrays, *plan.run(arguments(arrays)), None]), True)
 
-    def run(*arrays: NumpyArray | None) -> list[NumpyArray | None]:
-        known = [x for x in arrays if x is not None]
-        known += plan.run(known)
-        return [None if place is None else known[place] for place in places]
+
+def _work(value: Value) -> int:
+    elements = max(value.size, sum(x.size for x in value.inputs), 1)
+    return elements * _WORK_PER_ELEMENT.get(value.primitive, 1)
+
+
+def _through_numpy(
+    given: Sequence[Symbol | None], values: list[Value], results: Sequence[Symbol | None]
+) -> Function:
+    """The very NumPy calls that the function would make, without its checks and its Python."""
+    fixed: dict[Any, Any] = {None: None}
+    for value in values:
+        if not value.primitive.can_fail and all(x in fixed for x in value.inputs):
+            fixed[value] = value.compute([fixed[x] for x in value.inputs])
+    varying = [value for value in values if value not in fixed]
+    find, constants = _finder([*given, *fixed, *varying]), [*fixed.values()]
+    steps = [(partial(y.primitive.numpy, **y.settings), find(y.inputs), y.dtype) for y in varying]
+    chosen, asarray = find(results), np.asarray
+
+    @np.errstate(all="ignore")
+    def run(arrays: Sequence[Any]) -> Sequence[Any]:
+        known = [*arrays, *constants]
+        for numpy, operands, dtype in steps:
+            known.append(asarray(numpy(*operands(known)), dtype))
+        return chosen(known)
 
     return run
+
+
+def _finder(order: Sequence[Symbol | None]) -> Callable[[Sequence[Symbol | None]], Function]:
+    """Given some symbols, a function that picks their arrays out of a list in this `order`."""
+    places = {symbol: place for place, symbol in enumerate(order)}
+    return lambda symbols: _picker([places[symbol] for symbol in symbols])
+
+
+def _picker(places: list[int]) -> Function:
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))

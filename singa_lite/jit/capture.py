@@ -113,7 +113,7 @@ class Capture(Trace):
             argument.lent = True
             proxy = Tensor.wrap(self.input(spec_of(argument.held), np.asarray(argument.held)))
             proxy._grad = argument._grad
-            if argument.edge and (argument.creator or argument.edge[0].hooks):
+            if argument.edge and (not argument.is_leaf or argument.edge[0].hooks):
                 proxy = Tensor.wrap(proxy.held, argument.edge)
                 self._shared_nodes.add(argument.edge[0])
             else:

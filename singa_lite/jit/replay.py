@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from singa_lite.autograd import Tensor
-from singa_lite.autograd.tape import Call, Edge, Node, Unkept
-from singa_lite.backend import NumpyArray, spec_of
+from singa_lite.autograd.tape import Call, Edge, Node
+from singa_lite.backend import NumpyArray
 from singa_lite.graph.plan import Plan, dense_view
 from singa_lite.jit import trees
 from singa_lite.jit.capture import Capture, Output
@@ -94,7 +94,7 @@ class Replay:
         ]
         edges = [getattr(x, "edge", None) for x in (*inputs, *self.cells)]
         outputs = plan.run(arrays, self.cells)
-        call = Call(node, edges, [*saved], [Unkept(y.shape, y.dtype) for y in outputs])
+        call = Call(node, edges, saved, outputs)
         return [
             Tensor.wrap(y, (call, i) if traced.edge else spent)
             for i, (y, traced, spent) in enumerate(zip(outputs, node.outputs, self.spent))
@@ -119,6 +119,7 @@ def _holder(holder: Tensor | int, arguments: Sequence[Any]) -> Any:
 
 def _spent_edge(released: Call, like: Any) -> Edge:
     """For a result whose saved values the step's own backward pass freed, to raise as eager."""
-    call = Call(released.op, [(Node([]), 0)], [None], [Unkept(*spec_of(like))])
+    call = Call(released.op, [(Node([]), 0)], [None], [like])
+    call.outputs = call.signature.outputs
     call.released = True
     return call, 0

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from singa_lite.autograd import Parameter, Tensor
-from singa_lite.autograd.engine import nodes_behind
 from singa_lite.autograd.modes import mode, switched
-from singa_lite.autograd.tape import Leaf
+from singa_lite.autograd.tape import Leaf, nodes_behind
 from singa_lite.errors import GradientError, ShapeError, StateError
 from singa_lite.graph.trace import Trace, untraced
 from singa_lite.layer.named_tensors import give_name
@@ -56,7 +55,7 @@ def awaited_in(layer: Layer) -> Iterator[Layer]:
 
 def adopt(member: object) -> None:
     """Make a Parameter of a leaf that would otherwise get gradients and never train."""
-    if type(member) is Tensor and member.requires_grad and not member.creator:
+    if type(member) is Tensor and member.requires_grad and member.is_leaf:
         member.__class__ = Parameter
 
 

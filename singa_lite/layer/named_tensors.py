@@ -70,7 +70,7 @@ def _by_name(layer: Layer, kind: Kind) -> dict[str, Tensor]:
                 if id(member) not in seen:
                     seen.add(id(member))
                     yield from inside(member, f"{prefix}{name}.")
-            elif not member.creator and (kind == "states" or isinstance(member, Parameter)):
+            elif member.is_leaf and (kind == "states" or isinstance(member, Parameter)):
                 yield prefix + name, member
 
     seen.add(id(layer))

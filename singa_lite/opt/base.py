@@ -12,9 +12,9 @@ from numpy.typing import DTypeLike
 from singa_lite import autograd, dtypes
 from singa_lite.autograd import Parameter, Tensor, no_grad
 from singa_lite.autograd.engine import accumulating
-from singa_lite.autograd.operator import LARGE
 from singa_lite.errors import ArgumentError, GradientError, ShapeError, StateError
-from singa_lite.graph.trace import untraced, watch
+from singa_lite.graph.standalone import LARGE
+from singa_lite.graph.trace import active, untraced, watch
 from singa_lite.jit import Compiled
 from singa_lite.layer import Layer
 from singa_lite.opt import norms
@@ -25,6 +25,8 @@ from singa_lite.opt.state import Memory, Slots
 __all__ = ["Optimizer"]
 
 ByParameter = Mapping[Tensor, Tensor]
+
+_MANY_STEPS = 64
 
 
 class Options(TypedDict, total=False):
@@ -182,9 +184,14 @@ class Optimizer(Rated):
                 gradients, conditions, due = self._accumulated(gradients, conditions)
             if self.clip_norm is not None:
                 gradients = norms.clipped(gradients, self.clip_norm)
-            large = sum(gradient.held.size for gradient in gradients.values()) >= LARGE
-            (self._fused_update if large else self._update)(dict(gradients), dict(conditions), due)
+            update = self._fused_update if self._repays_compiling(gradients) else self._update
+            update(dict(gradients), dict(conditions), due)
         self.applied_by_hand = False
+
+    def _repays_compiling(self, gradients: ByParameter) -> bool:
+        """It goes by the count that checkpoints hold, so a resumed run chooses alike."""
+        is_long_run = active.trace is None and self.step_counter.item() >= _MANY_STEPS
+        return is_long_run or sum(gradient.held.size for gradient in gradients.values()) >= LARGE
 
     def _accumulated(
         self, gradients: ByParameter, conditions: ByParameter

@@ -14,10 +14,9 @@ import numpy as np
 
 from singa_lite import world as worlds
 from singa_lite.autograd import Parameter, Tensor
-from singa_lite.autograd.engine import nodes_behind
 from singa_lite.autograd.operator import call_on_host
 from singa_lite.autograd.randomness import generator
-from singa_lite.autograd.tape import Leaf
+from singa_lite.autograd.tape import Leaf, nodes_behind
 from singa_lite.backend import NumpyArray, spec_of
 from singa_lite.errors import ArgumentError, DistributedError
 from singa_lite.graph.trace import untraced, watch
@@ -142,7 +141,7 @@ class DistOpt:
 
     def attach(self, model: Layer) -> None:
         self.opt.attach(model)
-        self._synchronize([x for _, x in model.walk() if isinstance(x, Tensor) and not x.creator])
+        self._synchronize([x for _, x in model.walk() if isinstance(x, Tensor) and x.is_leaf])
 
     def _synchronize(self, tensors: Sequence[Tensor], random_state: bool = True) -> None:
         """Until the first step, give every rank the first one's weights and random state."""

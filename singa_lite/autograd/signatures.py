@@ -1,0 +1,112 @@
+"""What is worked out once for all calls of an operator on inputs of the same form."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, lru_cache
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from singa_lite import dtypes
+from singa_lite.autograd.modes import switched
+from singa_lite.backend import Array, Spec, Symbol, Window
+from singa_lite.errors import GradientError
+from singa_lite.graph import standalone
+from singa_lite.graph.standalone import Function
+from singa_lite.graph.trace import active
+
+if TYPE_CHECKING:
+    from singa_lite.autograd.operator import Operator
+
+
+class Unkept(Symbol):
+    """What `backward` gets for a value that its operator did not ask to keep."""
+
+    __slots__ = ()
+
+    def record(self, primitive: Any, arrays: Any, settings: Any, spec: Spec) -> NoReturn:
+        self.__array__()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise GradientError("backward used a value that its operator does not list in `keeps`.")
+
+
+class Signature:
+    """An operator with its settings, and the shapes, strides and dtypes of its inputs."""
+
+    is_traced = is_outlined = False
+    forward: Function | None = None
+    """The operator's trace, ready to replay, if it has one that holds."""
+
+    def __init__(self) -> None:
+        self.rules: dict[Hashable, Function | None] = {}
+        """Likewise for its backward rule, by the gradients that arrive and are wanted."""
+
+    def trace(self, op: Operator, arrays: Sequence[Array | None]) -> None:
+        if arrays and _has_plain_settings(op):
+            with switched(apply=None):
+                found = standalone.traced(op.compute, arrays)
+            # Left as its parts, a composite that only takes views passes writes on to its input.
+            if found and (found.computes or not op.has_parts):
+                self.forward = found.run
+        self.is_traced = True
+
+    def outline(self, op: Operator, xs: Sequence[Array | None], ys: Sequence[Array]) -> None:
+        """Note what the tape needs to know of a call that took `xs` and gave `ys`."""
+        self.inputs = [None if x is None else Unkept(x.shape, x.dtype) for x in xs]
+        self.outputs: list[Array] = [Unkept(y.shape, y.dtype) for y in ys]
+        self.keeps_outputs, *keeps = _kept_parameters(type(op).backward, op.keeps)
+        keeps += keeps[-1:] * len(xs) or [False] * len(xs)
+        self.dropped = [(i, x) for i, x in enumerate(self.inputs) if x and not keeps[i]]
+        self.keeps_any = self.keeps_outputs or len(self.dropped) < sum(map(bool, self.inputs))
+        self.carry_gradients = [
+            dtypes.is_float(y.dtype) and position not in op.non_differentiable
+            for position, y in enumerate(ys[: len(ys) - op.saved_outputs])
+        ]
+        self.is_outlined = True
+
+
+_PLAIN = (int, float, str, np.generic, np.dtype, Window)
+_form = attrgetter("__class__", "shape", "strides", "dtype")
+
+
+def signature_of(op: Operator, arrays: Sequence[Array | None]) -> Signature:
+    if active.trace is not None or not op.cached:
+        return Signature()
+    # The repr tells apart what `==` would not: 1, 1.0 and True, or 0.0 and -0.0.
+    forms = [None if x is None else _form(x) for x in arrays]
+    signature = _remembered(type(op), repr(op.__dict__), *forms)  # type: ignore[arg-type]
+    if not signature.is_traced:
+        signature.trace(op, arrays)
+    return signature
+
+
+@lru_cache(maxsize=4096)
+def _remembered(*key: Hashable) -> Signature:
+    return Signature()
+
+
+def _has_plain_settings(op: Operator) -> bool:
+    """Whether they are a dataclass's fields that their repr describes, as it would not an array."""
+    fields = getattr(op, "__dataclass_fields__", ())
+    return all(name in fields and _is_plain(value) for name, value in vars(op).items())
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, _PLAIN)
+
+
+@cache
+def _kept_parameters(backward: Callable[..., Any], keeps: tuple[str, ...] | None) -> list[bool]:
+    """For `y` and each parameter after it, whether it is kept. The last stands for any more."""
+    if keeps is None:
+        return [True, True]
+    names = list(inspect.signature(backward).parameters)[2:] or ["y"]
+    if unknown := set(keeps) - set(names):
+        raise TypeError(f"`keeps` lists {sorted(unknown)}, which {backward.__qualname__} lacks.")
+    return [name in keeps for name in names]

@@ -1,0 +1,67 @@
+"""Eager mode replays each operator's trace. Nothing but the speed may show it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import singa_lite
+from singa_lite import Parameter, Tensor, autograd, backend, layer, model, opt
+from singa_lite.autograd.operator import Builtin
+from singa_lite.errors import BoundsError
+from tests.checks import assert_close
+
+rng = np.random.default_rng(0)
+
+
+@dataclass(frozen=True)
+class Times(Builtin):
+    factor: object
+
+    def forward(self, x):
+        return backend.multiply(x, self.factor)
+
+
+def test_settings_that_look_alike_are_told_apart():
+    x, long = Tensor(np.ones(2000)), np.ones(2000)
+    assert [np.signbit(Times(zero)(x).numpy()[0]) for zero in (0.0, -0.0)] == [False, True]
+    other = np.where(np.arange(2000) == 1000, 2, long)  # Its repr leaves out the middle.
+    assert [Times(factor)(x).sum().item() for factor in (long, other)] == [2000, 2001]
+
+
+def test_a_replay_still_checks_indices():
+    scores = Tensor(np.zeros((2, 3), np.float32))
+    assert autograd.softmax_cross_entropy(scores, [0, 2]).item() == pytest.approx(np.log(3))
+    with pytest.raises(BoundsError, match="labels from 0 to 2, but got 3"):
+        autograd.softmax_cross_entropy(scores, [0, 3])
+
+
+@pytest.mark.parametrize("rows", [3, 3000])
+def test_a_hook_on_a_creator_meets_the_last_part_of_a_composite(rows):
+    x, w, b = (Parameter(rng.standard_normal(shape)) for shape in [(rows, 4), (4, 2), (2,)])
+    y = autograd.gemm(x * 2, w, b)
+    loss = (y * y).sum()
+    assert isinstance(y.creator.op, autograd.Add) and y.creator is y.creator
+    y.creator.register_hook(lambda gradients, _: (gradients[0] * 3, gradients[1]))
+    loss.backward()
+    dy = 2 * y.numpy()
+    assert_close([x.grad, w.grad, b.grad], [6 * dy @ w.numpy().T, 6 * x.numpy().T @ dy, dy.sum(0)])
+
+
+@pytest.mark.parametrize("saved_after", [60, 66])
+def test_a_resumed_run_has_the_same_bits_as_the_update_starts_to_compile(saved_after, tmp_path):
+    x, y = rng.standard_normal((9, 7)), rng.integers(3, size=9)
+
+    def trained(steps, start=None):
+        singa_lite.seed(0)
+        net = model.Sequential(layer.Gemm(5), layer.LayerNorm(), layer.Linear(3))
+        net.set_optimizer(opt.AdamW(0.01))
+        if start:
+            net.load_states(start)
+        for _ in range(steps):
+            net.optimizer(autograd.softmax_cross_entropy(net(x), y))
+        return net
+
+    trained(saved_after).save_states(path := tmp_path / "net.safetensors")
+    runs = trained(70 - saved_after, path), trained(70)
+    assert_close(*[[*net.get_params().values()] for net in runs], 0)
