@@ -41,7 +41,12 @@ def main():
     parser.add_argument("--sample", type=int, default=400, help="characters to generate")
     arguments = parser.parse_args()
 
-    text = arguments.text.read_text("utf-8-sig") if arguments.text else language_reference()
+    try:
+        text = arguments.text.read_text("utf-8-sig") if arguments.text else language_reference()
+    except UnicodeDecodeError:
+        parser.error(f"{arguments.text} is not UTF-8. Save it in that encoding.")
+    if len(text) < 20 * (LENGTH + 1):
+        parser.error(f"The text needs {20 * (LENGTH + 1)} characters, so that some are held out.")
     alphabet, ids = np.unique(list(arguments.prompt + text), return_inverse=True)
     cut = len(ids) * 19 // 20
 

@@ -53,13 +53,15 @@ def find_examples(folder):
     if folder is None:
         digits = load_digits()
         return list(zip((digits.images * 15).astype(np.uint8), digits.target)), digits.target_names
-    classes = sorted(path.name for path in folder.iterdir() if path.is_dir())
+    classes = sorted(path.name for path in folder.glob("[!.]*") if path.is_dir())
     examples = [
         (path, label)
         for label, name in enumerate(classes)
-        for path in sorted((folder / name).iterdir())
+        for path in sorted((folder / name).glob("[!.]*"))  # macOS leaves a hidden ._x.jpg.
         if path.suffix.lower() in Image.registered_extensions()
     ]
+    if len(classes) < 2 or len(examples) < 5:
+        raise SystemExit(f"{folder} needs a subfolder of pictures for each of two or more classes.")
     return examples, classes
 
 

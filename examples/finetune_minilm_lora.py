@@ -48,20 +48,25 @@ def docstrings():
 
 
 def csv_rows(path):
+    """Text and label, with a comma, a semicolon or a tab between them."""
     try:
         with open(path, newline="", encoding="utf-8-sig") as file:
-            rows = [[*map(str.strip, row)] for row in csv.reader(file, skipinitialspace=True)]
+            lines = list(file)
     except UnicodeDecodeError:
         raise SystemExit(f"{path} is not UTF-8. Save it as CSV UTF-8.") from None
-    counts = Counter(row[1] for row in rows if len(row) > 1)
-    for number, row in enumerate(rows, 1):
-        if not any(row):
-            continue
-        if len(row) < 2 or not row[1] or any(row[2:]):
-            raise SystemExit(f"Row {number} of {path} must be text, a comma and a label: {row}")
-        if counts[row[1]] == 1:
-            raise SystemExit(f"Only row {number} has the label {row[1]!r}. Is it a header?")
-        yield row[0], row[1]
+    readings = [list(csv.reader(lines, delimiter=d, skipinitialspace=True)) for d in "\t;,"]
+    rows = max(readings, key=lambda rows: sum(len(row) > 1 for row in rows))
+    rows = {n: [*map(str.strip, row)] for n, row in enumerate(rows, 1) if "".join(row).strip()}
+    for number, row in rows.items():
+        if len(row) < 2 or not all(row[:2]) or any(row[2:]):
+            raise SystemExit(f"Row {number} of {path} must be a text and a label: {row}")
+    counts = Counter(row[1] for row in rows.values())
+    for number, (_, label, *_) in rows.items():
+        if counts[label] == 1:
+            raise SystemExit(f"Only row {number} has the label {label!r}. Is it a header?")
+    if len(counts) < 2:
+        raise SystemExit(f"{path} needs texts of two labels or more.")
+    return [(row[0], row[1]) for row in rows.values()]
 
 
 def read_examples(path):

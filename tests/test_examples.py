@@ -63,6 +63,7 @@ def test_finetune_image_model_on_a_folder(run, tmp_path):
     for colour in "red", "green":
         (tmp_path / "pictures" / colour).mkdir(parents=True)
         (tmp_path / "pictures" / colour / "notes.txt").touch()
+        (tmp_path / "pictures" / colour / "._0.JPG").touch()
         for i in range(20):
             Image.new("RGB", (9 + i, 12), colour).save(tmp_path / "pictures" / colour / f"{i}.JPG")
     options = "--model", "old.onnx", "--images", "pictures", "--size", 8
