@@ -15,24 +15,7 @@ from .vit import ViT
 from .xception import Xception
 
 __all__ = [
-    "BERT",
-    "CNN",
-    "GPT2",
-    "MLP",
-    "VGG",
-    "AlexNet",
-    "BERTClassifier",
-    "Classifier",
-    "LSTMLanguageModel",
-    "LanguageModel",
-    "MobileNetV2",
-    "ResNet",
-    "UNet",
-    "ViT",
-    "Xception",
-    "resnet18",
-    "resnet34",
-    "resnet50",
-    "resnet101",
-    "resnet152",
+    "BERT", "CNN", "GPT2", "MLP", "VGG", "AlexNet", "BERTClassifier", "Classifier",
+    "LSTMLanguageModel", "LanguageModel", "MobileNetV2", "ResNet", "UNet", "ViT", "Xception",
+    "resnet18", "resnet34", "resnet50", "resnet101", "resnet152",
 ]  # fmt: skip

@@ -3,7 +3,8 @@
 from typing import Any
 
 from singa_lite import Tensor, autograd, layer, model, tensor
-from singa_lite.errors import ArgumentError
+from singa_lite.errors import ArgumentError, ShapeError
+from singa_lite.training.undo import in_mode
 
 
 class LanguageModel(model.Model):
@@ -29,20 +30,15 @@ class LanguageModel(model.Model):
         self, ids: Any, count: int, temperature: float = 1.0, top_k: int | None = None
     ) -> Tensor:
         """ids (N, L) with `count` sampled tokens added. A temperature of 0 takes the likeliest."""
-        tokens, was_training = Tensor(ids, tensor.int64), self.training
-        if tokens.ndim != 2 or not tokens.shape[1] or temperature < 0:
-            raise ArgumentError(
-                "generate needs ids (batch, length) with at least one token, and a temperature of "
-                f"0 or more, but got {tokens.shape} and {temperature}."
-            )
-        self.eval()
-        try:
+        tokens = Tensor(ids, tensor.int64)
+        if tokens.ndim != 2 or not tokens.shape[1]:
+            raise ShapeError(f"generate needs ids (batch, 1 or more), but got {tokens.shape}.")
+        if temperature < 0 or (top_k is not None and top_k < 1):
+            raise ArgumentError("generate needs a temperature from 0 up, and a top_k from 1 up.")
+        with in_mode(self, training=False), autograd.no_grad():
             for _ in range(count):
-                with autograd.no_grad():
-                    logits = self.next_logits(tokens[:, -(self.max_length or 0) :])
+                logits = self.next_logits(tokens[:, -(self.max_length or 0) :])
                 tokens = autograd.cat([tokens, _sample(logits, temperature, top_k)], 1)
-        finally:
-            self.train(was_training)
         return tokens
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import TYPE_CHECKING, Literal
 
 from singa_lite.errors import ArgumentError
@@ -14,6 +15,9 @@ __all__ = ["Callback", "EarlyStopping", "ModelCheckpoint", "ReduceLROnPlateau"]
 
 Logs = dict[str, float]
 Mode = Literal["auto", "min", "max"]
+
+_SCORES = re.compile("acc|auc|auroc|f1|precision|recall|iou(?!s)|dice(?!s)|r2", re.IGNORECASE)
+_LOSSES = re.compile("loss|error", re.IGNORECASE)
 
 
 class Callback:
@@ -43,7 +47,8 @@ class Callback:
 class Monitor(Callback):
     """Watches one figure of the history: by default "val_loss", or "loss" if there is none.
 
-    With the `mode` "auto", higher is better for a name that has "acc" in it, and lower otherwise.
+    With the `mode` "auto", higher is better for an accuracy, AUC, F1, precision, recall, IoU, Dice
+    or R2, going by the name, and lower otherwise.
     It keeps no count of its own, so it carries on rightly in a resumed run.
     """
 
@@ -60,7 +65,8 @@ class Monitor(Callback):
             raise ArgumentError(
                 f"{type(self).__name__} monitors {name!r}, but fit measures only {list(known)}."
             )
-        sign = -1 if self.mode == "max" or (self.mode == "auto" and "acc" in name) else 1
+        rises = _SCORES.search(name) and not _LOSSES.search(name)
+        sign = -1 if self.mode == "max" or (self.mode == "auto" and rises) else 1
         best, since = float("inf"), 0
         for value in [*self.run.history.get(name, ()), *([logs[name]] if logs else ())]:
             improved = sign * value < best - self.min_delta
@@ -110,11 +116,13 @@ class ReduceLROnPlateau(Monitor):
         mode: Mode = "auto",
     ) -> None:
         super().__init__(monitor, min_delta, mode)
-        self.factor, self.patience = factor, patience
+        if not 0 < factor < 1:
+            raise ArgumentError(f"factor must be between 0 and 1, but got {factor}.")
+        self.factor, self.patience = factor, max(patience, 1)
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         since = self.epochs_since_best(logs)
-        if since and since % max(self.patience, 1) == 0:
+        if since and since % self.patience == 0:
             self.model.optimizer.scale_lr(self.factor)
 
 

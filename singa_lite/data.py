@@ -1,5 +1,6 @@
 """Batches from a data set."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,7 +29,7 @@ class DataLoader:
 
     `shuffle` gives each epoch a new order. It follows `seed` and the `epoch` attribute or, with no
     seed, `singa_lite.seed`. `workers` threads prepare up to `prefetch` batches each ahead of time;
-    with a `prefetch` of 0 there are no threads.
+    if either is 0 there are no threads.
 
     Once a DistOpt exists, the ranks divide each batch among themselves, unless `shard` is false.
     """
@@ -48,7 +49,7 @@ class DataLoader:
     ) -> None:
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise ArgumentError(f"batch_size must be a positive integer, but got {batch_size!r}.")
-        self.dataset = map_leaves(lambda x: x.numpy() if isinstance(x, Tensor) else x, dataset)
+        self.dataset = map_leaves(_by_position, dataset)
         self.batch_size, self.drop_last, self.collate = batch_size, drop_last, collate or stacked
         self.shuffle, self.seed, self.epoch = shuffle, seed, 0
         self.prefetch, self.workers, self.shard = prefetch, workers, shard
@@ -79,7 +80,7 @@ class DataLoader:
             return map_leaves(lambda column: self._take(column, rows[mine]), self.dataset), weight
 
         starts = range(0, len(self) * self.batch_size, self.batch_size)
-        return self._ahead(load, starts) if self.prefetch else map(load, starts)
+        return self._ahead(load, starts) if self.prefetch and self.workers else map(load, starts)
 
     def _take(self, column: Any, rows: NumpyArray) -> Any:
         if isinstance(column, np.ndarray) and self.collate is stacked:
@@ -100,6 +101,11 @@ class DataLoader:
             pool.shutdown(cancel_futures=True)
 
 
+def _by_position(column: Any) -> Any:
+    """A pandas Series would be indexed by label, and so pair examples with others' targets."""
+    return np.asarray(column) if isinstance(column, Tensor) or hasattr(column, "iloc") else column
+
+
 def map_leaves(function: Callable[..., Any], first: Any, *rest: Any) -> Any:
     """`function` of the matching items in nested tuples and dicts, in the same nesting."""
     if isinstance(first, tuple):
@@ -118,6 +124,8 @@ def leaves(nested: Any) -> list[Any]:
 def count_rows(dataset: Any) -> int:
     columns = leaves(dataset)
     for column in columns:
+        if isinstance(column, str | os.PathLike):
+            raise ArgumentError(f"A data set holds examples, not a path. Read {column} first.")
         if not (hasattr(column, "__len__") and hasattr(column, "__getitem__")):
             raise ArgumentError(
                 f"A data set needs __len__ and __getitem__, which {type(column).__name__} lacks."

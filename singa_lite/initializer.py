@@ -13,7 +13,7 @@ from singa_lite import tensor
 from singa_lite.autograd import Tensor, no_grad
 from singa_lite.autograd.randomness import generator
 from singa_lite.backend import Shape
-from singa_lite.errors import ShapeError
+from singa_lite.errors import ArgumentError, ShapeError
 
 __all__ = [
     "constant", "eye", "fans", "glorot_normal", "glorot_uniform", "he_normal", "he_uniform",
@@ -47,6 +47,8 @@ def constant(target: Target, value: float) -> Tensor:
 
 def normal(target: Target, std: float = 1.0, mean: float = 0.0) -> Tensor:
     """A normal distribution, not truncated."""
+    if std <= 0:  # As it is when the arguments come in PyTorch's order.
+        raise ArgumentError(f"normal takes (target, std, mean), and std cannot be {std}.")
     return _fill(target, lambda shape: generator.numpy.standard_normal(shape, "f") * std + mean)
 
 

@@ -25,29 +25,9 @@ from singa_lite.dtypes import (
 )
 
 __all__ = [
-    "Parameter",
-    "Tensor",
-    "arange",
-    "bool_",
-    "eye",
-    "float16",
-    "float32",
-    "float64",
-    "from_dlpack",
-    "from_numpy",
-    "full",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "ones",
-    "ones_like",
-    "rand",
-    "randn",
-    "to_numpy",
-    "uint8",
-    "zeros",
-    "zeros_like",
+    "Parameter", "Tensor", "arange", "bool_", "eye", "float16", "float32", "float64", "from_dlpack",
+    "from_numpy", "full", "int8", "int16", "int32", "int64", "ones", "ones_like", "rand", "randn",
+    "to_numpy", "uint8", "zeros", "zeros_like",
 ]  # fmt: skip
 
 ShapeLike = int | Sequence[int]
@@ -92,10 +72,14 @@ def ones_like(x: Tensor) -> Tensor:
     return ones(x.shape, x.dtype)
 
 
-def arange(start: int, stop: int | None = None, step: int = 1, dtype: DTypeLike = int64) -> Tensor:
-    """The integers of `range(start, stop, step)`."""
-    bounds = (0, start) if stop is None else (start, stop)
-    return Arange(*bounds, step)().astype(dtype)
+def arange(
+    start: float, stop: float | None = None, step: float = 1, dtype: DTypeLike | None = None
+) -> Tensor:
+    """From `start` in steps to below `stop`: int64 for integers, and otherwise float32."""
+    bounds: Any = (0, start, step) if stop is None else (start, stop, step)
+    if any(isinstance(bound, float | np.floating) for bound in bounds):
+        return Tensor(np.arange(*bounds), float32 if dtype is None else dtype)
+    return Arange(*sizes_of(bounds))().astype(int64 if dtype is None else dtype)
 
 
 def eye(rows: int, columns: int | None = None, dtype: DTypeLike = float32) -> Tensor:

@@ -1,5 +1,6 @@
 """The data loader."""
 
+import collections
 import threading
 
 import numpy as np
@@ -45,6 +46,21 @@ def test_columns_stay_paired_and_a_memory_map_gives_plain_arrays(tmp_path):
     assert len(batches) == 2
     for rows, labels in batches:
         assert type(rows) is np.ndarray and (rows[:, 0] == 2 * labels).all()
+
+
+def test_a_column_with_labels_for_its_rows_is_read_by_position():
+    class Series(collections.UserList):
+        """As pandas has it after a shuffle."""
+
+        iloc = None
+
+        def __getitem__(self, label):
+            return self.data[~label]
+
+        def __array__(self, dtype=None, copy=None):
+            return np.array(self.data)
+
+    assert order(DataLoader(Series([10, 20]), workers=0)) == [10, 20]
 
 
 def test_shuffling_differs_by_epoch_and_repeats_by_seed():
@@ -99,5 +115,7 @@ def test_bad_data_is_refused():
         list(DataLoader([np.zeros(2), np.zeros(3)]))
     with pytest.raises(ArgumentError, match="generator lacks"):
         DataLoader(i for i in range(3))
+    with pytest.raises(ArgumentError, match="not a path"):
+        DataLoader("rows.csv")
     with pytest.raises(ArgumentError, match="batch_size"):
         DataLoader(np.zeros(3), 0)

@@ -345,6 +345,14 @@ def test_metrics():
     assert (metrics.mae(scores[:, :1], labels), metrics.mse(scores[:, 0], labels)) == (1.25, 3.25)
     with pytest.raises(ShapeError, match="binary_accuracy"):
         metrics.accuracy(scores[:, :1], labels)
+    assert metrics.accuracy(scores.reshape(2, 2, 3).tolist(), [[0, -100], [1, -100]]) == 1
+
+
+@pytest.mark.parametrize(("name", "epochs"), [("val_AUC", 4), ("mIoU", 4), ("dice_loss", 2)])
+def test_a_figures_name_says_which_way_is_better(name, epochs):
+    watchers = [lambda epoch, logs: logs.update({name: epoch}), callbacks.EarlyStopping(name, 1)]
+    history = Net().fit(X, Y, loss=ENTROPY, optimizer=opt.SGD(), epochs=4, callbacks=watchers)
+    assert len(history[name]) == epochs
 
 
 @pytest.mark.parametrize(

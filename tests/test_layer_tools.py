@@ -8,7 +8,7 @@ import pytest
 
 import onnx_io
 import singa_lite
-from singa_lite import Tensor, autograd, layer, models, opt, tensor
+from singa_lite import Tensor, autograd, initializer, layer, models, opt, tensor
 from singa_lite.errors import ArgumentError, EagerFallbackWarning, ShapeError, StateError
 from tests.checks import assert_close, run_in_onnxruntime
 
@@ -178,6 +178,12 @@ def test_an_export_follows_the_image_size(net):
         (lambda: layer.Conv2d(5, 3, pad_mode="same"), ArgumentError, "SAME_UPPER"),
         (lambda: setattr(layer.Layer(), "members", []), ArgumentError, "another name"),
         (lambda: layer.Sequential([layer.ReLU()]), ArgumentError, "one by one"),
+        (lambda: layer.Sequential(layer.ReLU), ArgumentError, r"Write ReLU\("),
+        (lambda: layer.Conv2d(5, 3, padding="same"), ArgumentError, "pad_mode='SAME_UPPER'"),
+        (lambda: layer.BatchNorm(3, momentum=2), ArgumentError, "momentum from 0 to 1"),
+        (lambda: layer.Reshape((2, -1)), TypeError, "takes no arguments"),
+        (lambda: initializer.normal((2,), 0, 0.02), ArgumentError, "std cannot be 0"),
+        (lambda: autograd.globalaveragepool(X, "NCHW"), ArgumentError, "'channels_first' or"),
         (lambda: layer.MultiHeadAttention(5, 2), ArgumentError, "multiple of num_heads"),
         (lambda: layer.MultiHeadAttention(4, 2)(X), ShapeError, "batch, length"),
         (lambda: layer.LayerNorm(4)(X), ShapeError, r"\(4,\) at the end of \(8, 5\)"),

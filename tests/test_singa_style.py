@@ -188,6 +188,11 @@ def test_positional_forms(made, weights, output):
     assert (made(X).shape[1:], made.W.shape) == (output, weights)
 
 
+def test_a_stride_that_was_taken_for_the_kernel_size_gets_a_warning():
+    with pytest.warns(UserWarning, match="first argument, 16, for in_channels.* has 3"):
+        layer.Conv2d(16, 3, 2)(X)
+
+
 def test_gemm_layer():
     gemm, x = layer.Gemm(5, alpha=2.0, beta=3.0), X[:, 0, 0]
     gemm(x)

@@ -1,6 +1,6 @@
 """Pooling to a given size. Of m windows over n cells, the i-th covers i n / m to (i + 1) n / m."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from singa_lite.autograd.arithmetic import minimum
@@ -27,7 +27,7 @@ def adaptive_max_pool(x: Any, output_size: OutputSize) -> Tensor:
 
 
 def _pooled(x: Tensor, output_size: OutputSize, is_max: bool) -> Tensor:
-    sizes = [output_size] * (x.ndim - 2) if isinstance(output_size, int) else list(output_size)
+    sizes = list(output_size) if isinstance(output_size, Iterable) else [output_size] * (x.ndim - 2)
     if x.ndim < 3 or len(sizes) != x.ndim - 2 or any(m is not None and m < 1 for m in sizes):
         raise ShapeError(
             f"Adaptive pooling needs a positive size for each axis of {x.shape} after batch and "

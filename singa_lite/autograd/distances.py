@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from singa_lite import dtypes
 from singa_lite.autograd.activations import clip, relu, softplus
+from singa_lite.autograd.blocks import expand
 from singa_lite.autograd.indexing import CheckBounds
 from singa_lite.autograd.logic import where
 from singa_lite.autograd.normalization import normalize, widened
@@ -50,10 +51,14 @@ def _matching(loss: str, x: Any, t: Any) -> tuple[Tensor, Tensor]:
 
 def log_of_probabilities(p: Tensor, subject: str) -> Tensor:
     """log(p), or as in PyTorch -100 for p = 0. `subject` starts the error for p outside [0, 1]."""
+    _check_probabilities(p, subject)
+    return _clamped_log(p)
+
+
+def _check_probabilities(p: Tensor, subject: str) -> None:
     values = p.detach()
     outside = where(values < 0, floor(values), where(values > 1 + 1e-6, ceil(values), 0))
     CheckBounds(0, 2, subject)(clip(outside, -1e4, 1e4).astype(dtypes.int64))
-    return _clamped_log(p)
 
 
 def _clamped_log(p: Tensor) -> Tensor:
@@ -92,6 +97,7 @@ def binary_cross_entropy(
 ) -> Tensor:
     """-t log(x) - (1 - t) log(1 - x) for probabilities x, averaged over all elements."""
     x, t = _matching("binary_cross_entropy", x, t)
+    _check_probabilities(t, "binary_cross_entropy needs targets")
     subject = "binary_cross_entropy needs probabilities (for logits, use its `_with_logits` form)"
     losses = (t - 1) * _clamped_log(1 - x) - t * log_of_probabilities(x, subject)
     return reduced(_weighted(losses, weight), reduction)
@@ -127,6 +133,9 @@ def ranking_loss(pos: Any, neg: Any, M: float = 0.2, reduction: Reduction = "mea
 
 def cossim(a: Any, b: Any, axis: int = -1) -> Tensor:
     """The cosine of the angle between a and b along `axis`: (N, D) and (N, D) give (N,)."""
+    a, b = as_tensor(a), as_tensor(b)
+    if a.shape != b.shape:  # A length of 1 along `axis` must be stretched before it is measured.
+        a, b = expand(a, b.shape), expand(b, a.shape)
     return (normalize(a, 2, axis, 1e-8) * normalize(b, 2, axis, 1e-8)).sum(axis)
 
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from singa_lite import backend
+from singa_lite import autograd, backend
 from singa_lite.autograd.operator import Builtin, Grads, Inputs, Promoting, promoted
 from singa_lite.autograd.tensor import Tensor, as_tensor
-from singa_lite.dtypes import bool_
+from singa_lite.dtypes import bool_, int64
+from singa_lite.errors import ArgumentError
 
 __all__ = [
     "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Equal", "Invert", "Less", "LessOrEqual", "Where",
@@ -93,12 +94,20 @@ def greater_equal(a: Any, b: Any) -> Tensor:
 def where(*operands: Any, condition: Any = None) -> Tensor:
     """NumPy's `where(condition, a, b)`, or SINGA's `where(a, b, condition)`.
 
-    The first operand is the condition if it is bool; otherwise the last one is.
+    The first operand is the condition if it is bool. Otherwise the last is, and holds 0s and 1s.
     """
-    if condition is None and _is_bool(operands[0]):
+    if condition is not None:
+        return Where()(as_tensor(condition).astype(bool_), *operands)
+    if _is_bool(operands[0]):
         return Where()(*operands)
-    a, b, mask = operands if condition is None else (*operands, condition)
-    return Where()(as_tensor(mask).astype(bool_), a, b)
+    a, b, mask = operands
+    if not _is_bool(mask):  # It may be NumPy's order, with a mask of numbers.
+        subject = "where needs a bool condition first (try `mask != 0`), or else a last one"
+        if not (mask := as_tensor(mask).detach()).ndim:
+            raise ArgumentError(f"{subject} with an axis.")
+        flags = Where()((mask == 0) | (mask == 1), mask, 2).astype(int64)
+        mask = autograd.CheckBounds(0, 2, subject)(flags) == 1
+    return Where()(mask, a, b)
 
 
 def _is_bool(value: Any) -> bool:

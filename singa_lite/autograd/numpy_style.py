@@ -28,8 +28,9 @@ def var(x: Any, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Ten
 
 
 def std(x: Any, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
-    """The square root of `var`."""
-    return var(x, axis, keepdims, ddof).sqrt()
+    """The square root of `var`. Where that is 0, so is the gradient."""
+    variance = var(x, axis, keepdims, ddof)
+    return where(variance == 0, 0, variance.sqrt())
 
 
 def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:

@@ -13,7 +13,7 @@ from singa_lite.autograd.padding import Pad
 from singa_lite.autograd.sliding import Sliding
 from singa_lite.autograd.tensor import Tensor, as_tensor
 from singa_lite.backend import Array, Shape, Window
-from singa_lite.errors import ShapeError
+from singa_lite.errors import ArgumentError, ShapeError
 
 __all__ = ["AveragePool", "Fold", "GlobalAveragePool", "MaxPool", "Unfold", "globalaveragepool"]
 
@@ -126,5 +126,7 @@ def globalaveragepool(x: Any, data_format: str = "channels_first") -> Tensor:
     """The mean over the spatial axes, which stay as size 1. "channels_last" is the other format."""
     if data_format == "channels_first":
         return GlobalAveragePool()(x)
+    if data_format != "channels_last":
+        raise ArgumentError(f"Give 'channels_first' or 'channels_last', not {data_format!r}.")
     tensor = as_tensor(x)
     return tensor.mean(range(1, tensor.ndim - 1), keepdims=True)

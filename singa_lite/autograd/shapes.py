@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from singa_lite import backend
 from singa_lite.autograd.operator import Builtin, Composite, Grads, Promoting
 from singa_lite.autograd.tensor import Axes, Tensor, as_tensor, sizes_of
@@ -203,9 +205,9 @@ def split(
 ) -> tuple[Tensor, ...]:
     """Cut along `axis` into pieces of the listed sizes, or into that many equal pieces."""
     tensor, parts = as_tensor(x), num_output if parts is None else parts
-    if parts is None or isinstance(parts, int):
+    if parts is None or isinstance(parts, int | np.integer):
         length = tensor.shape[backend.normalize_axis(axis, tensor.ndim)]
         if not parts or length % parts:
             raise ShapeError(f"Split cannot cut {length} into {parts} equal parts. List the sizes.")
-        parts = [length // parts] * parts
+        parts = [length // int(parts)] * parts
     return Split(sizes_of([parts]), axis).apply(tensor)

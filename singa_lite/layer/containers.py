@@ -19,6 +19,8 @@ class Sequential(Layer):
             if not callable(layer):
                 kind = type(layer).__name__
                 raise ArgumentError(f"Sequential takes layers one by one, not a {kind}. Use *.")
+            if isinstance(layer, type) and issubclass(layer, Layer):
+                raise ArgumentError(f"Sequential takes layer objects. Write {layer.__name__}(...).")
 
     def forward(self, x: Any) -> Any:
         for layer in self.layers:

@@ -1,11 +1,13 @@
 """Convolution layers, on (batch, channels, *size)."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 from singa_lite import autograd, initializer, tensor
 from singa_lite.autograd import Tensor
+from singa_lite.callers import users_line
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.layer.base import Layer, parameter_like
 from singa_lite.layer.windows import Sizes, per_axis, window_settings
@@ -28,6 +30,18 @@ class TwoForms(Layer):
         if len(args) > 2 or (len(args) == 2 and "kernel_size" in kwargs):
             self.in_channels, args = args[0], args[1:]
         self._configure(*args, **kwargs)
+
+    def _settle_channels(self, x: Tensor) -> int:
+        if self.in_channels not in (None, x.shape[1]):
+            name, line = type(self).__name__, users_line()
+            message = (
+                f"{name} took its first argument, {self.in_channels}, for in_channels, but its "
+                f"input has {x.shape[1]}. If that was the number of kernels, give the stride and "
+                "the padding by keyword."
+            )
+            warnings.warn_explicit(message, UserWarning, line.file, line.number)
+        self.in_channels = x.shape[1]
+        return x.shape[1]
 
 
 class Conv(TwoForms):
@@ -73,8 +87,7 @@ class Conv(TwoForms):
                 f"{type(self).__name__} needs (batch, channels) and {self.rank} more axes, with "
                 f"channels a multiple of group={self.group}, but got {x.shape}."
             )
-        self.in_channels = x.shape[1]
-        shape = (*self.channels_of_weights(x.shape[1]), *self.kernel_size)
+        shape = (*self.channels_of_weights(self._settle_channels(x)), *self.kernel_size)
         fan_in = x.shape[1] // self.group * math.prod(self.kernel_size)
         std = math.sqrt(2 / (fan_in + self.nb_kernels))
         self.W = parameter_like(x, initializer.normal(shape, std))
@@ -116,6 +129,8 @@ class ConvTranspose(Conv):
     def settings(self) -> dict[str, Any]:
         settings = {**super().settings(), "output_padding": self.output_padding}
         if settings.pop("auto_pad", "VALID") != "VALID":
+            if any(self.output_padding):
+                raise ArgumentError("pad_mode settles the size, so leave out output_padding.")
             reach = zip(self.kernel_size, settings["dilations"], settings["strides"])
             surplus = [(k - 1) * dilation + 1 - stride for k, dilation, stride in reach]
             less, more = ([max(n + odd, 0) // 2 for n in surplus] for odd in (0, 1))
@@ -151,13 +166,13 @@ class SeparableConv2d(TwoForms):
         bias: bool = False,
         dilation: Sizes = 1,
     ) -> None:
-        self.depthwise_conv = Conv2d(1, 1, kernel_size, stride, padding, dilation, bias=bias)
+        self.depthwise_conv = Conv2d(None, 1, kernel_size, stride, padding, dilation, bias=bias)
         self.point_conv = Conv2d(nb_kernels, 1, bias=bias)
 
     def initialize(self, x: Tensor) -> None:
         if x.ndim != 4:
             raise ShapeError(f"SeparableConv2d needs (N, C, H, W), but got {x.shape}.")
-        self.in_channels = self.depthwise_conv.nb_kernels = self.depthwise_conv.group = x.shape[1]
+        self.depthwise_conv.nb_kernels = self.depthwise_conv.group = self._settle_channels(x)
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.point_conv(self.depthwise_conv(x))

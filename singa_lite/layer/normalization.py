@@ -6,7 +6,7 @@ from singa_lite import autograd, tensor
 from singa_lite.autograd import Tensor
 from singa_lite.autograd.tensor import sizes_of
 from singa_lite.backend import Shape
-from singa_lite.errors import ShapeError
+from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.layer.base import Layer, parameter_like
 
 __all__ = [
@@ -27,6 +27,8 @@ class BatchNorm(Layer):
         # SINGA's BatchNorm2d(0.99) gives the momentum alone.
         self.momentum = channels if isinstance(channels, float) else momentum
         self.epsilon = epsilon
+        if self.momentum is None or not 0 <= self.momentum <= 1:
+            raise ArgumentError(f"BatchNorm needs a momentum from 0 to 1, but got {self.momentum}.")
 
     def initialize(self, x: Tensor) -> None:
         if x.ndim < 2:

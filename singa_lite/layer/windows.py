@@ -21,6 +21,8 @@ def window_settings(
     rank: int, stride: Sizes, padding: Sizes, dilation: Sizes, pad_mode: str
 ) -> dict[str, Any]:
     """As operators take them. Two paddings per axis go by axis: top, bottom, left, right."""
+    if isinstance(padding, str):
+        raise ArgumentError(f"padding takes numbers. For {padding!r}, see pad_mode='SAME_UPPER'.")
     widths = sizes_of([padding])
     if len(widths) == 2 * rank:
         pads = widths[::2] + widths[1::2]
