@@ -1,5 +1,6 @@
 """onnxruntime's quantizer makes the files, and its results are the oracle."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -92,6 +93,23 @@ def test_four_bit_blocks(zero):
     stored = {name: rng.integers(256, size=shape, dtype=np.uint8) for name, shape in stored.items()}
     proto, x = parse(text, domains='"com.microsoft": 1', scale=(3, 3), **stored), random(2, 40)
     assert_close(onnx_io.load(proto, dequantize=True)(x), run_in_onnxruntime(proto, [x]))
+
+
+@pytest.mark.parametrize("zero", ["", ", zero"])
+@pytest.mark.parametrize("kind", ["bytes", "int4"])
+def test_an_embedding_in_four_bit_blocks(kind, zero):
+    text = f"""(int64[n] ids) => (float[n, 48] y) {{
+        y = com.microsoft.GatherBlockQuantized<block_size = 16>(table, ids, scale{zero})
+    }}"""
+    rng, ids = np.random.default_rng(0), np.array([4, 0, 4])
+    if kind == "bytes":
+        table, offset = (rng.integers(256, size=(5, n), dtype=np.uint8) for n in (24, 2))
+    else:
+        table, offset = (rng.integers(-8, 8, (5, n)).astype(ml_dtypes.int4) for n in (48, 3))
+    proto = parse(text, 21, '"com.microsoft": 1', table=table, zero=offset, scale=(5, 3))
+    net = onnx_io.load(proto, dequantize=True)
+    assert_close(net(ids), run_in_onnxruntime(proto, [ids]))
+    assert [x.shape for x in net.get_params().values()] == [(5, 48)]
 
 
 @pytest.mark.parametrize(

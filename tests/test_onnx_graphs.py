@@ -238,11 +238,11 @@ class TestOtherRuntimes:
         assert got == [dict(zip([7, 8, 9], row)) for row in X.tolist()]
 
     def test_a_fused_operator_in_a_form_that_we_lack_is_handed_over(self):
-        cache = floats(1, 1, 6, 3)
-        sample = node("com.microsoft.MultiHeadAttention", X[None], cache, -cache, num_heads=1)
-        (y,) = sample.run(*sample.tensors())
-        assert_close(y, run_in_onnxruntime(sample.model, sample.arrays))
-        with pytest.raises(GradientError, match="MultiHeadAttention"):
+        outputs = ["y", "inverse_deviation"]
+        sample = node("SimplifiedLayerNormalization", X, floats(3), outputs=outputs, opset=14)
+        y, _ = sample.run(*sample.tensors())
+        assert_close(y, run_in_onnxruntime(sample.model, sample.arrays)[0])
+        with pytest.raises(GradientError, match="SimplifiedLayerNormalization"):
             y.sum().backward()
 
 

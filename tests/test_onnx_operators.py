@@ -187,6 +187,21 @@ def fused(op_type, *inputs, **attributes):
     return node(f"com.microsoft.{op_type}", *inputs, **attributes)
 
 
+def grouped(length, past, last, packed=False, more=(), **attributes):
+    """Four heads of 32 features share two. `last` is each sample's last position."""
+    q, k, v = (floats(len(last), length, 32 * heads) for heads in (4, 2, 2))
+    inputs = [np.concatenate([q, k, -v], 2), None, None] if packed else [q, k, -v]
+    inputs += [None if past is None else floats(len(last), 2, past, 32) * n for n in (1, 2)]
+    inputs += [np.int32(last), fixed(max(last) + 1, np.int32), *more]
+    return fused(
+        "GroupQueryAttention", *inputs, num_heads=4, kv_num_heads=2, outputs=3, **attributes
+    )
+
+
+def turns(pairs):
+    return [fixed(wave(floats(9, pairs))) for wave in (np.cos, np.sin)]
+
+
 FUSED = [
     *[fused(name, HIDDEN) for name in ("Gelu", "FastGelu", "QuickGelu")],
     *[fused(name, HIDDEN, WIDE[0]) for name in ("BiasGelu", "FastGelu")],
@@ -214,6 +229,18 @@ FUSED = [
     fused("MultiHeadAttention", HIDDEN, HIDDEN / 2, -HIDDEN, floats(24), FLAGS, num_heads=4),
     fused("MultiHeadAttention", HIDDEN, HIDDEN / 2, -HIDDEN, None, None, None, floats(2, 2, 1, 4),
           -floats(2, 2, 1, 4), num_heads=2, unidirectional=1, outputs=3),
+    fused("MultiHeadAttention", HIDDEN, floats(2, 5, 8), -floats(2, 5, 8), num_heads=2,
+          unidirectional=1),
+    fused("MultiHeadAttention", HIDDEN, floats(2, 2, 5, 4), -floats(2, 2, 5, 4), floats(24),
+          num_heads=2),
+    fused("RotaryEmbedding", HIDDEN, np.array([2]), *turns(2), interleaved=1),
+    fused("RotaryEmbedding", floats(2, 2, 3, 8), TOKENS.astype(np.int64), *turns(2), num_heads=2,
+          rotary_embedding_dim=4),
+    grouped(4, None, [3, 3], softcap=0.7, scale=0.3, causal=0),
+    grouped(4, 0, [3, 1], packed=True, more=turns(16), do_rotary=1, local_window_size=2),
+    grouped(3, None, [2], more=[*turns(16), np.array([[3, 0, 0]])], do_rotary=1, smooth_softmax=1),
+    grouped(2, 7, [4], more=[None, None, None, floats(1, 1, 2, 5), floats(4)]),
+    grouped(1, 3, [3, 1], more=turns(8), do_rotary=1, rotary_interleaved=1),
 ]  # fmt: skip
 
 
@@ -268,3 +295,35 @@ def test_gradient_matches_finite_differences(sample):
 )
 def test_graph_mode_compiles_it(sample):
     sample.check_graph_mode()
+
+
+class TestFormsThatOnnxruntimeRunsOnlyOnGpus:
+    """Each is compared with the same thing spelled in the forms that it does run."""
+
+    @pytest.mark.parametrize("apart", [0, 1])
+    def test_packed_inputs(self, apart):
+        qkv, bias = [HIDDEN, HIDDEN / 2, floats(3, 2, 8).swapaxes(0, 1).copy()], floats(24)
+        packed = np.stack([x.reshape(2, 3, 2, 4) for x in qkv[apart:]], 3)
+        inputs = [HIDDEN, packed] if apart else [packed, None]
+        sample = fused("MultiHeadAttention", *inputs, None, bias, num_heads=2)
+        plain = fused("MultiHeadAttention", *qkv, bias, num_heads=2)
+        assert_close(sample.run(*sample.tensors()), run_in_onnxruntime(plain.model, plain.arrays))
+
+    def test_rotary_attention(self):
+        def run(*inputs, **attributes):
+            sample = fused(*inputs, num_heads=2, **attributes)
+            return run_in_onnxruntime(sample.model, sample.arrays)[0]
+
+        x, w, bias = PROJECTION
+        angles = np.float32(np.arange(9)[:, None] * [1, 0.01])
+        rotation, past = [np.array([2]), np.cos(angles), np.sin(angles)], floats(2, 2, 2, 2, 4)
+        q, k, v = np.split(x @ w + bias, 3, 2)
+        q, k = (run("RotaryEmbedding", t, *rotation) for t in (q, k))
+        want = run("MultiHeadAttention", q, k, v, None, None, None, *past, outputs=3)
+        sample = fused("Attention", *PROJECTION, None, past, num_heads=2, do_rotary=1)
+        assert_close(sample.run(*sample.tensors()), want)
+
+
+def test_a_sink_trains_and_rotary_tables_do_not():
+    sample = grouped(2, 0, [1], more=[*turns(16), None, None, fixed([0.0] * 4)], do_rotary=1)
+    assert list(onnx_io.load(sample.model).get_params()) == ["x11"]

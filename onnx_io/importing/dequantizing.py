@@ -248,23 +248,40 @@ def _linear_concat(self: _Rewriter, node: Node) -> None:
     self.saturate(node, self.add("Concat", parts, **attributes_of(node)), scale, zero)
 
 
+def _unpacked(x: NumpyArray, bits: int) -> NumpyArray:
+    """Bytes hold several values along the last axis, lowest bits first."""
+    if x.dtype != np.uint8 or bits == 8:
+        return x
+    fields = x[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)
+    return np.reshape(fields % 2**bits, (*x.shape[:-1], -1))
+
+
+def _packed_lookup(self: _Rewriter, node: Node) -> None:
+    """GatherBlockQuantized: an embedding table in blocks."""
+    table, indices, scale, zero = _padded(node, 4)
+    settings = {"bits": 4, "block_size": 128, "quantize_axis": 1} | attributes_of(node)
+    bits, levels = settings["bits"], self.constant(node, table)
+    middle = np.array(2 ** (bits - 1) if levels.dtype == np.uint8 else 0)
+    offset = _unpacked(self.constant(node, zero), bits) if zero else middle
+    blocks = settings["quantize_axis"], settings["block_size"]
+    values = _real(_unpacked(levels, bits), self.constant(node, scale), offset, *blocks)
+    inputs = [self.weight(table, values), indices]
+    self.add("Gather", inputs, node.output[0], axis=settings.get("gather_axis", 0))
+
+
 def _packed_product(self: _Rewriter, node: Node) -> None:
-    """MatMulNBits: each column's weights lie in blocks, several to a byte, lowest bits first."""
+    """MatMulNBits: each column's weights lie in blocks."""
     x, w, scale, zero, groups, bias = _padded(node, 6)
     settings = attributes_of(node)
     rows, columns, bits = settings["K"], settings["N"], settings.get("bits", 4)
     if groups:
         raise ModelError(f"Cannot dequantize {describe(node)}: its rows are reordered.")
 
-    def unpacked(name: str) -> NumpyArray:
-        packed = self.constant(node, name).reshape(columns, -1)
-        if packed.dtype != np.uint8:
-            return packed
-        fields = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)
-        return np.reshape(fields % 2**bits if bits < 8 else fields, (columns, -1))
+    def by_column(name: str) -> NumpyArray:
+        return _unpacked(self.constant(node, name).reshape(columns, -1), bits)
 
-    offset = unpacked(zero) if zero else np.array(2 ** (bits - 1))
-    values = _real(unpacked(w)[:, :rows], unpacked(scale), offset, 1, settings["block_size"])
+    offset = by_column(zero) if zero else np.array(2 ** (bits - 1))
+    values = _real(by_column(w)[:, :rows], by_column(scale), offset, 1, settings["block_size"])
     y = self.add("MatMul", [x, self.weight(w, np.ascontiguousarray(values.T))])
     self.add("Add" if bias else "Identity", [y, bias] if bias else [y], node.output[0])
 
@@ -303,6 +320,7 @@ _RULES: dict[str, Callable[[_Rewriter, Node], None]] = {
     "QLinearWhere": _linear_where,
     "DynamicQuantizeLSTM": _lstm,
     "QAttention": _attention,
+    "GatherBlockQuantized": _packed_lookup,
     "MatMulNBits": _packed_product,
     **dict.fromkeys(["MatMulInteger", "ConvInteger"], _integer_product),
     **dict.fromkeys(["DynamicQuantizeMatMul", "MatMulIntegerToFloat"], _fused_product),

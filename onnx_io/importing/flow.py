@@ -17,6 +17,7 @@ _REARRANGING = {
 }  # fmt: skip
 _SETTINGS = {
     "Attention": {3, 4}, "CastLike": {1}, "DequantizeLinear": {1}, "Dropout": {1, 2},
+    "GroupQueryAttention": {3, 4, 7, 8}, "MultiHeadAttention": {6, 7},
     "NegativeLogLikelihoodLoss": {2}, "Pow": {1}, "QuantizeLinear": {1}, "Range": {0, 1, 2},
     "RotaryEmbedding": {1, 2, 3}, "SoftmaxCrossEntropyLoss": {2}, "Upsample": {1},
 }  # fmt: skip
@@ -125,7 +126,7 @@ def is_setting(node: onnx.NodeProto, position: int) -> bool:
 @cache
 def _settings(op_type: str, domain: str) -> set[int]:
     if domain or not onnx.defs.has(op_type):
-        return set()
+        return _SETTINGS.get(op_type, set()) if domain == "com.microsoft" else set()
     fixed = onnx.defs.OpSchema.DifferentiationCategory.NonDifferentiable
     inputs = enumerate(onnx.defs.get_schema(op_type).inputs)
     marked = {position for position, x in inputs if x.differentiation_category == fixed}

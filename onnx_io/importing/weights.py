@@ -30,6 +30,9 @@ _LAYERS = _LINEAR | {
     "SkipSimplifiedLayerNormalization",
 }  # fmt: skip
 """Whatever these read from the file is a weight, save for statistics and initial states."""
+_ATTENTION_WEIGHTS = {
+    ("Attention", 1), ("Attention", 2), ("GroupQueryAttention", 11), ("MultiHeadAttention", 3),
+}  # fmt: skip
 _STATISTICS = {("BatchNormalization", 3), ("BatchNormalization", 4)}
 
 _PARAMETER_NAME = re.compile(r"\.(weight|bias)$")
@@ -83,8 +86,8 @@ def _feeds_layer(use: Use, values: NumpyArray, flow: Flow) -> bool:
         return is_bias and max(values.shape) == values.size and not _has_huge(values)
     if node.op_type == "InstanceNormalization" and "Reshape" in flow.made_by(node.input[0]):
         return not is_uniform(values)  # PyTorch spells GroupNorm so, with the real weights later.
-    if node.op_type == "Attention" and node.domain == "com.microsoft":
-        return use.position in (1, 2)
+    if node.domain == "com.microsoft" and use.slot in _ATTENTION_WEIGHTS:
+        return True
     return node.op_type in _LAYERS and use.slot not in INITIAL_STATES
 
 
