@@ -13,8 +13,13 @@ def padded(nbytes: int) -> int:
     return (-(-nbytes // ALIGNMENT) | 1) * ALIGNMENT
 
 
-def plan_offsets(uses: Sequence[Iterable[Block]]) -> tuple[dict[Block, int], int]:
-    """Each block's offset and the total size, given the blocks that each step touches."""
+def plan_offsets(
+    uses: Sequence[Iterable[Block]], overwrites: Sequence[Iterable[tuple[Block, Block]]]
+) -> tuple[dict[Block, int], int]:
+    """Each block's offset and the total size, given the blocks that each step touches.
+
+    A step writes over what it is the last to read wherever it can, since that is in the cache.
+    """
     last_use = {block: position for position, blocks in enumerate(uses) for block in blocks}
     dying = defaultdict(list)
     for block, position in last_use.items():
@@ -23,6 +28,10 @@ def plan_offsets(uses: Sequence[Iterable[Block]]) -> tuple[dict[Block, int], int
     gaps: list[tuple[int, int]] = []  # (start, end), sorted, none touching.
     top = 0
     for position, blocks in enumerate(uses):
+        for old, new in overwrites[position]:
+            if old in dying[position] and old in offsets and new in last_use and new not in offsets:
+                offsets[new] = offsets[old]
+                dying[position].remove(old)
         for block in blocks:
             if block in offsets:
                 continue

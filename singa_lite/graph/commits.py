@@ -3,7 +3,6 @@
 from singa_lite.graph.lowering import HostStep, Steps
 from singa_lite.graph.value import Graph, Value
 from singa_lite.native import copies
-from singa_lite.native.launch import Launch
 from singa_lite.native.views import Block, View
 
 
@@ -52,9 +51,7 @@ def commit_state(
         if written <= max(risky, default=-1) or last_read > written:
             return False
         launch = steps[written]
-        mine = [view for view in launch.views() if view.block in (old.block, new.block)]
-        aligned = all(view.same_places(mine[0]) for view in mine)
-        return last_read < written or (isinstance(launch, Launch) and launch.in_place and aligned)
+        return last_read < written or (old.block, new.block) in launch.overwrites()
 
     merged = {}
     for old, source in updates.items():

@@ -15,7 +15,7 @@ from singa_lite.native import copies, loops, products
 from singa_lite.native.epilogues import Epilogue
 from singa_lite.native.launch import Launch
 from singa_lite.native.loops import Formula, Step
-from singa_lite.native.views import View
+from singa_lite.native.views import Block, View
 
 
 @dataclass
@@ -30,6 +30,9 @@ class HostStep:
 
     def views(self) -> list[View]:
         return [view for view in (*self.inputs, *self.outputs) if view is not None]
+
+    def overwrites(self) -> list[tuple[Block, Block]]:
+        return []
 
 
 class StalePlan(Exception):

@@ -121,7 +121,8 @@ class Plan:
 
         uses = [*map(blocks, steps)]
         offsets, self.arena_bytes = plan_offsets(
-            [[b for b in u if b.contents is None] for u in uses]
+            [[b for b in u if b.contents is None] for u in uses],
+            [step.overwrites() for step in steps],
         )
         self._places |= {block: (_ARENA, offset) for block, offset in offsets.items()}
         constants = {b: b.contents for u in uses for b in u if b.contents is not None}

@@ -33,13 +33,23 @@ class Launch:
     grain: int = 1
     """How many consecutive items are best kept together."""
     label: str = ""
-    in_place: bool = False
-    """Whether it reads each element before writing the same one, so that the two may coincide."""
+    in_place: Sequence[tuple[View, View]] = ()
+    """Each (input, output) that may coincide: no element is read once it has been written."""
     explain: Any = None
     """For a kernel that can fail: the host step that raises its error."""
 
     def views(self) -> Iterator[View]:
         return (x for x in _leaves(self.arguments) if isinstance(x, View))
+
+    def overwrites(self) -> list[tuple[Block, Block]]:
+        """Each (read, written) pair of blocks that could be one and the same."""
+        views = list(self.views()) if self.in_place else []
+        return [
+            (x.block, y.block)
+            for x, y in self.in_place
+            if x.block.nbytes == y.block.nbytes
+            and all(view.same_places(y) for view in views if view.block in (x.block, y.block))
+        ]
 
     def code(self) -> Code:
         signature = _signature([self.grid, *self.arguments])

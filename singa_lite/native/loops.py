@@ -238,9 +238,30 @@ def loop(
         settings,
         cycles=like.size * work / min(shape[-1], 16),
         label=" ".join(dict.fromkeys(s.name for s in formula.steps if s.name != "load")) or "copy",
-        in_place=not count,
+        in_place=_in_place(formula, arguments[: len(inputs)], arguments[len(inputs) :], like.size),
     )
     return [launch, *finishing]
+
+
+def _in_place(
+    formula: Formula, inputs: list[View], outputs: list[View], size: int
+) -> list[tuple[View, View]]:
+    """An output can take an input's place if the last sweep writes it, an element at a time."""
+    stages = formula.stages()
+    whole = [
+        (y, stages[step])
+        for y, step in zip(outputs, formula.results)
+        if math.prod(n for n, stride in zip(y.shape, y.strides) if stride) >= size
+        and formula.steps[step].name not in REDUCTIONS
+    ]
+    reducing = [stage - 1 for stage, step in zip(stages, formula.steps) if step.name in REDUCTIONS]
+    last = max([0, *reducing, *[stage for _, stage in whole]])
+    return [
+        (x, y)
+        for y, stage in whole
+        for x in inputs
+        if stage == last and x.dtype.itemsize == y.dtype.itemsize and x.same_places(y)
+    ]
 
 
 def _lanes(formula: Formula, length: int, sweeps: bool) -> int:
