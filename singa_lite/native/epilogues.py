@@ -17,6 +17,9 @@ class Form(NamedTuple):
     formula: Formula
     whole: tuple[bool, ...]
 
+    def whole_among(self, operands: Sequence[Buffer]) -> list[Buffer]:
+        return [x for x, whole in zip(operands[1:], self.whole[1:]) if whole]
+
     def apply(
         self, operands: Sequence[Buffer], row: Index, products: Sequence[tuple[Lanes, Value]]
     ) -> None:

@@ -4,9 +4,12 @@ Rows and depth may each span several axes of any strides. The kernel finds them 
 offsets, so the same code multiplies transposed matrices, attention heads and image patches.
 """
 
+from dataclasses import replace
+
 from singa_lite.native.epilogues import Form
 from singa_lite.native.functions import transposed
 from singa_lite.native.language import Buffer, Kernel, Lanes
+from singa_lite.native.prefetching import Lookahead, Span
 from singa_lite.native.tiles import Tile, tile_product
 from singa_lite.native.values import Value
 
@@ -31,7 +34,7 @@ def _pack_transposed(
         starts = [b.at(k.min(left + i, width - 1)) for i in range(lanes)]
         for p in k.range(0, depth, lanes):
             along = k.first_lanes(p, lanes, depth - p)
-            block = [Buffer(k, start.address, b.dtype, (0,), (1,))[along] for start in starts]
+            block = [replace(start, shape=(0,), strides=(1,))[along] for start in starts]
             for i, row in enumerate(transposed(block)):
                 to[p + i, Lanes(left, lanes)] = row
 
@@ -50,8 +53,7 @@ def product(
     ragged: bool,
     packing: str,
     adds: bool,
-    fetches: bool,
-    streams: bool,
+    fetches: str,
     epilogue: Form | None,
 ) -> None:
     """c = a @ b, or with `adds` c += a @ b; then the `epilogue` on its `operands`.
@@ -59,28 +61,20 @@ def product(
     `batches` lists where a, b and c start, and the range of depth to cover. `panels[i]` lists the
     (offset in b, offset in c, width) of the column panels that one item does in turn. `packing`
     is how a panel of b reaches scratch memory: "rows", "transposed", or "none" to read it in place.
-    Meanwhile `fetches` brings the next panel of b into the cache, and `streams` the next tile of c.
+    `fetches` names those of "abc" to bring into the cache ahead of use, a by `lead` rows.
     """
-    unit, units_per_block, depth_step = sizes
+    unit, units_per_block, depth_step, lead = sizes
     (a_rows, c_rows), (a_depths, b_depths) = rows, depths
     packed = k.scratch((PANEL_DEPTH + tile.lanes, tile.width), matrices[0].dtype)
+    streamed = epilogue.whole_among(operands) if epilogue else matrices[2:]
 
     def number(row: int, step: Value) -> Value:
         return row_starts[row][a_depths[p + step]]
 
     def vector(step: Value, v: int) -> Value:
-        if fetches and v == 0:
-            upcoming.shifted(b_depths[p + step]).prefetch()
         if packing == "none":
             return b_panel.shifted(b_depths[p + step])[columns[v]]
         return packed[step, tile.places()[v]]
-
-    def fetch_row(row: Value) -> None:
-        start = batches[batch, 2] + left + c_rows[k.min(top + tile.rows + row, last_row - 1)]
-        others = [x for x, whole in zip(operands, epilogue.whole if epilogue else ()) if whole]
-        for x in others or [matrices[2]]:
-            for at in columns:
-                x.shifted(start + at.start).prefetch()
 
     def store(sums: list[list[Value]], adding: bool) -> None:
         for row, totals in enumerate(sums):
@@ -121,17 +115,21 @@ def product(
                     _pack_transposed(k, b_panel.shifted(p), depth, width, packed, tile.lanes)
                 elif packing == "rows":
                     _pack(k, b_panel, b_depths.shifted(p), depth, columns, packed)
-                ahead = b_depths[k.where(complete, begin, p + depth_step)] - b_depths[p]
-                next_panel = b_panel.shifted(ahead + k.where(complete, tile.width, 0))
+                next_p = k.where(complete, begin, p + depth_step)
+                following = Span(next_p, k.min(next_p + depth_step, end))
+                ahead = Lookahead(k, tile, Span(first_row, last_row), Span(p, p + depth), following)
+                if "b" in fetches:
+                    ahead.of_b(b_panel, b_depths, k.where(complete, tile.width, 0))
                 for top in k.range(first_row, last_row, tile.rows):
-                    # Each of the first tiles fetches one line of every row of the next panel.
-                    line = k.min((top - first_row) // tile.rows * tile.lanes, tile.width - 1)
-                    upcoming = next_panel.shifted(line)
+                    if "a" in fetches:
+                        ahead.of_a(a, a_rows, a_depths, top + lead)
+                    if "c" in fetches:
+                        corners = [x.shifted(batches[batch, 2] + left) for x in streamed]
+                        ahead.of_c(corners, c_rows, top + tile.rows)
                     # Rows past the end repeat the last one, and are not stored.
                     repeated = [k.min(top + row, last_row - 1) for row in range(tile.rows)]
                     row_starts = [a.shifted(a_rows[row]) for row in repeated]
-                    meanwhile = fetch_row if streams else None
-                    sums = tile_product(k, tile, a.dtype, depth, number, vector, meanwhile)
+                    sums = tile_product(k, tile, a.dtype, depth, number, vector, ahead.requests)
                     adding, finishing = (p > begin) | adds, complete & bool(epilogue)
                     for wanted in [True] if adds else [True, False]:
                         with k.when(adding.equals(wanted) & ~finishing):

@@ -16,7 +16,7 @@ from singa_lite.native.views import Sizes, View, coalesce
 
 _BLOCK_ROWS = 1024
 """This many rows of a and c stay in the L2 cache while each panel passes over them."""
-_ENOUGH_ITEMS, _CACHED_ELEMENTS = 32, 1 << 19
+_ENOUGH_ITEMS, _CACHED_ELEMENTS = 32, 1 << 15
 
 
 @lru_cache(maxsize=256)
@@ -128,17 +128,17 @@ class _Contraction:
             x.transpose(-1) if x.shape[-1] > 1 else x.strided([1], [1]) for x in (b, c)
         )
         products = len(starts) * self.height * self.depth * panels[..., 0].size * tile.vectors
-        # Each step down the depth of a transposed a touches another page.
+        # In a transposed a, each step is on another cache line, which the next tiles share.
         (a_depth,) = coalesce([a], self.depth_axes[0])
         strided = max(a_depth.strides[-1:], default=0) > 16
-        longest = PANEL_DEPTH // 3 if strided else PANEL_DEPTH
+        longest, lead = (128, 24) if strided else (PANEL_DEPTH, 2 * tile.rows)
         arguments = [
             [a.strided([0], [1]), b_columns, c_columns],
             View.constant(batches.reshape(-1, 5)),
             [_offsets(a, self.row_axes), _offsets(c, self.row_axes)],
             [_offsets(a, self.depth_axes[0]), _offsets(b, self.depth_axes[1])],
             View.constant(panels),
-            [unit, per_block, even_step(-(-self.depth // parts), longest)],
+            [unit, per_block, even_step(-(-self.depth // parts), longest), lead],
             then.operands() if then else [],
         ]
         ragged, packing = bool(c.shape[-1] % tile.width), "rows"
@@ -151,11 +151,9 @@ class _Contraction:
             "ragged": ragged,
             "packing": packing,
             "adds": adds,
-            # With few rows to spread it over, waiting for a large b would take much of the time.
-            "fetches": packing == "rows"
-            and not strided
-            and self.height < 512 < self.depth * len(panels),
-            "streams": c.size > _CACHED_ELEMENTS and self.depth >= 32 and not adds,
+            "fetches": "a" * (a.size > _CACHED_ELEMENTS)
+            + "b" * (b.size > _CACHED_ELEMENTS and packing != "none")
+            + "c" * (c.size > 4 * _CACHED_ELEMENTS and not adds),
             "epilogue": then.form() if then else None,
         }
         # An item that starts part-way down a panel has to pack it again.

@@ -1,6 +1,6 @@
 """The register tile, which every product and convolution is a loop around."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from singa_lite.dtypes import DType
@@ -8,6 +8,9 @@ from singa_lite.native import target as targets
 from singa_lite.native.functions import fma
 from singa_lite.native.language import Index, Kernel, Lanes
 from singa_lite.native.values import Value
+
+STRETCH = 16
+"""The steps between two rounds of requests to memory: as many as a cache line holds floats."""
 
 
 class Tile(NamedTuple):
@@ -50,20 +53,21 @@ def tile_product(
     depth: Index,
     left: Callable[[int, Value], Value],
     right: Callable[[Value, int], Value],
-    meanwhile: Callable[[Value], None] | None = None,
+    meanwhile: Sequence[Callable[[Value], None]] = (),
 ) -> list[list[Value]]:
     """result[row][v] = the sum over p of left(row, p) * right(p, v), a number times a vector.
 
-    `meanwhile(row)` runs for each row at even intervals, to spread out requests to memory.
+    Each of `meanwhile` is called with the first p of every stretch of steps.
     """
 
     def steps() -> Iterator[Value]:
-        if meanwhile is None:
+        if not meanwhile:
             yield from k.range(depth)
             return
-        for row in k.range(tile.rows):
-            meanwhile(row)
-            yield from k.range(row * depth // tile.rows, (row + 1) * depth // tile.rows)
+        for first in k.range(0, depth, STRETCH):
+            for request in meanwhile:
+                request(first)
+            yield from k.range(first, k.min(first + STRETCH, depth))
 
     zero = k.value(0, dtype, tile.lanes)
     sums = [[k.variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)]
