@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from singa_lite.native import target as targets
+from singa_lite.native.formulas import Formula, Step
 from singa_lite.native.functions import transposed
 from singa_lite.native.language import Buffer, Kernel
 from singa_lite.native.launch import Launch
-from singa_lite.native.loops import Formula, Step, loop
+from singa_lite.native.loops import loop
 from singa_lite.native.views import View, coalesce
 
 

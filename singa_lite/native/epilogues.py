@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from singa_lite.native.formulas import Evaluation, Formula
 from singa_lite.native.language import Buffer, Index, Lanes
 from singa_lite.native.launch import Launch
-from singa_lite.native.loops import Evaluation, Formula, loop
+from singa_lite.native.loops import loop
 from singa_lite.native.values import Value
 from singa_lite.native.views import View
 
