@@ -13,8 +13,8 @@ from singa_lite.graph.planners import planner_of
 from singa_lite.graph.value import HOST_CALL, HOST_RESULT, Value
 from singa_lite.native import copies, loops, products
 from singa_lite.native.epilogues import Epilogue
+from singa_lite.native.formulas import Formula, Step
 from singa_lite.native.launch import Launch
-from singa_lite.native.loops import Formula, Step
 from singa_lite.native.views import Block, View
 
 

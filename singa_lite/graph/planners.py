@@ -139,26 +139,17 @@ def _plan_conv(
 ) -> list[Launch]:
     if not suits_winograd(w, y, window, groups):
         return convolution.forward(unfolded(x, window), w, y, then)
-    return _by_winograd(x, w, y, window.pads[0], window.pads[1], then)
+    launches: list[Launch] = []
+    x = copies.contiguous_along(x, channels_last(4), launches)
+    w = copies.contiguous_along(w, filters_last(4), launches)
+    return launches + winograd.convolve(x, w, y, window.pads[0], window.pads[1], then)
 
 
 @_plans(backend.conv_transpose, _is_real)
 def _plan_conv_transpose(
     x: View, y: View, w: View, window: backend.Window, groups: int, size: Any
 ) -> list[Launch]:
-    if not suits_winograd(w, y, window, groups):
-        return copies.fill(x, 0) + convolution.input_gradient(unfolded(x, window), w, y)
-    flipped = w.transpose(1, 0, 2, 3).along(2, range(2, -1, -1)).along(3, range(2, -1, -1))
-    return _by_winograd(y, flipped, x, 2 - window.pads[0], 2 - window.pads[1], None)
-
-
-def _by_winograd(
-    x: View, w: View, y: View, top: int, left: int, then: Epilogue | None
-) -> list[Launch]:
-    launches: list[Launch] = []
-    x = copies.contiguous_along(x, channels_last(4), launches)
-    w = copies.contiguous_along(w, filters_last(4), launches)
-    return launches + winograd.convolve(x, w, y, top, left, then)
+    return copies.fill(x, 0) + convolution.input_gradient(unfolded(x, window), w, y)
 
 
 @_plans(backend.conv_weight_gradient, _is_real)

@@ -5,8 +5,9 @@ from dataclasses import replace
 from singa_lite import backend
 from singa_lite.backend import Array, Window
 from singa_lite.dtypes import float32
+from singa_lite.graph.passes import depthwise
+from singa_lite.graph.passes.images import patches, placed
 from singa_lite.graph.passes.rewrite import Rewrite
-from singa_lite.graph.passes.simplify import made_by
 from singa_lite.graph.value import Value
 from singa_lite.native import winograd
 from singa_lite.native.views import View
@@ -19,72 +20,55 @@ def suits_winograd(w: Array | View, y: Array | View, window: Window, groups: int
 
 def rule(value: Value, rewrite: Rewrite) -> Array | None:
     """Make padding a step of its own, which the producer of the image can then absorb."""
-    primitive = value.primitive
+    primitive, inputs, settings = value.primitive, rewrite.inputs(value), value.settings
+    a, b = inputs[0], inputs[-1]
     if primitive is backend.unfold:
-        return _patches(rewrite.inputs(value)[0], value.settings["window"])
-    if primitive is backend.take and value.inputs[0].ndim > 3 and value.settings["axis"] > 1:
-        image, indices = rewrite.inputs(value)
-        return primitive(_placed(image), indices, **value.settings)
-    if primitive not in (backend.conv, backend.conv_transpose, backend.conv_weight_gradient):
-        return None
-    window: Window = value.settings["window"]
-    (a, b), groups, bare = rewrite.inputs(value), value.settings["groups"], window.unpadded()
-    w = value if primitive is backend.conv_weight_gradient else b
-    y = {backend.conv: value, backend.conv_transpose: a}.get(primitive, b)
-    if suits_winograd(w, y, window, groups):  # It pads for itself.
-        return None
-    depthwise = groups > 1 and w.shape[:2] == (groups, 1)
-
-    if primitive is backend.conv_transpose and _keeps_size(window, a, value, groups):
-        # Then it is a convolution with the weights flipped, and needs no adding into patches.
-        swapped = window.pads[window.rank :] + window.pads[: window.rank]
-        primitive, b, window = backend.conv, _flipped(b, depthwise), replace(window, pads=swapped)
-    if primitive is backend.conv_transpose:
-        size = window.padded_size(value.shape[2:])
-        if depthwise:
-            padded = backend.fold(_per_position(a, bare) * _per_tap(b), window=bare, size=size)
-        else:
-            padded = primitive(a, b, window=bare, groups=groups, size=size)
-        return backend.crop(padded, window.array_pads)
-
-    x = backend.pad(a, window.array_pads)
-    if not depthwise:
-        return primitive(x, b, window=bare, groups=groups)
-    # With one channel to a filter there is no matrix product, only a loop for the fuser.
-    patches = _patches(x, bare)
+        return patches(a, settings["window"])
+    if primitive is backend.take and a.ndim > 3 and settings["axis"] > 1:
+        return primitive(placed(a), b, **settings)
     if primitive is backend.conv:
-        total = backend.sum(patches * _per_tap(b), axes=window.tap_axes)
+        return _conv(a, b, value, **settings)
+    if primitive is backend.conv_transpose:
+        return _conv_transpose(a, b, value, settings["window"], settings["groups"])
+    if primitive is backend.conv_weight_gradient:
+        return _weight_gradient(a, b, value, **settings)
+    return None
+
+
+def _is_depthwise(w: Array, groups: int) -> bool:
+    return groups > 1 and w.shape[:2] == (groups, 1)
+
+
+def _conv(x: Array, w: Array, y: Value, window: Window, groups: int) -> Array:
+    if not suits_winograd(w, y, window, groups):  # That pads for itself.
+        x, window = backend.pad(x, window.array_pads), window.unpadded()
+    if _is_depthwise(w, groups):
+        return depthwise.conv(x, w, window)
+    return backend.conv(x, w, window=window, groups=groups)
+
+
+def _weight_gradient(x: Array, y: Array, w: Value, window: Window, groups: int) -> Array:
+    if not suits_winograd(w, y, window, groups):
+        x, window = backend.pad(x, window.array_pads), window.unpadded()
+    if _is_depthwise(w, groups):
+        return depthwise.weight_gradient(x, y, window)
+    return backend.conv_weight_gradient(x, y, window=window, groups=groups)
+
+
+def _conv_transpose(y: Array, w: Array, x: Value, window: Window, groups: int) -> Array:
+    """Without strides it is a convolution with flipped weights, and adds nothing into patches."""
+    pads = tuple(span - 1 - pad for span, pad in zip(window.spans * 2, window.pads))
+    by_channel, bare = _is_depthwise(w, groups), window.unpadded()
+    fills_vectors = by_channel or (groups == 1 and x.shape[1] % 16 == 0)
+    wastes_nothing = fills_vectors and x.shape[2:] == y.shape[2:]
+    worthwhile = wastes_nothing or suits_winograd(w, y, window, groups)
+    if worthwhile and set(window.strides) == {1} and min(pads) >= 0:
+        w = w if by_channel else backend.transpose(w, axes=(1, 0, *range(2, w.ndim)))
+        flipped = (*map(range, w.shape[:2]), *[range(n)[::-1] for n in window.kernel])
+        return _conv(y, backend.slice(w, region=flipped), x, replace(window, pads=pads), groups)
+    size = window.padded_size(x.shape[2:])
+    if by_channel:
+        padded = depthwise.conv_transpose(y, w, bare, size)
     else:
-        total = backend.sum(patches * _per_position(b, bare), axes=(0, *range(2, b.ndim)))
-    return backend.reshape(total, shape=value.shape)
-
-
-def _keeps_size(window: Window, y: Array, x: Array, groups: int) -> bool:
-    """Whether each position gives one cell, and the channels fill vectors as they are."""
-    wide = groups == x.shape[1] == y.shape[1] or (groups == 1 and x.shape[1] % 16 == 0)
-    return wide and set(window.strides) == {1} and x.shape[2:] == y.shape[2:]
-
-
-def _flipped(w: Array, depthwise: bool) -> Array:
-    w = w if depthwise else backend.transpose(w, axes=(1, 0, *range(2, w.ndim)))
-    region = tuple(range(n)[:: -1 if axis > 1 else 1] for axis, n in enumerate(w.shape))
-    return backend.slice(w, region=region)
-
-
-def _patches(x: Array, window: Window) -> Array:
-    return backend.unfold(_placed(x), window=window)
-
-
-def _placed(x: Array) -> Array:
-    """An image that has a place of its own can be given the layout that sampling it wants."""
-    if made_by(x, backend.embed):
-        return x
-    return backend.embed(x, shape=x.shape, region=tuple(map(range, x.shape)), fill=0)
-
-
-def _per_tap(w: Array) -> Array:
-    return backend.reshape(w, shape=(w.shape[0], *[1] * (w.ndim - 2), *w.shape[2:]))
-
-
-def _per_position(y: Array, window: Window) -> Array:
-    return backend.reshape(y, shape=(*y.shape, *[1] * window.rank))
+        padded = backend.conv_transpose(y, w, window=bare, groups=groups, size=size)
+    return backend.crop(padded, window.array_pads)
