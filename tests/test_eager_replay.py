@@ -65,3 +65,19 @@ def test_a_resumed_run_has_the_same_bits_as_the_update_starts_to_compile(saved_a
     trained(saved_after).save_states(path := tmp_path / "net.safetensors")
     runs = trained(70 - saved_after, path), trained(70)
     assert_close(*[[*net.get_params().values()] for net in runs], 0)
+
+
+@pytest.mark.parametrize("hold", [lambda w: w.detach(), lambda w: w[1:].T, lambda w: w * w])
+def test_a_weight_is_updated_in_place_only_once_nothing_else_reaches_it(hold):
+    w, optimizer = Parameter(np.ones((200, 200), np.float32)), opt.SGD(0.25)
+
+    def step():
+        before = id(w.held)
+        optimizer((w * w).sum())
+        return id(w.held) == before
+
+    assert [step() for _ in range(4)][-1]
+    held = hold(w)
+    values = held.numpy()
+    assert not step() and w.numpy()[0, 0] == 2**-5
+    assert_close(held, values, 0)

@@ -68,14 +68,16 @@ def accumulating(
     if mode.evaluating and not mode.recording:
         return
     targets = None if inputs is None else {_edge(x, "An input") for x in inputs}
+    inside = switched(recording=create_graph)
     for (node, _), gradient in Pass(
         _seeds(outputs, grad_outputs), retain_graph, create_graph, targets, retains=True
     ):
         if (leaf := _trainable(node)) is not None:
             watch(node)
-            with switched(recording=create_graph):
+            with inside:
                 _accumulate(leaf, gradient)
-                hooks.run_accumulated_hooks(node, leaf)
+                if node.hooks:
+                    hooks.run_accumulated_hooks(node, leaf)
             yield leaf
 
 

@@ -48,6 +48,8 @@ class Flatten(Composite):
     def forward(self, x: Tensor) -> Tensor:
         if not -x.ndim <= self.axis <= x.ndim:
             raise ShapeError(f"needs at least {abs(self.axis)} axes, but got {x.shape}.")
+        if x.ndim == 2 and self.axis in (1, -1):
+            return x
         return x.reshape(math.prod(x.shape[: self.axis]), math.prod(x.shape[self.axis :]))
 
 

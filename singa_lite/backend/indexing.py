@@ -13,10 +13,14 @@ __all__ = ["check_bounds", "scatter", "scatter_reduce", "take"]
 
 
 def _check_bounds(indices: NumpyArray, *, low: int, high: int, subject: str) -> NumpyArray:
-    outside = (indices < low) | (indices >= high)
-    if outside.any():
-        raise BoundsError(f"{subject} from {low} to {high - 1}, but got {indices[outside][0]}.")
-    return np.where(indices < 0, indices.astype(int64) + high, indices.astype(int64))
+    if not indices.size:
+        return indices.astype(int64)
+    lowest = np.minimum.reduce(indices, None)
+    if lowest < low or np.maximum.reduce(indices, None) >= high:
+        outside = indices[(indices < low) | (indices >= high)]
+        raise BoundsError(f"{subject} from {low} to {high - 1}, but got {outside[0]}.")
+    indices = indices.astype(int64)
+    return np.where(indices < 0, indices + high, indices) if lowest < 0 else indices
 
 
 @primitive(_check_bounds)

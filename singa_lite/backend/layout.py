@@ -2,6 +2,7 @@
 
 import builtins
 import math
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +20,7 @@ Region: TypeAlias = tuple[range, ...]
 """The positions chosen along each axis, all within bounds."""
 
 
+@lru_cache(maxsize=1024)
 def _index(region: Region) -> tuple[Any, ...]:
     def as_slice(r: range) -> builtins.slice:
         return builtins.slice(r.start, r.stop if r.stop >= 0 else None, r.step)

@@ -1,8 +1,10 @@
 """Memory for outputs. Large buffers are reused, as fresh pages cost more than most kernels."""
 
+import sys
 import weakref
 from collections import defaultdict
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -40,6 +42,16 @@ class Recycler:
         reference = weakref.ref(lease, self.ended.append)
         self.leased[id(reference)] = reference, memory
         return lease
+
+    def is_sole_user(self, cell: Any) -> bool:
+        """Whether the cell's array lies in a buffer from here that nothing else reaches any more.
+
+        So it is with a weight once the backward pass is over, which saves copying it at each step.
+        """
+        # Each count includes the argument itself.
+        if sys.getrefcount(cell.held) > 2 or sys.getrefcount(cell.held.base) > 2:
+            return False
+        return any(id(r) in self.leased for r in weakref.getweakrefs(cell.held.base))
 
     def _take_back(self) -> None:
         with suppress(IndexError):

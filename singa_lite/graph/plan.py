@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from singa_lite.backend import NumpyArray, Shape
+from singa_lite.backend import Array, NumpyArray, Shape
 from singa_lite.dtypes import int64
 from singa_lite.graph import commits
 from singa_lite.graph.arena import Arena, padded, plan_offsets
@@ -163,17 +163,19 @@ class Plan:
 
     def _bind(self, arguments: Sequence[NumpyArray], cells: Sequence[Cell]) -> list[NumpyArray]:
         """The inputs, each laid out as planned, and none that gets written shared with anyone."""
+        if any(map(_is_lent, compress(cells, self._written))):
+            for cell, view in compress(
+                zip(cells, self._inputs[self._first_state :]), self._written
+            ):
+                if cell.lent and not recycler.is_sole_user(cell):
+                    cell.held = _copy_as(cell.held, view)
+                cell.lent = False
         arrays = [*arguments, *map(_held_by, cells)]
-        if (
-            any(map(_is_lent, compress(cells, self._written)))
-            or [*map(_form_of, arrays)] != self._forms
-        ):
+        if [*map(_form_of, arrays)] != self._forms:
             for i, view in enumerate(self._inputs):
-                j = i - self._first_state
-                lent = j >= 0 and self._written[j] and cells[j].lent
-                if lent or not _lies_as(arrays[i], view):
+                if not _lies_as(arrays[i], view):
                     arrays[i] = _copy_as(arrays[i], view)
-                    if j >= 0:
+                    if (j := i - self._first_state) >= 0:
                         cells[j].held, cells[j].lent = arrays[i], False
                 self._forms[i] = _form_of(arrays[i])  # An axis of size 1 may have any stride.
         return arrays
@@ -203,7 +205,7 @@ def _lies_as(array: NumpyArray, view: View) -> bool:
     return all(a == b for n, a, b in zip(view.shape, array.strides, _byte_strides(view)) if n > 1)
 
 
-def _copy_as(array: NumpyArray, view: View) -> NumpyArray:
+def _copy_as(array: Array, view: View) -> NumpyArray:
     memory = recycler.allocate(view.block.nbytes)
     copy = np.ndarray(view.shape, view.dtype, memory, 0, _byte_strides(view))
     copy[...] = array

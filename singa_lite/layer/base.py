@@ -214,13 +214,17 @@ class Layer:
 
         Anything else stays as it is.
         """
+        if type(value) is Tensor:
+            return value
         value = listed_array(value, least_ndim=2)
         is_array = isinstance(value, np.ndarray | FromArray)
         return self.in_own_dtype(Tensor(value)) if is_array else value
 
     def _adapted(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """A flat list is data if it comes first. Further on it may be a setting, like a shape."""
-        return tuple(map(self.adapt, (*map(listed_array, args[:1]), *args[1:])))
+        if args and isinstance(args[0], list):
+            args = listed_array(args[0]), *args[1:]
+        return tuple(map(self.adapt, args))
 
     def in_own_dtype(self, x: Tensor) -> Tensor:
         """A float x in the parameters' dtype. Any other stays as it is."""
