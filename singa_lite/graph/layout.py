@@ -9,6 +9,7 @@ from singa_lite.native.views import View
 
 _IMAGES = (backend.conv, backend.conv_transpose)
 _DEEPEST_NESTING = 32
+_CHEAP_TO_COPY = 1 << 13
 _ENOUGH_CHANNELS = 3
 """To fill more of a vector than the taps of a window would."""
 
@@ -56,14 +57,14 @@ def _region_in(whole: Value, part: Value) -> backend.Region | None:
 class Layout:
     """`views` gives every value a place, whether or not fusion leaves it to be stored there.
 
-    Inputs lie as `expected`, except that state takes the order that suits it.
+    Inputs lie as `expected`, except that state and small filters take the order that suits them.
     """
 
     def __init__(self, graph: Graph, expected: Sequence[View], state: Sequence[Value]) -> None:
         self.values = graph.values()
         self.users, self.ends = users_of(self.values), graph.ends()
         self._inputs = dict(zip(graph.inputs, expected))
-        for weight in state:
+        for weight in {*state, *[x for x in graph.inputs if x.size <= _CHEAP_TO_COPY]}:
             if any(u.primitive in _IMAGES and u.inputs[1] is weight for u in self.users[weight]):
                 self._inputs[weight] = View.new(
                     weight.shape, weight.dtype, filters_last(weight.ndim)

@@ -164,9 +164,8 @@ class Plan:
     def _bind(self, arguments: Sequence[NumpyArray], cells: Sequence[Cell]) -> list[NumpyArray]:
         """The inputs, each laid out as planned, and none that gets written shared with anyone."""
         if any(map(_is_lent, compress(cells, self._written))):
-            for cell, view in compress(
-                zip(cells, self._inputs[self._first_state :]), self._written
-            ):
+            views = self._inputs[self._first_state :]
+            for cell, view in compress(zip(cells, views), self._written):
                 if cell.lent and not recycler.is_sole_user(cell):
                     cell.held = _copy_as(cell.held, view)
                 cell.lent = False
