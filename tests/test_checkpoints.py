@@ -65,6 +65,30 @@ def test_a_resumed_run_equals_an_uninterrupted_one(path, order, use_graph):
     assert_close(states(train(net, 6)), want, 0)
 
 
+class TwoOptimizers(model.Sequential):
+    def __init__(self, last=opt.Adam):
+        singa_lite.seed(0)
+        super().__init__(layer.Linear(4), layer.Linear(3))
+        self.compile([X])
+        self.first, self.others = opt.Adam(0.1, params=self[0]), [last(0.1)]
+
+    def train_one_batch(self, x, y):
+        for optimizer in self.first, *self.others:
+            optimizer(loss := ENTROPY(self.forward(x), y))
+        return loss
+
+
+def test_optimizers_in_other_attributes_resume_too_and_rest_in_validation(path):
+    options = {"validation_split": 0.25, **EAGER}
+    whole = TwoOptimizers().fit(X, Y, epochs=3, **options)
+    TwoOptimizers().fit(X, Y, checkpoint=path, **options)
+    assert TwoOptimizers().fit(X, Y, epochs=3, checkpoint=path, resume=True, **options) == whole
+    misfit = TwoOptimizers(opt.SGD)
+    with pytest.raises(CheckpointError, match="saved with Adam, not SGD"):
+        misfit.load_states(path)
+    assert misfit.first.step_counter == 0
+
+
 @MODES
 def test_fit_resumes_with_its_history_shuffling_and_rate(path, use_graph):
     def fit(seed, epochs, **options):

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from singa_lite import autograd, dtypes
 from singa_lite.autograd import Parameter, Tensor, no_grad
 from singa_lite.autograd.engine import accumulating
+from singa_lite.autograd.modes import mode
 from singa_lite.errors import ArgumentError, GradientError, ShapeError, StateError
 from singa_lite.graph.standalone import LARGE
 from singa_lite.graph.trace import active, untraced, watch
@@ -109,6 +110,8 @@ class Optimizer(Rated):
 
     def __call__(self, loss: Tensor) -> None:
         """One step: backward from `loss`, then the update."""
+        if mode.evaluating and not mode.recording:
+            return
         reached: list[Tensor] = []
         try:
             reached.extend(self.backward(loss))
@@ -140,7 +143,8 @@ class Optimizer(Rated):
     def step(self) -> None:
         """After a `backward()` of your own: apply each parameter's `.grad`, and clear it."""
         watch(self)
-        self.descend({} if self.applied_by_hand else take_gradients(self.with_gradients()))
+        if mode.recording or not mode.evaluating:
+            self.descend({} if self.applied_by_hand else take_gradients(self.with_gradients()))
 
     def with_gradients(self) -> tuple[Tensor, ...]:
         if self.params is None:

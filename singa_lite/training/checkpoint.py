@@ -1,7 +1,8 @@
 """`save_states` and `load_states`, which are methods of Model.
 
 A checkpoint is a safetensors file. Its tensors are "model/NAME", "optimizer/KEY",
-"optimizer/SLOT/NAME" and "aux/NAME". The rest is JSON, under "singa_lite" in its metadata.
+"optimizer/SLOT/NAME" and "aux/NAME". An optimizer in another attribute has "optimizer.ATTRIBUTE"
+for its first part. The rest is JSON, under "singa_lite" in its metadata.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ from singa_lite.autograd.randomness import Generator, generator
 from singa_lite.backend import NumpyArray
 from singa_lite.errors import ArgumentError, CheckpointError, StateError
 from singa_lite.layer import first_call
+from singa_lite.opt import DistOpt, Optimizer
 from singa_lite.training.undo import layers_of, undone_on_error
 
 if TYPE_CHECKING:
@@ -56,6 +59,31 @@ def _kind(optimizer: AnyOptimizer) -> str:
     return type(getattr(optimizer, "opt", optimizer)).__name__
 
 
+def _optimizers(model: Model) -> dict[str, AnyOptimizer]:
+    """Its own, and any that it holds as a GAN does, by the first part of their tensors' names."""
+    found = {} if model._optimizer is None else {"optimizer": model._optimizer}
+    held = [(f"optimizer.{name}", value) for name, value in vars(model).items()]
+    for prefix, value in held:
+        if isinstance(value, list | tuple | dict):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            held += [(f"{prefix}.{k}", x) for k, x in items if isinstance(x, Optimizer | DistOpt)]
+        elif isinstance(value, Optimizer | DistOpt) and value not in found.values():
+            found[prefix] = value
+            if value.params is None:  # Only the model can then name what it trains.
+                value.state.model = model
+    return found
+
+
+def _restore_optimizers(model: Model, saved: Mapping[str, SavedOptimizer]) -> None:
+    with ExitStack() as undo:
+        for prefix, optimizer in _optimizers(model).items():
+            if prefix in saved:
+                before = optimizer.get_states()
+                saved[prefix].restore(optimizer)
+                undo.callback(optimizer.set_states, before)
+        undo.pop_all()
+
+
 def save_states(model: Model, fpath: Path, aux_states: Mapping[str, Any] | None = None) -> None:
     """Write the weights, the optimizer's state and the random state, all at once or not at all.
 
@@ -63,9 +91,11 @@ def save_states(model: Model, fpath: Path, aux_states: Mapping[str, Any] | None 
     """
     tensors: dict[str, Any] = {f"model/{name}": t for name, t in model.get_states().items()}
     optimizer, notes = model._optimizer, {}
-    for key, value in optimizer.get_states().items() if optimizer is not None else ():
-        by_name = {f"/{n}": t for n, t in value.items()} if isinstance(value, dict) else {"": value}
-        tensors |= {f"optimizer/{key}{suffix}": t for suffix, t in by_name.items()}
+    optimizers = _optimizers(model)
+    for prefix, each in optimizers.items():
+        for key, value in each.get_states().items():
+            by_name = value if isinstance(value, dict) else {None: value}
+            tensors |= {"/".join(filter(None, (prefix, key, n))): t for n, t in by_name.items()}
     for name, value in (aux_states or {}).items():
         if isinstance(value, Tensor | np.ndarray) and value.dtype.kind not in "OUS":
             tensors[f"aux/{name}"] = value
@@ -78,6 +108,7 @@ def save_states(model: Model, fpath: Path, aux_states: Mapping[str, Any] | None 
     header = {
         "version": VERSION,
         "optimizer": None if optimizer is None else _kind(optimizer),
+        "optimizers": {prefix: _kind(each) for prefix, each in optimizers.items()},
         "others": [key for key in tensors if not key.startswith("model/")],
         "first_calls": {name: x._first_call for name, x in layers.items() if x._initialized},
         "uncalled": [name for name, x in layers.items() if not x._initialized],
@@ -121,9 +152,12 @@ def load_states(model: Model, fpath: Path, *, weights_only: bool = False) -> dic
     leaves the optimizer and the random state alone, as fine-tuning wants.
     """
     header, arrays = _read(fpath)
-    weights, saved = _under("model/", arrays), None
-    if header["optimizer"] and not weights_only:
-        saved = SavedOptimizer(header["optimizer"], _nested(_under("optimizer/", arrays)), fpath)
+    weights, kinds = _under("model/", arrays), header["optimizers"]
+    saved = {
+        prefix: SavedOptimizer(kind, _nested(_under(f"{prefix}/", arrays)), fpath)
+        for prefix, kind in (kinds | {"optimizer": header["optimizer"]}).items()
+        if kind and not weights_only
+    }
     random = generator.get_state()
     try:
         with undone_on_error(model):
@@ -138,12 +172,11 @@ def load_states(model: Model, fpath: Path, *, weights_only: bool = False) -> dic
                     f"{fpath} does not fit this {type(model).__name__}, so nothing was loaded: "
                     f"{'; '.join(problems[:10])}{more}."
                 )
-            if saved is not None and model._optimizer is not None:
-                saved.restore(model._optimizer)
+            _restore_optimizers(model, saved)
     finally:
         generator.set_state(random)  # Creating the parameters drew from it.
     model.set_states({name: Tensor.wrap(array) for name, array in weights.items()})
-    model._remembered.optimizer = saved if model._optimizer is None else None
+    model._remembered.optimizer = saved.get("optimizer") if model._optimizer is None else None
     if not weights_only:
         generator.set_state(header["random"])
     return {**header["aux"], **_under("aux/", arrays)}
@@ -164,6 +197,7 @@ def _read(path: Path) -> tuple[dict[str, Any], Arrays]:
                 raise ValueError(f"its format {header['version']} needs a newer singa_lite")
             if not all(isinstance(header[key], kind) for key, kind in _HEADER.items()):
                 raise ValueError("its header is damaged")
+            header["optimizers"] = dict(header.get("optimizers", {}))
             Generator().set_state(header["random"])
             orders, keys = dict(header.get("orders", {})), file.keys()
             return header, {key: _in_order(file.get_tensor(key), orders.get(key)) for key in keys}
