@@ -127,7 +127,10 @@ class ReduceLROnPlateau(Monitor):
 
 
 class ModelCheckpoint(Monitor):
-    """Call `save_states` after each epoch, or each best one. "{epoch}" in `path` counts from 1."""
+    """Call `save_states` after each epoch, or each best one.
+
+    "{epoch}" in `path`, or a form such as "{epoch:03d}", becomes the epoch's number, from 1.
+    """
 
     def __init__(
         self,
@@ -141,4 +144,5 @@ class ModelCheckpoint(Monitor):
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if not self.save_best_only or self.epochs_since_best(logs) == 0:
-            self.run.save_after_epoch(self.path.replace("{epoch}", str(epoch + 1)))
+            path = re.sub(r"{epoch(:\w*)?}", lambda m: m[0].format(epoch=epoch + 1), self.path)
+            self.run.save_after_epoch(path)

@@ -171,6 +171,14 @@ def test_fit_follows_a_setting_of_the_loss_from_batch_to_batch():
     assert losses == LATE
 
 
+def test_a_log_that_is_kept_on_the_model_is_named_as_the_cause_of_eager_calls():
+    net = layer.Tanh()
+    net.log, function = [], jit(net)
+    with pytest.warns(EagerFallbackWarning, match="Tanh.log, which keeps changing"):
+        for _ in range(40):
+            net.log.append(function(Tensor(0.0)).item())
+
+
 def test_changes_to_a_list_or_a_dict_among_the_arguments_reach_the_caller():
     @jit
     def remember(x, cache):

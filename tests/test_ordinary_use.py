@@ -210,6 +210,13 @@ def test_forward_may_create_a_layer_that_it_keeps_or_that_has_no_weights_of_its_
     assert np.isfinite(net.fit(X, Y, epochs=4)["loss"]).all()
 
 
+def test_a_layer_that_checkpoints_would_leave_out_gets_a_warning():
+    net, outside = Custom(), layer.Linear(3)
+    net.extra = lambda net, x: outside(x)
+    with pytest.warns(UserWarning, match="calls a Linear that is not among its attributes"):
+        net.compile([X])
+
+
 @pytest.mark.parametrize("optimizer", ["adam", opt.Adam])
 def test_an_optimizer_must_be_an_object(optimizer):
     with pytest.raises(ArgumentError, match="optimizer object"):

@@ -72,6 +72,9 @@ class Compiled:
                 if self._debt < _MOST_DEBT:
                     self._debt += 1
                     return self._trace(arguments, replays, replay)
+                if replays and not self._warned and not replays[0].snapshot.holds():
+                    changed = replays[0].snapshot.what_changed()
+                    self._give_up(f"can see {changed}, which keeps changing", lambda: False)
         if replay is None or not ready:
             return self._run_eagerly(arguments)
         try:

@@ -3,7 +3,6 @@
 import inspect
 import io
 import random
-import sys
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -15,6 +14,7 @@ import numpy as np
 
 from singa_lite.autograd import Operator, Tensor
 from singa_lite.backend import NumpyArray
+from singa_lite.callers import is_users
 from singa_lite.graph.trace import Trace
 from singa_lite.jit.mentions import CONTENTS, Variable, mentions, variables
 from singa_lite.jit.snapshot import Snapshot
@@ -29,7 +29,6 @@ _CONTAINERS = (dict, list, tuple, set, deque)
 _NAMESPACES = (types.ModuleType, type)
 _ATOMS = (*PLAIN, float, np.generic)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_LIBRARIES = {"singa_lite", "onnx_io", "numpy", *sys.stdlib_module_names}
 
 
 class _Path(NamedTuple):
@@ -113,7 +112,7 @@ class Guard:
             for name, value in [*vars(thing).items()]:
                 self._add(value, path._replace(name=name))
         for kind in type(thing).__mro__:
-            for name, slot in vars(kind).items() if _is_users(kind.__module__) else ():
+            for name, slot in vars(kind).items() if is_users(kind.__module__) else ():
                 if isinstance(slot, types.MemberDescriptorType):
                     self._add_probe(partial(getattr, thing, name, None), path._replace(name=name))
 
@@ -124,7 +123,7 @@ class Guard:
         """The settings in a user's class or module, and whatever else in it is mentioned."""
         for base in getattr(space, "__bases__", ()):
             self.add(base)
-        if not _is_users(space.__module__ if isinstance(space, type) else space.__name__):
+        if not is_users(space.__module__ if isinstance(space, type) else space.__name__):
             return
         is_layer = isinstance(space, type) and issubclass(space, Layer)
         is_followed = is_layer or not (_is_installed(space) or _runs_on_every_call(space))
@@ -225,14 +224,10 @@ def _function_of(thing: object) -> types.FunctionType | None:
     thing = thing.fget if isinstance(thing, property) else thing
     if isinstance(thing, types.MethodType | classmethod):
         return _function_of(thing.__func__)
-    if isinstance(thing, types.FunctionType) and _is_users(thing.__globals__.get("__name__")):
+    if isinstance(thing, types.FunctionType) and is_users(thing.__globals__.get("__name__")):
         return thing
     is_wrapper = callable(thing) and inspect.getattr_static(thing, "__wrapped__", None)
     return _function_of(thing.__wrapped__) if is_wrapper else None  # type: ignore[attr-defined]
-
-
-def _is_users(module_name: object) -> bool:
-    return str(module_name).partition(".")[0] not in _LIBRARIES
 
 
 def _is_installed(space: type | types.ModuleType) -> bool:

@@ -59,8 +59,15 @@ class Snapshot:
             if changed and hasattr(owner, "__dict__") and not isinstance(owner, dict):
                 return f"{type(owner).__name__}.{list(vars(owner))[changed[0]]}"
             if changed or len(items) != length:
-                return f"a {type(owner).__name__}"
+                return self._attribute_holding(owner) or f"a {type(owner).__name__}"
         return "a variable, a class attribute or an array"
+
+    def _attribute_holding(self, thing: object) -> str | None:
+        for owner in self._owners:
+            for name, value in getattr(owner, "__dict__", {}).items():
+                if value is thing:
+                    return f"{type(owner).__name__}.{name}"
+        return None
 
 
 def _same(a: Any, b: Any) -> bool:

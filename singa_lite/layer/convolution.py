@@ -1,13 +1,12 @@
 """Convolution layers, on (batch, channels, *size)."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 from singa_lite import autograd, initializer, tensor
 from singa_lite.autograd import Tensor
-from singa_lite.callers import users_line
+from singa_lite.callers import warn
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.layer.base import Layer, parameter_like
 from singa_lite.layer.windows import Sizes, per_axis, window_settings
@@ -33,13 +32,11 @@ class TwoForms(Layer):
 
     def _settle_channels(self, x: Tensor) -> int:
         if self.in_channels not in (None, x.shape[1]):
-            name, line = type(self).__name__, users_line()
-            message = (
-                f"{name} took its first argument, {self.in_channels}, for in_channels, but its "
-                f"input has {x.shape[1]}. If that was the number of kernels, give the stride and "
-                "the padding by keyword."
+            warn(
+                f"{type(self).__name__} took its first argument, {self.in_channels}, for "
+                f"in_channels, but its input has {x.shape[1]}. If that was the number of kernels, "
+                "give the stride and the padding by keyword."
             )
-            warnings.warn_explicit(message, UserWarning, line.file, line.number)
         self.in_channels = x.shape[1]
         return x.shape[1]
 

@@ -11,6 +11,7 @@ import numpy as np
 from singa_lite.autograd import Parameter, Tensor
 from singa_lite.autograd.modes import mode, switched
 from singa_lite.autograd.tape import Leaf, nodes_behind
+from singa_lite.callers import warn
 from singa_lite.errors import GradientError, ShapeError, StateError
 from singa_lite.graph.trace import Trace, untraced
 from singa_lite.layer.named_tensors import give_name
@@ -60,27 +61,43 @@ def adopt(member: object) -> None:
 
 
 def check_kept(layer: Layer, outer: Layer) -> None:
-    """A layer that `forward` makes and then drops would have new weights on every call."""
-    if layer._made_in_forward and not layer._path and not mode.rehearsing:
-        _refuse_own_weights([layer], outer, kept=[x for _, x in outer.walk()])
+    """Speak up if `layer`, whose first call this is, has weights that no layer holds."""
+    if layer._path:
+        return
+    stray = _with_own_weights([layer], [x for _, x in outer.walk()])
+    if stray is not None and not stray._made_in_forward and mode.recording:
+        warn(
+            f"{type(outer).__name__} calls a {type(stray).__name__} that is not among its "
+            "attributes, so checkpoints, get_params and eval() leave that out. Assign it to one, "
+            "alone or in a list or a dict, or give it to register_layers."
+        )
+    elif not mode.rehearsing:
+        _refuse_if_new(stray, outer)
 
 
 def check_not_remade(old: list[Layer | Tensor], new: list[Layer | Tensor], outer: Layer) -> None:
-    """So would one that `forward` stores in the place of the one that it made before."""
+    """`forward` is about to store `new` in the place of `old`."""
     if any(not isinstance(x, Tensor) and not x._initialized for x in new):
-        _refuse_own_weights(old, outer, kept=_with_insides(new))
+        _refuse_if_new(_with_own_weights(old, _with_insides(new)), outer)
 
 
-def _refuse_own_weights(dropped: list[Any], outer: Layer, kept: list[Any]) -> None:
+def _refuse_if_new(dropped: Layer | None, outer: Layer) -> None:
+    if dropped is not None and dropped._made_in_forward:
+        raise StateError(
+            f"{type(outer).__name__} creates a new {type(dropped).__name__} on each call, so its "
+            "weights would never train. Create it once, in __init__ or initialize."
+        )
+
+
+def _with_own_weights(members: list[Any], kept: list[Any]) -> Layer | None:
+    """A layer in or among `members` that has, or will have, weights to train beyond the `kept`."""
     held = {*map(id, kept)}
-    for x in _with_insides(dropped):
-        if not isinstance(x, Tensor) and x._made_in_forward and id(x) not in held:
-            own = (p for _, p in x.members() if isinstance(p, Parameter) and id(p) not in held)
-            if x._awaits_first_call or [*own]:
-                raise StateError(
-                    f"{type(outer).__name__} creates a new {type(x).__name__} on each call, so its "
-                    "weights would never train. Create it once, in __init__ or initialize."
-                )
+    for x in _with_insides(members):
+        if not isinstance(x, Tensor) and id(x) not in held:
+            own = [p for _, p in x.members() if isinstance(p, Parameter) and id(p) not in held]
+            if x._awaits_first_call or any(p.requires_grad for p in own):
+                return x  # type: ignore[no-any-return]
+    return None
 
 
 def _with_insides(members: list[Any]) -> list[Any]:
