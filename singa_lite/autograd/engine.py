@@ -40,7 +40,7 @@ def grad(
     for i, edge in enumerate(edges):
         if found.get(edge) is None and not allow_unused:
             raise GradientError(f"No gradient reaches input {i}. allow_unused=True gives None.")
-    return tuple(_own(found.get(edge)) for edge in edges)
+    return tuple(hooks.private(found.get(edge)) for edge in edges)
 
 
 def accumulate_gradients(
@@ -90,7 +90,7 @@ def backward(y: Tensors, dy: Any = None, **options: Any) -> Iterator[tuple[Tenso
         leaves = accumulate_gradients(y, dy, **options)
         return iter([(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None])
     return (
-        (leaf, _own(gradient))
+        (leaf, hooks.private(gradient))
         for (node, _), gradient in Pass(_seeds(y, dy), **options)
         if gradient is not None and (leaf := _trainable(node)) is not None
     )
@@ -225,12 +225,7 @@ def _trainable(node: Node) -> Tensor | None:
 
 def _accumulate(tensor: Tensor, gradient: Tensor | None) -> None:
     if gradient is not None:
-        tensor.grad = _own(gradient) if tensor.grad is None else tensor.grad + gradient
-
-
-def _own(gradient: Tensor | None) -> Any:
-    """One Tensor may be the gradient of several inputs; writing to one must not change another."""
-    return None if gradient is None else Tensor.wrap(gradient.array, gradient.edge)
+        tensor.grad = hooks.private(gradient) if tensor.grad is None else tensor.grad + gradient
 
 
 def _listed(tensors: Tensors) -> Sequence[Tensor]:

@@ -1,10 +1,10 @@
 """Running users' hooks during a backward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from singa_lite.autograd.modes import no_grad, switched
-from singa_lite.autograd.operator import Grads, call_on_host
+from singa_lite.autograd.operator import Grads, arrays_of, call_on_host, wrapped
 from singa_lite.autograd.tape import Node
 from singa_lite.autograd.tensor import Tensor
 from singa_lite.backend import Array, spec_of
@@ -22,26 +22,22 @@ def run_users_code(function: Callable[..., Grads], tensors: Grads) -> Grads:
 
     def on_arrays(*arrays: Array | None) -> list[Array | None]:
         with switched(recording=False):
-            results = function(*_wrapped(arrays))
-        return [None if x is None else x.array for x in results]
+            results = function(*wrapped(arrays))
+        return arrays_of(results)
 
-    return _wrapped(call_on_host(on_arrays, [None if x is None else x.array for x in tensors]))
-
-
-def _wrapped(arrays: Sequence[Array | None]) -> Grads:
-    return [None if x is None else Tensor.wrap(x) for x in arrays]
+    return wrapped(call_on_host(on_arrays, arrays_of(tensors)))
 
 
-def private(gradients: Grads) -> tuple[Tensor | None, ...]:
+def private(gradient: Tensor | None) -> Any:
     """One gradient may serve several inputs, so users' code, which may write, gets its own."""
-    return tuple(None if g is None else Tensor.wrap(g.array, g.edge) for g in gradients)
+    return None if gradient is None else Tensor.wrap(gradient.array, gradient.edge)
 
 
 def run_tensor_hooks(node: Node, position: int, gradient: Tensor | None) -> Tensor | None:
     hooks = node.hooks_at(position)
 
     def chain(gradient: Tensor | None) -> Grads:
-        (gradient,) = private([gradient])
+        gradient = private(gradient)
         for hook in hooks:
             if (replacement := hook(gradient)) is not None:
                 gradient = _checked(hook, gradient, replacement)
@@ -55,9 +51,9 @@ def run_node_hooks(node: Node, when: str, gradients: Grads, *context: Grads) -> 
     hooks, count, has_context = node.hooks_at(when), len(gradients), bool(context)
 
     def chain(*tensors: Tensor | None) -> Grads:
-        current = private(tensors[:count])
+        current = tuple(map(private, tensors[:count]))
         for hook in hooks:
-            replacements = hook(current, *[private(tensors[count:])] * has_context)
+            replacements = hook(current, *[tuple(map(private, tensors[count:]))] * has_context)
             if replacements is None:
                 continue
             if not isinstance(replacements, tuple):

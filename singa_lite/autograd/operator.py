@@ -85,7 +85,7 @@ class Operator:
         return [x if x is None or isinstance(x, Tensor) else as_tensor(x) for x in inputs]
 
     def run(self, inputs: Inputs) -> Outputs:
-        arrays = [None if x is None else x.array for x in inputs]
+        arrays = arrays_of(inputs)
         return self._run_as_one(inputs, arrays, signature_of(self, arrays))
 
     def _run_as_one(self, inputs: Inputs, arrays: list[Any], signature: Signature) -> Outputs:
@@ -120,6 +120,14 @@ class Operator:
 
     def __repr__(self) -> str:
         return type(self).__name__
+
+
+def arrays_of(tensors: Inputs) -> list[Array | None]:
+    return [None if x is None else x.array for x in tensors]
+
+
+def wrapped(arrays: Sequence[Array | None]) -> Inputs:
+    return [None if x is None else Tensor.wrap(x) for x in arrays]
 
 
 def outputs_of(call: Call, arrays: Sequence[Array]) -> Outputs:
@@ -205,7 +213,7 @@ class Composite(Operator):
     def run(self, inputs: Inputs) -> Outputs:
         """Where its trace can be replayed, the whole body is one call on the tape."""
         if self.cached and mode.apply is None and active.trace is None:
-            arrays = [None if x is None else x.array for x in inputs]
+            arrays = arrays_of(inputs)
             if (signature := signature_of(self, arrays)).forward:
                 return self._run_as_one(inputs, arrays, signature)
         return self._body(inputs)
@@ -215,7 +223,7 @@ class Composite(Operator):
         return tuple(result) if isinstance(result, tuple | list) else (result,)
 
     def compute(self, arrays: Sequence[Array | None]) -> Sequence[Array]:
-        return [y.array for y in self._body([x if x is None else Tensor.wrap(x) for x in arrays])]
+        return [y.array for y in self._body(wrapped(arrays))]
 
     def backward(self, dy: Any, y: Any, *xs: Tensor | None) -> Grads:
         """For a call that ran as one: run the body again, and differentiate that."""

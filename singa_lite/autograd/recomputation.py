@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from singa_lite.autograd.modes import Apply, mode, observing, switched
-from singa_lite.autograd.operator import Inputs, Operator, Outputs
+from singa_lite.autograd.operator import Inputs, Operator, Outputs, arrays_of
 from singa_lite.autograd.randomness import generator
 from singa_lite.autograd.signatures import signature_of
 from singa_lite.autograd.tape import Call
@@ -48,7 +48,7 @@ class Segment:
         self.results: dict[int, tuple[weakref.ref[Any], Result]] = {}
 
     def record(self, apply: Apply, op: Operator, inputs: Inputs) -> Outputs:
-        arrays = [None if x is None else x.array for x in inputs]
+        arrays = arrays_of(inputs)
         in_parts = op.has_parts and (self.outer or not signature_of(op, arrays).forward)
         if in_parts or not op.traceable:  # Users' NumPy code may not repeat, so it is kept.
             return apply(op, inputs)

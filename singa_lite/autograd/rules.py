@@ -9,7 +9,7 @@ import numpy as np
 from singa_lite.autograd.gradient_flow import forbid_second_derivative
 from singa_lite.autograd.hooks import private, run_users_code
 from singa_lite.autograd.modes import mode
-from singa_lite.autograd.operator import Grads, outputs_of
+from singa_lite.autograd.operator import Grads, arrays_of, outputs_of, wrapped
 from singa_lite.autograd.signatures import Unkept
 from singa_lite.autograd.tape import Call, Edge
 from singa_lite.autograd.tensor import Tensor, as_tensor
@@ -41,14 +41,14 @@ def _run_rule(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Grad
             "Give that pass retain_graph=True."
         )
     if call.signature.forward and not (mode.recording or mode.apply or active.trace):
-        dys = [None if g is None else g.array for g in arrived]
+        dys = arrays_of(arrived)
         key = (*map(bool, wanted), *[None if dy is None else dy.strides for dy in dys])
         arrays, rules = [*dys, *call.outputs, *call.inputs], call.signature.rules
         if key not in rules:
             found = standalone.traced(partial(_on_arrays, call, wanted), arrays)
             rules[key] = found and found.run
         if rule := rules[key]:
-            return [None if g is None else Tensor.wrap(g) for g in rule(arrays)]
+            return wrapped(rule(arrays))
     return _on_tensors(call, arrived, wanted)
 
 
@@ -57,8 +57,7 @@ def _on_arrays(call: Call, wanted: Sequence[Edge | None], arrays: Any) -> list[A
     count = len(call.outputs)
     dys, ys, xs = arrays[:count], arrays[count : 2 * count], arrays[2 * count :]
     stand_in = Call(call.op, call.edges, xs, ys, call.signature)
-    arrived = [None if dy is None else Tensor.wrap(dy) for dy in dys]
-    return [None if g is None else g.array for g in _on_tensors(stand_in, arrived, wanted)]
+    return arrays_of(_on_tensors(stand_in, wrapped(dys), wanted))
 
 
 def _on_tensors(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Grads:
@@ -94,7 +93,7 @@ def _call_users(call: Call, dys: Grads, ys: Grads, xs: Grads) -> Grads:
     if mode.recording:
         obstruct("differentiates twice through a NumPy operator")
         reads = mode.value_reads
-        results = _call_backward(call, private(dys), ys, xs)
+        results = _call_backward(call, [*map(private, dys)], ys, xs)
         if reads == mode.value_reads and not any(isinstance(g, np.ndarray) for g in results):
             return _tensors(results)
         return forbid_second_derivative(call.op, _tensors(results), [*dys, *xs])

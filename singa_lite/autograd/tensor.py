@@ -1,4 +1,4 @@
-"""The Tensor class. Its methods are shorthands for operators."""
+"""The Tensor class: an array, its place on the tape, and the ways in and out of it."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from numpy.typing import DTypeLike
 from singa_lite import autograd, dtypes
 from singa_lite import device as devices
 from singa_lite.autograd import origins
-from singa_lite.autograd.extras import Extras
 from singa_lite.autograd.modes import mode
+from singa_lite.autograd.shorthands import Shorthands
 from singa_lite.autograd.tape import Call, Edge, Handle, Leaf, Node
 from singa_lite.backend import Array, NumpyArray, Shape, cast
 from singa_lite.errors import ArgumentError, DTypeError, GradientError, ShapeError
@@ -25,23 +25,7 @@ __all__ = ["Parameter", "Tensor", "as_tensor"]
 Axes = int | Sequence[int] | None
 
 
-def _shorthand(name: str, swapped: bool = False) -> Callable[..., Tensor]:
-    def method(*operands: Any, **options: Any) -> Tensor:
-        function: Callable[..., Tensor] = getattr(autograd, name)
-        return function(*(reversed(operands) if swapped else operands), **options)
-
-    method.__doc__ = f"`autograd.{name}` of this tensor."
-    return method
-
-
-def _in_place(name: str) -> Callable[..., Tensor]:
-    def method(self: Tensor, other: Any) -> Tensor:
-        return self.assign(getattr(autograd, name)(origins.refreshed(self), other))
-
-    return method
-
-
-class Tensor(Cell, Extras):
+class Tensor(Cell, Shorthands):
     """An n-dimensional array that can record how it was computed.
 
     `data` is copied. An array keeps its dtype, and Python floats become float32.
@@ -246,90 +230,10 @@ class Tensor(Cell, Extras):
     def __setitem__(self, index: Any, value: Any) -> None:
         self.assign(autograd.replace_at(origins.refreshed(self), index, value))
 
-    def reshape(self, *shape: Any) -> Tensor:
-        """The same elements in `shape`, where -1 infers one size."""
-        return origins.reshaped(self, autograd.Reshape(sizes_of(shape), allowzero=True))
-
-    def transpose(self, *axes: Any) -> Tensor:
-        """With its axes in the given order, or else reversed."""
-        op = autograd.Transpose(sizes_of(axes) or None)
-        return origins.view(self, op, lambda x, view: x.assign(op.inverse()(view)))
-
-    @property
-    def T(self) -> Tensor:
-        """The axes in reverse order."""
-        return self.transpose()
-
-    def swapaxes(self, first: int, second: int) -> Tensor:
-        """With two axes exchanged."""
-        return self.transpose(autograd.shapes.swapped_axes(self.ndim, first, second))
-
-    def flatten(self) -> Tensor:
-        """All elements along one axis."""
-        return autograd.Reshape((-1,))(self)
-
-    def squeeze(self, axis: Axes = None) -> Tensor:
-        """Without `axis`, which has size 1, or for None without all such axes."""
-        return origins.reshaped(self, lambda x: autograd.squeeze(x, axis))
-
-    def unsqueeze(self, axis: int | Sequence[int]) -> Tensor:
-        """With an axis of size 1 at each position `axis` of the result."""
-        return origins.reshaped(self, lambda x: autograd.unsqueeze(x, axis))
-
-    def broadcast_to(self, *shape: Any) -> Tensor:
-        """Stretched to `shape`, by NumPy's rule."""
-        return autograd.BroadcastTo(sizes_of(shape))(self)
-
-    def split(self, parts: int | Sequence[int], axis: int = 0) -> tuple[Tensor, ...]:
-        """Cut along `axis` into `parts` equal pieces, or into pieces of the listed sizes."""
-        return autograd.split(self, axis, parts)
-
     def astype(self, dtype: DTypeLike) -> Tensor:
         """The values in another dtype."""
         return self if self.held.dtype == dtype else autograd.Cast(np.dtype(dtype))(self)
 
-    def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        """The sum along `axis`, or of all for None."""
-        return autograd.reduce_sum(self, axis, keepdims)
-
-    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        """The mean along `axis`, or of all for None."""
-        return autograd.reduce_mean(self, axis, keepdims)
-
-    def prod(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        """The product along `axis`, or of all for None."""
-        return autograd.reduce_prod(self, axis, keepdims)
-
-    def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        """The largest along `axis`, or of all for None."""
-        return autograd.reduce_max(self, axis, keepdims)
-
-    def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        """The smallest along `axis`, or of all for None."""
-        return autograd.reduce_min(self, axis, keepdims)
-
-    exp, log, sqrt, tanh = map(_shorthand, ("exp", "log", "sqrt", "tanh"))
-    sin, cos, sigmoid, relu = map(_shorthand, ("sin", "cos", "sigmoid", "relu"))
-    argmax, argmin, argsort = map(_shorthand, ("argmax", "argmin", "argsort"))
-    var, std, cumsum, repeat = map(_shorthand, ("var", "std", "cumsum", "repeat"))
-    clip, round = map(_shorthand, ("clip", "rounde"))
-    abs = __abs__ = _shorthand("abs")
-    __neg__, __invert__ = _shorthand("negative"), _shorthand("invert")
-    __add__, __radd__ = _shorthand("add"), _shorthand("add", swapped=True)
-    __sub__, __rsub__ = _shorthand("sub"), _shorthand("sub", swapped=True)
-    __mul__, __rmul__ = _shorthand("mul"), _shorthand("mul", swapped=True)
-    __truediv__, __rtruediv__ = _shorthand("div"), _shorthand("div", swapped=True)
-    __floordiv__, __rfloordiv__ = _shorthand("floor_div"), _shorthand("floor_div", swapped=True)
-    __mod__, __rmod__ = _shorthand("mod"), _shorthand("mod", swapped=True)
-    __pow__, __rpow__ = _shorthand("pow"), _shorthand("pow", swapped=True)
-    __matmul__, __rmatmul__ = _shorthand("matmul"), _shorthand("matmul", swapped=True)
-    __and__ = __rand__ = _shorthand("bitwise_and")
-    __or__ = __ror__ = _shorthand("bitwise_or")
-    __xor__ = __rxor__ = _shorthand("bitwise_xor")
-    __lt__, __le__ = _shorthand("less"), _shorthand("less_equal")
-    __gt__, __ge__ = _shorthand("greater"), _shorthand("greater_equal")
-    __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, ("add", "sub", "mul", "div"))
-    __pos__ = _shorthand("identity")
     __hash__ = Cell.__hash__
 
     def __eq__(self, other: object) -> Any:
