@@ -188,8 +188,9 @@ def recurrent_pair(kind, x, **options):
 
 
 @pytest.mark.parametrize("kind", GATE_ORDERS)
-def test_recurrent_layer_with_lengths_and_state(kind):
-    x, lengths = floats(3, 4, 5), np.array([2, 4, 1])
+@pytest.mark.parametrize("steps", [4, 43])
+def test_recurrent_layer_with_lengths_and_state(kind, steps):
+    x, lengths = floats(3, steps, 5), np.array([steps // 2, steps, 1])
     ours, theirs = recurrent_pair(kind, x, batch_first=True, bidirectional=True)
     states = [floats(4, 3, 3), -floats(4, 3, 3)][: 1 + (kind == "LSTM")]
 

@@ -1,24 +1,28 @@
 """Recurrent operators on whole sequences, with ONNX's layout of weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from singa_lite.autograd import activations
 from singa_lite.autograd.indexing import CheckBounds
 from singa_lite.autograd.logic import where
-from singa_lite.autograd.operator import Composite
+from singa_lite.autograd.modes import mode
+from singa_lite.autograd.operator import Composite, Inputs, Outputs
 from singa_lite.autograd.shapes import cat, stack
 from singa_lite.autograd.sizes import Arange
 from singa_lite.autograd.tensor import Tensor, as_tensor
 from singa_lite.errors import ArgumentError, ShapeError
+from singa_lite.graph.trace import active as tracing
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
 State: TypeAlias = tuple[Tensor, ...]
 Step: TypeAlias = Callable[[Tensor, State], State]
 Activation: TypeAlias = Callable[[Tensor], Tensor]
+
+_REPLAYED_STEPS = 32, 8, 2, 1
 
 # Each with the defaults of the alpha and beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
@@ -34,26 +38,6 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "tanh": (Tensor.tanh, ()),
     "thresholdedrelu": (lambda x, alpha: where(x > alpha, x, 0), (1.0,)),
 }
-
-
-def through_time(
-    step: Step, xs: Tensor, state: State, active: Tensor | None, reverse: bool
-) -> tuple[Tensor, State]:
-    """Run `state = step(x, state)` over xs (T, N, ...). Gives every `state[0]`, and the last state.
-
-    Where `active` (T, N, 1) is false, the state stays as it is and the output is zero.
-    """
-    length, (batch, width) = len(xs), xs.shape[1:]
-    # One Split has one Concat for its gradient. Indexing would cost a whole sequence per step.
-    rows = xs.reshape(length * batch, width).split([batch] * length)
-    gates = None if active is None else active.reshape(length * batch, 1).split([batch] * length)
-    outputs = {}
-    for t in reversed(range(length)) if reverse else range(length):
-        new = step(rows[t], state)
-        state = new if gates is None else tuple(map(partial(where, gates[t]), new, state))
-        outputs[t] = state[0]
-    ys = cat([outputs[t] for t in range(length)]).reshape(length, *state[0].shape)
-    return ys if active is None else where(active, ys, 0), state
 
 
 @dataclass(frozen=True)
@@ -76,22 +60,29 @@ class Recurrence(Composite):
         """One direction's step, and the bias to add to its projected input. R is (H, G * H)."""
         raise NotImplementedError
 
+    def run(self, inputs: Inputs) -> Outputs:
+        return self._body(inputs)  # As one call, it would be traced again for each length.
+
     def forward(self, x: Tensor, W: Tensor, R: Tensor, *optional: Tensor | None) -> State:
         B, lengths, h, c, P = optional + (None,) * (5 - len(optional))
         self._check(x, W, R, B, lengths, h, c, P)
-        functions, active, results = self._functions(), None, []
+        active, results = None, []
         if lengths is not None:
             lengths = CheckBounds(0, x.shape[0] + 1, "A recurrent layer needs lengths")(lengths)
             active = (Arange(0, x.shape[0])().unsqueeze(1) < lengths).unsqueeze(2)
             x = where(active, x, 0)  # Padding may hold NaN, which would reach the gradients.
         zeros = as_tensor(0, like=x.dtype).broadcast_to(x.shape[1], R.shape[2])
-        for d in range(W.shape[0]):
-            chosen = [next(functions) for _ in self.default_activations]
-            step, bias = self.cell(chosen, R[d].T, *[t if t is None else t[d] for t in (B, P)])
-            projected = x @ W[d].T if bias is None else x @ W[d].T + bias
-            initial = tuple(zeros if s is None else s[d] for s in (h, c)[: self.states])
-            reverse = d == 1 or self.direction == "reverse"
-            results.append(through_time(step, projected, initial, active, reverse))
+        (length, batch, features), stretches = x.shape, _stretches(len(x))
+        gates = None if active is None else active.reshape(length * batch, 1)
+        parts = _parts(x.reshape(length * batch, features), gates, [n * batch for n in stretches])
+        for d in range(len(self.functions())):
+            weights, outputs = [t if t is None else t[d] for t in (W, R, B, P)], []
+            state = [zeros if s is None else s[d] for s in (h, c)[: self.states]]
+            for steps, part in [*zip(stretches, parts)][:: self.order(d)]:
+                output, *state = _Stretch(self, d, steps).apply(*part, *weights, *state)
+                outputs.append(output)
+            ys = cat(outputs[:: self.order(d)]).reshape(length, *zeros.shape)
+            results.append((ys if active is None else where(active, ys, 0), state))
         finals = [stack(states) for states in zip(*[state for _, state in results])]
         if lengths is not None:  # As in onnxruntime, an empty sequence ends in zeros.
             finals = [where(lengths.unsqueeze(1) > 0, state, 0) for state in finals]
@@ -106,16 +97,24 @@ class Recurrence(Composite):
             raise ArgumentError("needs a direction of 'forward', 'reverse' or 'bidirectional'.")
         return 2 if self.direction == "bidirectional" else 1
 
-    def _functions(self) -> Iterator[Activation]:
+    def order(self, index: int) -> int:
+        """1 if direction `index` goes forward in time, and else -1."""
+        return -1 if index == 1 or self.direction == "reverse" else 1
+
+    def functions(self) -> list[list[Activation]]:
+        """Each direction's activations."""
         names = self.activations or self.default_activations * self.directions
         if len(names) < (count := len(self.default_activations) * self.directions):
             raise ArgumentError(f"needs {count} activations.")
         given = iter(self.activation_alpha or ()), iter(self.activation_beta or ())
+        found = []
         for name in names:
             if name.lower() not in _ACTIVATIONS:
                 raise ArgumentError(f"needs activations among {', '.join(_ACTIVATIONS)}.")
             function, defaults = _ACTIVATIONS[name.lower()]
-            yield _bound(function, *map(next, given, defaults))
+            found.append(_bound(function, *map(next, given, defaults)))
+        each = len(self.default_activations)
+        return [found[start : start + each] for start in range(0, count, each)]
 
     def _check(self, x: Tensor, W: Tensor, R: Tensor, *optional: Tensor | None) -> None:
         if x.ndim != 3 or R.ndim != 3 or not x.shape[0]:
@@ -136,6 +135,42 @@ class Recurrence(Composite):
         for (name, shape), t in zip(wanted.items(), (W, R, *optional)):
             if t is not None and t.shape != shape:
                 raise ShapeError(f"needs {name} {shape} for input {x.shape}, but got {t.shape}.")
+
+
+@dataclass(frozen=True)
+class _Stretch(Composite):
+    """Consecutive steps of one direction: their outputs, and the state after them.
+
+    Sequences are (steps * batch, ...). Where `active` is false, the state stays as it is.
+    """
+
+    recurrence: Recurrence
+    index: int
+    steps: int
+
+    def forward(self, x: Tensor, active: Tensor | None, *weights_and_state: Any) -> State:
+        (W, R, B, P), state = weights_and_state[:4], weights_and_state[4:]
+        step, bias = self.recurrence.cell(self.recurrence.functions()[self.index], R.T, B, P)
+        projected, outputs = x @ W.T if bias is None else x @ W.T + bias, []
+        order = self.recurrence.order(self.index)
+        for row, gate in _parts(projected, active, [state[0].shape[0]] * self.steps)[::order]:
+            new = step(row, state)
+            state = new if gate is None else tuple(map(partial(where, gate), new, state))
+            outputs.append(state[0])
+        return cat(outputs[::order]), *state
+
+
+def _parts(x: Tensor, active: Tensor | None, rows: list[int]) -> list[tuple[Tensor, Tensor | None]]:
+    # One Split has one Concat for its gradient. Indexing would cost a whole sequence per part.
+    return [*zip(x.split(rows), [None] * len(rows) if active is None else active.split(rows))]
+
+
+def _stretches(length: int) -> list[int]:
+    """Eager mode makes every length out of a few, whose traces it can replay."""
+    found: list[int] = []
+    for steps in [length] if mode.apply or tracing.trace else _REPLAYED_STEPS:
+        found += [steps] * ((length - sum(found)) // steps)
+    return found
 
 
 def _bound(function: Callable[..., Tensor], *settings: float) -> Activation:

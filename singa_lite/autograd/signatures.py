@@ -95,7 +95,9 @@ def _has_plain_settings(op: Operator) -> bool:
     return all(name in fields and _is_plain(value) for name, value in vars(op).items())
 
 
-def _is_plain(value: object) -> bool:
+def _is_plain(value: Any) -> bool:
+    if getattr(value, "cached", False):
+        return _has_plain_settings(value)
     if isinstance(value, tuple | list):
         return all(map(_is_plain, value))
     return value is None or isinstance(value, _PLAIN)
