@@ -214,6 +214,15 @@ def test_train_and_eval_alternate_without_compiling_again(plans):
     assert plans.made == 2
 
 
+def test_a_late_signature_is_compiled_once_it_has_proved_common(plans):
+    function = jit(lambda x: x * 2)
+    for length in [*range(1, 40), *[39] * 48]:
+        assert function(np.ones(length)).tolist() == [2] * length
+    assert (plans.made, plans.runs) == (6, 6)
+    assert [function(np.ones(39)).sum().item() for _ in range(5)] == [78] * 5
+    assert (plans.made, plans.runs) == (7, 11)
+
+
 def test_a_new_learning_rate_compiles_nothing(plans):
     net = make(True)
     for i in range(9):
@@ -401,7 +410,7 @@ def test_tracing_stops_while_it_does_not_pay_and_resumes_when_it_does(plans):
 
 
 def test_a_thousand_shapes_leave_memory_bounded(monkeypatch):
-    monkeypatch.setattr(sys.modules[jit.__module__], "_MOST_DEBT", np.inf)  # Compile every one.
+    monkeypatch.setattr(sys.modules[jit.__module__], "_FREE_PLANS", np.inf)  # Compile every one.
     function = jit(lambda x: (x * 2).sum(1))
 
     def memory_after(lengths):

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from threading import RLock
 from typing import Any
@@ -20,9 +21,10 @@ from singa_lite.jit.replay import Replay
 from singa_lite.jit.trees import Arguments
 
 _MOST_SIGNATURES, _MOST_PLANS_EACH = 128, 4
-_MOST_DEBT, _REPAID_BY_REPLAY, _REPAID_BY_CALL = 32, 0.25, 0.02
-"""Each trace adds 1 to a debt. Past the limit, as when every call brings a new number or length,
-calls that have no plan run eagerly, which is far quicker than tracing each of them."""
+_FREE_PLANS, _PATIENCE = 6, 50
+"""Only the first few plans are made at once. Each costs about what it saves in `_PATIENCE` calls,
+so a later one waits until its signature has run eagerly that often. A new number or length on every
+call then costs no more than eager mode."""
 
 
 def jit(function: Callable[..., Any]) -> "Compiled":
@@ -34,16 +36,30 @@ def jit(function: Callable[..., Any]) -> "Compiled":
     return Compiled(function)
 
 
+@dataclass(slots=True)
+class _Entry:
+    """The plans for one signature, and how many calls have found none since the last was made."""
+
+    replays: list[Replay] = field(default_factory=list)
+    misses: int = 0
+
+    def replay_for(self, arguments: list[Any]) -> Replay | None:
+        for replay in self.replays:
+            if replay.holds(arguments):
+                return replay
+        return None
+
+
 class Compiled:
     """A function under `jit`. Slots keep its cache out of sight of its own guards."""
 
-    __slots__ = ("__wrapped__", "_changes", "_debt", "_eager_while", "_lock", "_replays", "_warned")
+    __slots__ = ("__wrapped__", "_cache", "_changes", "_eager_while", "_free", "_lock", "_warned")
 
     def __init__(self, function: Callable[..., Any], warns: bool = True) -> None:
         self.__wrapped__ = function
-        self._replays: dict[object, list[Replay]] = {}
+        self._cache: dict[object, _Entry] = {}
         self._eager_while: Callable[[], bool] | None = None
-        self._changes, self._debt, self._lock = 0, 0.0, RLock()
+        self._changes, self._free, self._lock = 0, _FREE_PLANS, RLock()
         self._warned = not warns
 
     def __get__(self, instance: object, owner: type) -> Any:
@@ -62,26 +78,35 @@ class Compiled:
             return self._run_eagerly(arguments)
         key = (arguments.form, mode.recording, is_training(), *_signature(arguments.leaves))
         with self._lock:
-            replays = self._replays[key] = self._replays.pop(key, [])  # Last, as the latest used.
-            replay = next((replay for replay in replays if replay.holds(arguments.leaves)), None)
-            ready = replay is not None and replay.fingerprint is None
-            self._debt = max(self._debt - (_REPAID_BY_REPLAY if ready else _REPAID_BY_CALL), 0)
-            if not ready:
-                for stale in list(self._replays)[:-_MOST_SIGNATURES]:
-                    del self._replays[stale]
-                if self._debt < _MOST_DEBT:
-                    self._debt += 1
-                    return self._trace(arguments, replays, replay)
-                if replays and not self._warned and not replays[0].snapshot.holds():
-                    changed = replays[0].snapshot.what_changed()
-                    self._give_up(f"can see {changed}, which keeps changing", lambda: False)
-        if replay is None or not ready:
+            found = self._cache.pop(key, None)
+            entry = self._cache[key] = found or _Entry()  # Last, as the latest used.
+            replay = entry.replay_for(arguments.leaves)
+            if self._is_due(entry) if replay is None else replay.fingerprint is not None:
+                return self._trace(arguments, entry.replays, replay)
+        if replay is None:
+            self._warn_if_unsettled(entry.replays)
             return self._run_eagerly(arguments)
         try:
             return replay.run(arguments.leaves)
         except StalePlan:
             self._give_up("changes branch, or has a hook or operator whose results vary in shape")
         return self._run_eagerly(arguments)
+
+    def _is_due(self, entry: _Entry) -> bool:
+        """Count a call that found no plan, and say whether to make one."""
+        for stale in list(self._cache)[:-_MOST_SIGNATURES]:
+            del self._cache[stale]
+        entry.misses += 1
+        if self._free <= 0 and entry.misses < _PATIENCE:
+            return False
+        self._free, entry.misses = self._free - 1, 0
+        return True
+
+    def _warn_if_unsettled(self, replays: list[Replay]) -> None:
+        """The latest plan went stale before it could be used even twice."""
+        if replays and replays[0].fingerprint is not None and not replays[0].snapshot.holds():
+            changed = replays[0].snapshot.what_changed()
+            self._give_up(f"can see {changed}, which keeps changing", lambda: False)
 
     def _run_eagerly(self, arguments: Arguments) -> Any:
         tensors = (FromArray(x) if isinstance(x, np.ndarray) else x for x in arguments.leaves)
