@@ -26,12 +26,24 @@ def _step_of(name: str, workload: str, program: Program | None) -> tuple[Any, in
     """A function that runs some steps and gives the last loss, and how many it runs."""
     if name in PEERS:
         module, options = PEERS[name]
-        return import_module(f"benchmarks.{module}").step_of(program, **options), 1
+        assert program is not None
+        step = import_module(f"benchmarks.{module}").step_of(program, **options)
+        return _rounds(step, len(program.batches))
     from benchmarks import with_singa_lite as ours
     from benchmarks.workloads import WORKLOADS
 
     make = ours.step_of if name in OURS else ours.inference_of
-    return make(WORKLOADS[workload], name), ours.BATCHES_PER_FIT if name == "fit" else 1
+    step = make(WORKLOADS[workload], name)
+    if name == "fit":
+        return step, ours.BATCHES_PER_FIT
+    return _rounds(step, len(WORKLOADS[workload].lengths))
+
+
+def _rounds(step: Any, batches: int) -> tuple[Any, int]:
+    """Where the batches differ, a round of all of them is timed as one."""
+    if batches <= 1:
+        return step, 1
+    return lambda: statistics.fmean(step() for _ in range(batches)), batches
 
 
 def _peak_megabytes() -> float:

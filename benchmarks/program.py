@@ -26,6 +26,7 @@ class Program:
     """Values go by number: 0 is the batch, 1 its labels, and the last call gives the loss."""
 
     optimizer: str
+    batches: list[np.ndarray]
     calls: list[Call] = field(default_factory=list)
     parameters: dict[int, np.ndarray] = field(default_factory=dict)
     constants: dict[int, np.ndarray] = field(default_factory=dict)

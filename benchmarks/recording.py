@@ -21,10 +21,10 @@ _WHOLE = {
 
 def record(workload: Workload) -> Program:
     net, x, y = workload.build()
-    program, depth = Program(workload.optimizer), 0
+    program, depth = Program(workload.optimizer, workload.batches(x)), 0
     batch = [Tensor(x), Tensor(y)]
     numbers = {tensor: i for i, tensor in enumerate(batch)}
-    program.constants |= {0: x, 1: y}
+    program.constants[1] = y
 
     def number(tensor: Tensor) -> int:
         if tensor not in numbers:
@@ -42,6 +42,9 @@ def record(workload: Workload) -> Program:
         outputs = apply(op, inputs)
         depth -= 1
         settings = dataclasses.asdict(op) if dataclasses.is_dataclass(op) else {}
+        if name == "Reshape":  # A size that is kept becomes 0, so that it serves any length.
+            sizes = itertools.zip_longest(op.shape, inputs[0].shape[: len(op.shape)])
+            settings["shape"] = [0 if new == old else new for new, old in sizes]
         made = [numbers.setdefault(y, len(numbers)) for y in outputs]
         program.calls.append(Call(name, settings, given, made))
         return outputs

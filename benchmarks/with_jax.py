@@ -1,5 +1,6 @@
 """A Program as a JAX training step. It has the operators of the core workloads."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -84,6 +85,7 @@ def _adamw(count: Any, gradient: Any, value: Any, m: Any, v: Any) -> Any:
 def step_of(program: Program) -> Any:
     rule, slots = (_sgd, 1) if program.optimizer == "SGD" else (_adamw, 2)
     constants = {i: jnp.asarray(array) for i, array in program.constants.items()}
+    inputs = itertools.cycle([constants | {0: jnp.asarray(x)} for x in program.batches])
     weights = {
         i: (jnp.asarray(array), *[jnp.zeros_like(array) for _ in range(slots)])
         for i, array in program.parameters.items()
@@ -99,7 +101,7 @@ def step_of(program: Program) -> Any:
 
     def step() -> Any:
         nonlocal state
-        state, loss = update(state, constants)
+        state, loss = update(state, next(inputs))
         return float(loss)
 
     return step

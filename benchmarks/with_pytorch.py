@@ -1,5 +1,6 @@
 """A Program as a PyTorch training step."""
 
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -110,15 +111,17 @@ def step_of(program: Program, channels_last: bool = False, compiled: bool = Fals
     settings = SGD if program.optimizer == "SGD" else ADAMW
     optimizer = getattr(torch.optim, program.optimizer)(parameters.values(), **settings, fused=True)
 
-    def loss_of() -> Any:
-        return program.run(OPERATORS, dict(values))
+    batches = itertools.cycle(map(converted, program.batches))
+
+    def loss_of(x: Any) -> Any:
+        return program.run(OPERATORS, values | {0: x})
 
     # torch.compile leaves recurrent layers to eager mode.
     recurrent = any(call.name in ("LSTM", "GRU") for call in program.calls)
     forward = torch.compile(loss_of, fullgraph=True) if compiled and not recurrent else loss_of
 
     def step() -> Any:
-        loss = forward()
+        loss = forward(next(batches))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -1,5 +1,6 @@
 """A workload through each of our interfaces, and its exported file through onnxruntime."""
 
+import itertools
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,8 @@ def step_of(workload: Workload, interface: str) -> Any:
     trainer = Trainer(net, workload.optimizer)
     trainer.compile([x], use_graph=interface != "eager")
     if interface != "fit":
-        return lambda: trainer(x, y).item()
+        batches = itertools.cycle(workload.batches(x))
+        return lambda: trainer(next(batches), y).item()
     rows, labels = (np.concatenate([column] * BATCHES_PER_FIT) for column in (x, y))
     options = {"loss": loss_of, "batch_size": len(x), "verbose": False}
     return lambda: trainer.fit(rows, labels, **options)["loss"][-1]

@@ -1,6 +1,6 @@
 """What is timed: a network, the shape of its batch, and an optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -12,6 +12,7 @@ from singa_lite import Parameter, Tensor, autograd, layer, models, tensor
 from singa_lite.layer import Sequential
 
 CLASSES = 10
+LENGTHS = np.random.default_rng(0).permutation(range(20, 200)).tolist()
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Workload:
     """With a `vocabulary`, the inputs are ids. `optimizer` is "SGD" (with momentum) or "AdamW".
 
     `from_file` makes the same network out of a published ONNX file, for the imported contender.
+    With `lengths`, the steps go round batches that are cut to each of them in turn.
     """
 
     make: Callable[[], layer.Layer]
@@ -26,6 +28,10 @@ class Workload:
     optimizer: str = "SGD"
     vocabulary: int = 0
     from_file: Callable[[], layer.Layer] | None = None
+    lengths: Sequence[int] = ()
+
+    def batches(self, x: Any) -> list[Any]:
+        return [x[:, :length].copy() for length in self.lengths] or [x]
 
     def build(self) -> tuple[layer.Layer, Any, Any]:
         """The network, with the same weights in every process, and a batch for it."""
@@ -149,6 +155,10 @@ WIDE = {
     ),
     "gru": Workload(lambda: recurrent(layer.GRU, 200, bidirectional=True), (20, 70, 90)),
     "lstm-long": Workload(lambda: recurrent(layer.LSTM, 100), (4, 400, 30)),
+    "lstm-lengths": Workload(lambda: recurrent(layer.LSTM, 192), (16, 199, 80), lengths=LENGTHS),
+    "encoder-lengths": Workload(
+        lambda: encoder(2, 192, 4), (8, 199, 192), "AdamW", lengths=LENGTHS
+    ),
     "attention-long": Workload(lambda: encoder(1, 256, 4), (2, 1500, 256), "AdamW"),
     "alexnet": Workload(lambda: models.AlexNet(CLASSES), (8, 3, 224, 224)),
     "vgg": Workload(lambda: models.VGG(CLASSES, small_images=True), (24, 3, 32, 32)),
