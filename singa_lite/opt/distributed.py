@@ -1,10 +1,6 @@
 """Data-parallel training over MPI."""
 
-import atexit
 import math
-import os
-import signal
-import sys
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -12,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from singa_lite import world as worlds
 from singa_lite.autograd import Parameter, Tensor
 from singa_lite.autograd.operator import call_on_host
 from singa_lite.autograd.randomness import generator
@@ -32,6 +27,7 @@ from singa_lite.opt.exchanges import (
     inbound,
     outbound,
 )
+from singa_lite.opt.joining import join
 from singa_lite.opt.rules import SGD
 from singa_lite.world import World
 
@@ -39,36 +35,6 @@ __all__ = ["DistOpt"]
 
 BUCKET_SIZE = 2**21
 _HELD_BACK = "held_back"
-_LAUNCHED = not os.environ.keys().isdisjoint(("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"))
-
-
-@atexit.register
-def _end_the_job_after_an_early_failure() -> None:
-    """Before MPI has started, MPICH's mpiexec ends the other ranks only for a death by signal."""
-    if _LAUNCHED and worlds.joined is worlds.ALONE and hasattr(sys, "last_value"):
-        sys.stdout.flush()
-        signal.raise_signal(signal.SIGTERM)
-
-
-def _join() -> World:
-    """The MPI job that this process is part of, if it is part of one."""
-    if (_LAUNCHED or "mpi4py.MPI" in sys.modules) and worlds.joined is worlds.ALONE:
-        from singa_lite.watchdog import while_mpi_starts  # Only MPI's users wait for the import.
-
-        with while_mpi_starts():
-            try:
-                from singa_lite.mpi import MpiWorld
-            except ImportError as error:
-                raise DistributedError("mpiexec needs mpi4py: pip install mpi4py") from error
-            world = MpiWorld()
-        started = int(os.environ.get("PMI_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE") or 1)
-        if world.size < started:
-            raise DistributedError(
-                f"mpiexec started {started} ranks, but they cannot see each other. Use the "
-                "mpiexec of the MPI library that mpi4py loads."
-            )
-        worlds.joined, generator.rank = world, world.rank
-    return worlds.joined
 
 
 class _Shared:
@@ -102,7 +68,7 @@ class DistOpt:
         if not isinstance(opt, Optimizer | None):
             raise ArgumentError(f"DistOpt wraps an optimizer, but got a {type(opt).__name__}.")
         vars(self).update(opt=SGD() if opt is None else opt, _shared=_Shared())
-        if world_size not in (None, _join().size):
+        if world_size not in (None, join().size):
             raise DistributedError(
                 f"world_size is {world_size}, but the job has {self.world_size} ranks. Start it "
                 f"with `mpiexec -n {world_size}`."
@@ -119,14 +85,16 @@ class DistOpt:
 
     @property
     def world(self) -> World:
-        return _join()
+        return join()
 
     @property
     def world_size(self) -> int:
+        """The number of ranks."""
         return self.world.size
 
     @property
     def global_rank(self) -> int:
+        """This process's rank, from 0."""
         return self.world.rank
 
     @property
