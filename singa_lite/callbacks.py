@@ -31,9 +31,11 @@ class Callback:
     def set_run(self, run: Run) -> None:
         self.run, self.model = run, run.model
 
-    def on_train_begin(self) -> None: ...
+    def on_train_begin(self) -> None:
+        """After any resumption, with the model in training mode."""
 
-    def on_epoch_begin(self, epoch: int) -> None: ...
+    def on_epoch_begin(self, epoch: int) -> None:
+        """Before the epoch's first batch."""
 
     def on_batch_end(self, batch: int, logs: Logs) -> None:
         """`logs` holds this batch's loss and metrics."""
@@ -41,7 +43,8 @@ class Callback:
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         """`logs` holds the epoch's means. A number that you add to it joins the history."""
 
-    def on_train_end(self) -> None: ...
+    def on_train_end(self) -> None:
+        """After the last epoch or a stop, but not after an error."""
 
 
 class Monitor(Callback):

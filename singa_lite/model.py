@@ -52,6 +52,7 @@ class Model(Layer):
 
     @property
     def optimizer(self) -> AnyOptimizer:
+        """The optimizer that `set_optimizer` or `fit` was given."""
         if self._optimizer is None:
             raise StateError(f"{type(self).__name__} has no optimizer. Call set_optimizer first.")
         return self._optimizer
@@ -64,6 +65,7 @@ class Model(Layer):
         self._optimizer = optimizer
 
     def set_optimizer(self, optimizer: AnyOptimizer) -> None:
+        """Choose the optimizer, which takes over any state that `load_states` read for it."""
         self.optimizer = optimizer
 
     def _introduce(self, optimizer: AnyOptimizer | None) -> None:

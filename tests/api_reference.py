@@ -2,6 +2,8 @@
 
 import importlib
 import inspect
+import itertools
+import re
 import typing
 from pathlib import Path
 
@@ -20,17 +22,10 @@ WITH_METHODS = {
     "Tensor", "Layer", "Sequential", "Model", "Optimizer", "DistOpt", "ImportedModel",
     "LanguageModel", "ResNet", "BERT", "GPT2", "Embedding", "Callback",
 }  # fmt: skip
-GENERIC = [
-    "Operator",
-    "Builtin",
-    "Promoting",
-    "Floating",
-    "Composite",
-    "Stepwise",
-    "Layer",
-    "Model",
+GENERIC = {
+    "Operator", "Builtin", "Promoting", "Floating", "Composite", "Stepwise", "Layer", "Model",
     "Optimizer",
-]
+}  # fmt: skip
 INTRODUCTION = """# API reference
 
 Every public name, with its docstring. An operator that has no settings is listed as a function, with its class beside it. `python -m tests.api_reference` writes this page.
@@ -128,7 +123,7 @@ def methods(cls):
     owners = [c for c in cls.__mro__ if c is cls or (is_ours(c) and c.__name__ == "Shorthands")]
     for name in sorted({name for owner in owners for name in vars(owner) if name[0] != "_"}):
         member = getattr(cls, name)
-        if (callable(member) or isinstance(member, property)) and summary(member):
+        if (callable(member) or isinstance(member, property)) and member.__doc__:
             yield row([name], member, skip=int(inspect.isfunction(member)))
 
 
@@ -143,10 +138,22 @@ def entries():
         yield name, fresh
 
 
+def merged(found):
+    """Conv1d, Conv2d and Conv3d share a row, as do the others that differ only in their rank."""
+
+    def key(entry):
+        thing, (name, *_) = entry
+        return re.sub(r"[123]d$", "", name), signature(thing), summary(thing)
+
+    for _, group in itertools.groupby(found, key):
+        things, names = zip(*group)
+        yield [*itertools.chain(*names)], things[0]
+
+
 def page():
     text, header = INTRODUCTION, "\n\n| Name | What it is |\n|---|---|\n"
     for module, found in entries():
-        text += f"\n## {module}{header}" + "".join(row(names, thing) for thing, names in found)
+        text += f"\n## {module}{header}" + "".join(row(*entry) for entry in merged(found))
         for thing, (name, *_) in found:
             if name in WITH_METHODS and (rows := "".join(methods(thing))):
                 text += f"\n### {name}{header}{rows}"
