@@ -20,7 +20,7 @@ _WIDELY_READ_IR = 10
 _ALIGNMENT = 4096  # Runtimes can map a tensor into memory if it starts on a page.
 
 
-def _fits_in_one_file(contents: Contents) -> bool:
+def fits_in_one_file(contents: Contents) -> bool:
     weights = sum(array.nbytes for array in contents.arrays.values())
     return bool(contents.proto.ByteSize() + weights < PROTOBUF_LIMIT)
 
@@ -34,7 +34,7 @@ def in_readable_version(model: onnx.ModelProto) -> None:
 @contextmanager
 def serialized(contents: Contents) -> Iterator[bytes | str]:
     """The model as bytes, or as the path of a temporary file if it is too large for that."""
-    if _fits_in_one_file(contents):
+    if fits_in_one_file(contents):
         yield contents.filled().SerializeToString()
         return
     # Windows deletes no file that a runtime still has mapped.
@@ -54,7 +54,7 @@ def write(contents: Contents, path: str | os.PathLike[str], external_data: bool 
     ours = _mentioned(earlier, [target]) | {data}
     try:
         with replacing(target) as draft:
-            apart = external_data or not _fits_in_one_file(contents)
+            apart = external_data or not fits_in_one_file(contents)
             proto = _write_data(contents, data) if apart else contents.filled()
             draft.write_bytes(proto.SerializeToString())
     finally:

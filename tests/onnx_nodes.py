@@ -81,9 +81,3 @@ def node(operator, *inputs, opset=21, outputs=1, **attributes):
     settings = " ".join(f"{k}={v}" for k, v in attributes.items() if not hasattr(v, "name"))
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     return Sample(f"{op_type}-{opset} {settings}".strip(), model, list(fed.values()))
-
-
-def parse(text, opset=18, **domains):
-    """A model from ONNX's text syntax, without its header."""
-    imports = ", ".join(f'"{name}": {n}' for name, n in ({"": opset} | domains).items())
-    return onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> {text}")

@@ -206,6 +206,7 @@ class TestDynamicAxes:
             lambda x: x[:, x.shape[1] // 2 :] + tensor.ones((x.shape[0], 1, 4)),
             lambda x: x + Tensor(random(9, 4))[: x.shape[1]],
             lambda x: x[:, -1] * x.size,
+            lambda x: autograd.interpolate(x.swapaxes(1, 2), 2 * x.shape[1] + 1, mode="linear"),
         ],
     )
     @pytest.mark.parametrize("example", [(1, 1, 4), (3, 3, 4), (2, 9, 4)])

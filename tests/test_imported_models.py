@@ -97,6 +97,7 @@ class TestWhichWeightsTrain:
             ("y = Add(x, a)", {"a": np.triu(np.full((3, 4), -np.inf, F), 1)}),
             ("h = Add(x, a)  y = Softmax(h)", {"a": np.zeros((3, 4), F)}),
             ("y = Mul(x, a)", {"a": ONES / 8}),
+            ("y = Mul(x, a)", {"a": 2 ** -F([0.5, 1, 1.5, 2])}),
             ("h = Sub(x, a)  y = Div(h, b)", {"a": (3, 1), "b": (3, 1)}),
             ("y = Mul(x, a)", {"a": np.cos(np.arange(3)[:, None] / [1, 4, 16, 64]).astype(F)}),
             ("h = Add(x, a)  y = ReduceSum<keepdims = 0>(h, b)", {"a": GRID, "b": [0]}),

@@ -18,17 +18,18 @@ from singa_lite import Tensor, autograd
 from singa_lite.errors import BoundsError, EagerFallbackWarning, GradientError, ShapeError
 from tests import operator_table
 from tests.checks import assert_close, run_in_onnxruntime
-from tests.onnx_nodes import Sample, fixed, floats, node, parse
+from tests.onnx_models import parse
+from tests.onnx_nodes import Sample, fixed, floats, node
 
 X, W = floats(2, 3), floats(3, 3)
-BRANCH = parse("""g (bool c, float[2, 3] x, float[3, 3] w) => (float[2, 3] y) {
+BRANCH = parse("""(bool c, float[2, 3] x, float[3, 3] w) => (float[2, 3] y) {
     h = Tanh(x)
     y = If(c) <
         then_branch = a () => (float[2, 3] r) <float k = {2}> { p = MatMul(h, w) r = Mul(p, k) },
         else_branch = b () => (float[2, 3] r) <float k = {5}> { r = Mul(h, k) }
     >
 }""")
-LOOP = parse("""g (int64 n, float[2, 3] x, float[3, 3] w) => (float[2, 3] y, float[N, 2, 3] all) {
+LOOP = parse("""(int64 n, float[2, 3] x, float[3, 3] w) => (float[2, 3] y, float[N, 2, 3] all) {
     y, all = Loop(n, , x) <body = b (int64 i, bool c, float[2, 3] h)
                                    => (bool go, float[2, 3] next, float[2, 3] seen) {
         last = Constant <value = int64 {2}> ()
@@ -40,7 +41,7 @@ LOOP = parse("""g (int64 n, float[2, 3] x, float[3, 3] w) => (float[2, 3] y, flo
         seen = Sin(h)
     }>
 }""")
-SCAN = parse("""g (float[3] h0, float[3, 4] xs, float[3, 3] w) => (float[3] h, float[3, 4] ys) {
+SCAN = parse("""(float[3] h0, float[3, 4] xs, float[3, 3] w) => (float[3] h, float[3, 4] ys) {
     h, ys = Scan(h0, xs) <
         num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
         scan_output_axes = [-1], scan_output_directions = [1],
@@ -50,7 +51,7 @@ SCAN = parse("""g (float[3] h0, float[3, 4] xs, float[3, 3] w) => (float[3] h, f
     >
 }""")
 BATCHED_SCAN = parse(
-    """g (int64[2] n, float[2, 3] h0, float[2, 4, 3] xs) => (float[2, 3] h, float[2, 4, 3] ys) {
+    """(int64[2] n, float[2, 3] h0, float[2, 4, 3] xs) => (float[2, 3] h, float[2, 4, 3] ys) {
         h, ys = Scan(n, h0, xs) <num_scan_inputs = 1, directions = [1],
             body = b (float[3] s, float[3] x) => (float[3] t, float[3] y) {
                 t = Mul(s, x) y = Tanh(t)
@@ -59,7 +60,7 @@ BATCHED_SCAN = parse(
     }""",
     opset=8,
 )
-SEQUENCES = parse("""g (float[2, 3] x, float[3, 3] w) => (float[3, 3] y, float[3] z) {
+SEQUENCES = parse("""(float[2, 3] x, float[3, 3] w) => (float[3, 3] y, float[3] z) {
     rows = SplitToSequence <keepdims = 0> (x)
     turned = SequenceMap(rows, w) <body = b (float[3] r, float[3, 3] m) => (float[3] t) {
         t = MatMul(r, m)
@@ -72,20 +73,20 @@ SEQUENCES = parse("""g (float[2, 3] x, float[3, 3] w) => (float[3, 3] y, float[3
     y = ConcatFromSequence <axis = 1, new_axis = 1> (surely)
 }""")
 FUNCTIONS = parse(
-    """g (float[2, 3] x, float top) => (float[2, 3] y) {
+    """(float[2, 3] x, float top) => (float[2, 3] y) {
         h = local.Block <slope = 0.5> (x)
         y = local.Block(h, top)
     }
-    <domain: "local", opset_import: ["": 18, "local": 1]>
+    <domain: "local", opset_import: ["": 17, "local": 1]>
     Block <slope: float = 0.125> (x, most) => (y) {
         h = local.Leak <by = @slope> (x)
         y = Clip(h, "", most)
     }
-    <domain: "local", opset_import: ["": 18]>
+    <domain: "local", opset_import: ["": 17]>
     Leak <by> (x) => (y) { y = LeakyRelu <alpha: float = @by> (x) }""",
-    local=1,
+    domains='"local": 1',
 )
-MASKED_ROOT = parse("""g (float[2, 3] x) => (float[2, 3] y) <float zero = {0}> {
+MASKED_ROOT = parse("""(float[2, 3] x) => (float[2, 3] y) <float zero = {0}> {
     positive = Greater(x, zero) root = Sqrt(x) y = Where(positive, root, x)
 }""")
 GRAPHS = [
@@ -127,7 +128,7 @@ def test_branches_may_store_different_tensors_under_one_name():
 
 
 def test_values_are_freed_after_their_last_use():
-    model = parse("g (float[3] x) => (float[3] d) { a = Sin(x) b = Sin(a) c = Sin(b) d = Sin(c) }")
+    model = parse("(float[3] x) => (float[3] d) { a = Sin(x) b = Sin(a) c = Sin(b) d = Sin(c) }")
     made, alive = [], []
 
     def observe(source, outputs):
@@ -194,12 +195,12 @@ class TestTrainingModes:
 
 class TestOtherRuntimes:
     MODEL = parse(
-        """g (float[2, 3] x) => (float[2, 3] y) <float[3] w = {1, 2, 3}, float[3] b = {4, 5, 6}> {
+        """(float[2, 3] x) => (float[2, 3] y) <float[3] w = {1, 2, 3}, float[3] b = {4, 5, 6}> {
             h = Mul(x, w)
             [unit] n = ai.onnx.ml.Normalizer <norm = "L2"> (h)
             y = Add(n, b)
         }""",
-        **{"ai.onnx.ml": 3},
+        domains='"ai.onnx.ml": 3',
     )
 
     def test_value_is_right_in_both_modes(self):
@@ -218,7 +219,7 @@ class TestOtherRuntimes:
 
     def test_subgraphs_take_their_weights_and_the_values_around_them(self, monkeypatch):
         model = parse(
-            """g (bool c, float[2, 40] x) => (float[2, 40] y) {
+            """(bool c, float[2, 40] x) => (float[2, 40] y) {
             h = Tanh(x)
             y = If(c) <then_branch = a () => (float[2, 40] r) { r = MatMul(h, w) },
                        else_branch = b () => (float[1, 40] s) { s = ReduceSum <axes = [0]> (h) }>
@@ -249,7 +250,7 @@ class TestOtherRuntimes:
 class TestQuantized:
     @staticmethod
     def model(body):
-        return parse(f"""g (float[2, 3] x) => (float[2, 1] y)
+        return parse(f"""(float[2, 3] x) => (float[2, 1] y)
             <int8[3, 1] w = {{5, -7, 9}}, float s = {{0.1}}, int8 z = {{1}}, float[1] b = {{2}}>
             {{ {body} y = Add(p, b) }}""")
 
@@ -280,13 +281,13 @@ class TestQuantized:
 
 class TestCustomOperators:
     MODEL = parse(
-        """g (float[2, 3] x) => (float[2, 3] y) {
+        """(float[2, 3] x) => (float[2, 3] y) {
             h = acme.Stretch <by = 3.0> (x)
             y = acme.Twice(h)
         }
-        <domain: "acme", opset_import: ["": 18, "acme": 1]>
+        <domain: "acme", opset_import: ["": 17, "acme": 1]>
         Twice (x) => (y) { h = acme.Fold(x) y = acme.Fold(h) }""",
-        acme=1,
+        domains='"acme": 1',
     )
 
     def test_unknown_operators_are_listed_at_once(self):
@@ -343,7 +344,7 @@ class TestBackend:
         assert_close(onnx_io.backend.run_node(softmax, [x], opset_version=11)["y"], x + 1 / 6)
 
     def test_inputs_go_by_name_and_may_override_an_initializer(self):
-        model = parse("g (float x, float k) => (float y) <float k = {2}> { y = Mul(x, k) }")
+        model = parse("(float x, float k) => (float y) <float k = {2}> { y = Mul(x, k) }")
         prepared, three = onnx_io.backend.prepare(model), np.float32(3)
         assert [prepared.run([three]).y, prepared.run({"x": three, "k": three}).y] == [6, 9]
         with pytest.raises(ModelError, match="not \\['z'\\]"):

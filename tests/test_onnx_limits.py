@@ -14,7 +14,8 @@ import onnx_io
 import singa_lite
 from onnx_io import ModelError
 from onnx_io.table import READERS
-from tests.onnx_nodes import fixed, floats, node, parse
+from tests.onnx_models import parse
+from tests.onnx_nodes import fixed, floats, node
 
 X, HUGE = floats(2, 3), 2**20
 COLUMN, ROW, PLACES = floats(4000, 1), floats(1, 4000), np.zeros(4000, np.int64)
@@ -23,27 +24,41 @@ COLUMN, ROW, PLACES = floats(4000, 1), floats(1, 4000), np.zeros(4000, np.int64)
 def calls(depth, each, last="Sin"):
     """Functions that call the next one `each` times, `depth` deep."""
     bodies = [
-        f'<domain: "f", opset_import: ["": 18, "f": 1]> F{i} (v0) => (v{each}) {{'
+        f'<domain: "f", opset_import: ["": 17, "f": 1]> F{i} (v0) => (v{each}) {{'
         + " ".join(f"v{n + 1} = {f'f.F{i + 1}' if i < depth else last}(v{n})" for n in range(each))
         + "}"
         for i in range(depth + 1)
     ]
-    return parse("g (float[3] x) => (float[3] y) { y = f.F0(x) }" + "\n".join(bodies), f=1)
+    return parse(
+        "(float[3] x) => (float[3] y) { y = f.F0(x) }" + "\n".join(bodies), domains='"f": 1'
+    )
 
 
-LOOP_OF_SINES = parse("""g (int64 n, float[3] x) => (float[3] y) {
+LOOP_OF_SINES = parse("""(int64 n, float[3] x) => (float[3] y) {
     y = Loop(n, , x) <body = b (int64 i, bool c, float[3] h) => (bool c, k) { k = Sin(h) }>
 }""")
+
+
+def calls_that_all_differ(depth):
+    """Each function calls the next twice, and gives one more of its attributes either value."""
+    names, bodies = [f"a{i}" for i in range(depth)], []
+    for i in range(depth):
+        passed = "".join(f", {name}: int = @{name}" for name in names[:i])
+        first, second = (f"f.F{i + 1} <a{i} = {n}{passed}>" for n in (0, 1))
+        header = f'<domain: "f", opset_import: ["f": 1]> F{i} <{", ".join(names)}> (x) => (y)'
+        bodies.append(f"{header} {{ h = {first} (x) y = {second} (h) }}")
+    return parse("(float x) => (float y) { y = f.F0(x) }" + "\n".join(bodies), domains='"f": 1')
 
 
 @pytest.mark.parametrize(
     ("model", "complaint"),
     [
         (calls(40, 2), "MAX_EXPANDED_NODES"),
+        (calls_that_all_differ(30), "MAX_EXPANDED_NODES"),
         (calls(200, 1), "MAX_NESTING"),
         (calls(1, 1, last="f.F0"), "calls itself"),
     ],
-    ids=["wide", "deep", "recursive"],
+    ids=["wide", "varied", "deep", "recursive"],
 )
 def test_functions_cannot_expand_without_end(model, complaint):
     with pytest.raises(ModelError, match=complaint):
@@ -119,14 +134,16 @@ def calls_made(function, *arguments):
 
 
 def chain(length):
-    """Each link has a weight of its own, one that all share, and a subgraph."""
-    link = """a{i} = Add(v{i}, own{i}) b{i} = Mul(a{i}, shared)
+    """Each link has a weight of its own, one that all share, a call and a subgraph."""
+    link = """a{i} = f.Shift(v{i}, own{i}) b{i} = Mul(a{i}, shared)
         v{j} = If(c) <then_branch = t () => (r) {{ r = Sin(b{i}) }},
                       else_branch = e () => (r) {{ r = Cos(b{i}) }}>"""
     weights = ", ".join(f"float[2] own{i} = {{0.1, 0.3}}" for i in range(length))
     body = " ".join(link.format(i=i, j=i + 1) for i in range(length))
     ports = f"(float[n, 2] v0, bool c) => (float[n, 2] v{length})"
-    return parse(f"g {ports} <float[2] shared = {{1, 1}}, {weights}> {{ {body} }}")
+    shift = '<domain: "f", opset_import: ["": 17]> Shift (a, b) => (c) { c = Add(a, b) }'
+    graph = f"{ports} <float[2] shared = {{1, 1}}, {weights}> {{ {body} }}"
+    return parse(graph + shift, domains='"f": 1')
 
 
 def test_loading_and_exporting_take_linear_work():

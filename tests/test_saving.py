@@ -200,6 +200,14 @@ class TestFiles:
         assert (tmp_path / "net.onnx").stat().st_size < 2000
         assert_file_runs_like(tmp_path / "net.onnx", net, x)
 
+    def test_an_open_file(self, tmp_path):
+        net = onnx_io.load(encoder())
+        with (tmp_path / "net.onnx").open("wb") as file:
+            with pytest.raises(onnx_io.ExportError, match="give a path"):
+                onnx_io.save(net, file, external_data=True)
+            onnx_io.save(net, file)
+        assert_file_runs_like(tmp_path / "net.onnx", net, random(2, 3, 40))
+
     def test_over_the_file_that_was_loaded(self, tmp_path):
         path, x = tmp_path / "net.onnx", random(2, 3, 40)
         onnx.save(encoder(), path)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypedDict, Unpack
+from typing import IO, Any, TypedDict, Unpack
 
 import onnx
 from onnx import helper
@@ -20,7 +20,7 @@ from onnx_io.exporting.signature import DynamicAxes, Probe, Signature
 from onnx_io.importing import ImportedModel
 from onnx_io.protos.contents import Contents
 from onnx_io.protos.graphs import dims_of, opset_of
-from onnx_io.saving import in_readable_version, write
+from onnx_io.saving import fits_in_one_file, in_readable_version, write
 from singa_lite import autograd
 
 OLDEST_OPSET = 13
@@ -57,17 +57,23 @@ def to_onnx(
 
 def save(
     net: Callable[..., Any],
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | IO[bytes],
     inputs: Examples = None,
     *,
     external_data: bool = False,
     **options: Unpack[Options],
 ) -> None:
-    """Write `to_onnx(net, inputs, ...)` to `path`. A failure leaves an existing file as it was.
+    """Write `to_onnx(net, inputs, ...)` to a path, whole or not at all, or to an open file.
 
     The weights go to a second file, beside it, with `external_data` or when they pass 2 GB.
     """
-    write(_export(net, inputs, **options), path, external_data)
+    contents = _export(net, inputs, **options)
+    if isinstance(path, str | os.PathLike):
+        write(contents, path, external_data)
+    elif external_data or not fits_in_one_file(contents):
+        raise ExportError("External data goes beside the model, so give a path, not an open file.")
+    else:
+        path.write(contents.filled().SerializeToString())
 
 
 def _export(

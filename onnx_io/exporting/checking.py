@@ -111,6 +111,7 @@ def _explained(problem: str, signature: Signature, probe: Probe, place: str) -> 
     return (
         f"The axis {name!r} cannot be dynamic: at size {size} the file does not match the model, "
         f"since {problem}. The model uses that size as a Python number{place}, as if, for, range, "
-        "len and NumPy do, and a file keeps the one that it saw. Compute with x.shape[i] and "
-        f"operators such as where and arange, or fix the axis with {signature.fixing(name)}."
+        "len and NumPy do, and a file keeps the one that it saw. Write x.shape[0] for len(x), and "
+        "compute with operators such as where and arange; or fix the axis with "
+        f"{signature.fixing(name)}."
     )

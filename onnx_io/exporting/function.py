@@ -38,7 +38,8 @@ class Function:
             given = list(map(_as_argument, given))
         leaves: list[Any] = []
         self._form = trees.flatten(given, leaves)
-        keys = [key for key, x in _leaves(given) if any(x is leaf for leaf in leaves)]
+        tensors = set(map(id, leaves))
+        keys = [key for key, x in _leaves(given) if id(x) in tensors]
         adapt = net.adapt if isinstance(net, layer.Layer) else autograd.as_tensor
         self.examples: list[Tensor] = list(map(adapt, leaves))
         self.differentiates = False

@@ -214,10 +214,8 @@ def _fused_product(self: _Rewriter, node: Node) -> None:
 def _linear_binary(self: _Rewriter, node: Node) -> None:
     """QLinearConv, QLinearMatMul, QGemm and the like: two operands, each with its two settings."""
     x, x_scale, x_zero, w, w_scale, w_zero, *rest = _padded(node, 9)
-    op_type, attributes = (
-        node.op_type.removeprefix("QLinear").removeprefix("Q"),
-        attributes_of(node),
-    )
+    op_type = node.op_type.removeprefix("QLinear").removeprefix("Q")
+    attributes = attributes_of(node)
     bias, scale, zero = rest if op_type == "Gemm" else (rest[2], *rest[:2])
     axis = 0 if op_type == "Conv" or attributes.get("transB") else -1
     operands = [

@@ -90,7 +90,11 @@ class Flow:
         return ends - passing - {"Shape"} == {"Sin", "Cos"}
 
     def made_by(self, name: str) -> set[str]:
-        return {node.op_type for node in self.makers[name]}
+        return {node.op_type for node in self.makers[name][:_HORIZON]}
+
+    def partner_makers(self, use: Use) -> list[onnx.NodeProto]:
+        """What makes the other operand. A function's input has a maker for each call."""
+        return [node for name in use.partners for node in self.makers[name][:_HORIZON]]
 
     def next_uses(self, node: onnx.NodeProto) -> list[Use]:
         return [use for name in filter(None, node.output[:1]) for use in self._first_uses(name)]

@@ -2,40 +2,43 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import onnx
 from onnx import helper
 
+from onnx_io import limits
 from onnx_io.protos.attributes import attributes_of
-from onnx_io.protos.graphs import subgraphs_of
+from onnx_io.protos.graphs import all_nodes, domain_of, subgraphs_of
 from onnx_io.protos.stored import is_constant
 from singa_lite import Tensor
-from singa_lite.backend import Spec
 
 
-class SequenceOf(NamedTuple):
-    element: Spec | None
+def check_expansion(model: onnx.ModelProto) -> None:
+    """Count before linking, which would take minutes over calls whose attributes all differ."""
+    bodies = {(domain_of(f), f.name, f.overload): f.node for f in model.functions}
+    counts: dict[object, int] = {}
+
+    def count(nodes: Iterable[onnx.NodeProto], depth: int) -> int:
+        limits.check_nesting(depth)
+        keys = [(domain_of(node), node.op_type, node.overload) for node in all_nodes(nodes)]
+        for key in keys:
+            if key in bodies and key not in counts:
+                counts[key] = count(bodies[key], depth + 1)
+        return sum(1 + counts.get(key, 0) for key in keys)
+
+    limits.check_node_count(count(model.graph.node, 0) if bodies else 0)
 
 
-Signature = tuple[Spec | SequenceOf | None, ...]
-
-
-def signature_of(values: Sequence[Any]) -> Signature:
-    def one(value: Any) -> Any:
-        if isinstance(value, list):
-            return SequenceOf(one(value[0]) if value else None)
-        return Spec(value.held.shape, value.dtype) if isinstance(value, Tensor) else None
-
-    return tuple(map(one, values))
-
-
-def type_proto(spec: Spec | SequenceOf | None) -> onnx.TypeProto:
-    if spec is None:
+def type_of(value: Any, any_shape: bool = False) -> onnx.TypeProto:
+    """For a Tensor, an array or a list of them. Anything else counts as omitted."""
+    if isinstance(value, list):
+        return helper.make_sequence_type_proto(type_of(value[0] if value else None, any_shape))
+    if not isinstance(value, Tensor | np.ndarray):
         return onnx.TypeProto()
-    if isinstance(spec, SequenceOf):
-        return helper.make_sequence_type_proto(type_proto(spec.element))
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(spec.dtype), spec.shape)
+    element = helper.np_dtype_to_tensor_dtype(value.dtype)
+    return helper.make_tensor_type_proto(element, None if any_shape else value.shape)
 
 
 def has_body(schema: Any) -> bool:
@@ -43,15 +46,14 @@ def has_body(schema: Any) -> bool:
 
 
 def standard_body(
-    schema: Any, node: onnx.NodeProto, opset: int, signature: Signature
+    schema: Any, node: onnx.NodeProto, opset: int, types: Sequence[bytes]
 ) -> onnx.FunctionProto:
-    """The body of a standard operator, which may depend on the node and its inputs' types."""
+    """The body of a standard operator, which may depend on the node and its inputs' `types`."""
     versions = schema.all_function_opset_versions
     version = max((v for v in versions if v <= opset), default=min(versions))
     if version in schema.function_opset_versions:
         body = schema.get_function_with_opset_version(version)
     else:
-        types = [type_proto(spec).SerializeToString() for spec in signature]
         body = schema.get_context_dependent_function_with_opset_version(
             version, node.SerializeToString(), types
         )

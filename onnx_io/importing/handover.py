@@ -11,14 +11,14 @@ from onnx import helper
 from onnx_io import limits
 from onnx_io.errors import ModelError
 from onnx_io.importing.blocks import Subgraph, describe
-from onnx_io.importing.functions import SequenceOf, type_proto
+from onnx_io.importing.functions import type_of
 from onnx_io.protos.contents import Contents
 from onnx_io.protos.graphs import dims_of, domain_of, dtype_of, keep_only, subgraphs_of
 from onnx_io.protos.stored import unstore
 from onnx_io.runtime import Run, onnxruntime_for_node
 from onnx_io.table import Node, qualified
 from singa_lite import Tensor, autograd
-from singa_lite.backend import NumpyArray, spec_of
+from singa_lite.backend import NumpyArray
 from singa_lite.errors import GradientError
 
 
@@ -56,7 +56,7 @@ class HandedOver:
 
     def evaluate(self, feeds: dict[str, Any]) -> list[Any]:
         """One runtime serves every shape."""
-        types = {name: type_proto(_any_size(x)) for name, x in feeds.items()}
+        types = {name: type_of(x, any_shape=True) for name, x in feeds.items()}
         key = tuple((name, kind.SerializeToString()) for name, kind in types.items())
         try:
             if key not in self._runtimes:
@@ -134,12 +134,6 @@ def _run_in_reference_evaluator(model: onnx.ModelProto, feeds: Mapping[str, Any]
         sizes = [n for n in dims_of(y.type) or () if isinstance(n, int)]
         limits.check_size(sizes, np.dtype(dtype_of(y.type)))
     return ReferenceEvaluator(model).run(None, dict(feeds))
-
-
-def _any_size(value: Any) -> Any:
-    if isinstance(value, list):
-        return SequenceOf(_any_size(value[0]) if value else None)
-    return spec_of(value)._replace(shape=None)  # type: ignore[arg-type]
 
 
 def _items(value: Any) -> list[Any]:

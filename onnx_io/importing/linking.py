@@ -34,6 +34,7 @@ class Linker:
     """Builds blocks, and notes the stored tensors that they need and the operators not ours."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
+        functions.check_expansion(model)
         self.functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
         self.stored: set[str] = set()
         self.unknown: set[str] = set()
@@ -148,12 +149,13 @@ class Expansion:
         self._body = lru_cache(16)(self._link)
 
     def __call__(self, node: Node, *inputs: Any) -> list[Any]:
-        body = self._body(node.opset, node.wanted, functions.signature_of(inputs))
+        types = tuple(functions.type_of(x).SerializeToString() for x in inputs)
+        body = self._body(node.opset, node.wanted, types)
         results = iter(body.call(inputs, Run()))
         return [next(results) if wanted else None for wanted in node.wanted]
 
-    def _link(self, opset: int, wanted: tuple[bool, ...], signature: functions.Signature) -> Block:
-        function = functions.standard_body(self.schema, self.source, opset, signature)
+    def _link(self, opset: int, wanted: tuple[bool, ...], types: Sequence[bytes]) -> Block:
+        function = functions.standard_body(self.schema, self.source, opset, types)
         outputs = [name for name, is_wanted in zip(function.output, wanted) if is_wanted]
         return self.linker.link_body(function, self.source, self.place, outputs)
 

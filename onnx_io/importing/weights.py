@@ -81,7 +81,7 @@ def _is_frequencies(name: str, values: NumpyArray, uses: list[Use], flow: Flow) 
 def _feeds_layer(use: Use, values: NumpyArray, flow: Flow) -> bool:
     node = use.node
     if node.op_type == "Add":
-        products = [n for x in use.partners for n in flow.makers[x] if n.op_type in _LINEAR]
+        products = [maker for maker in flow.partner_makers(use) if maker.op_type in _LINEAR]
         is_bias = any(not flow.varying.issuperset(product.input[:2]) for product in products)
         return is_bias and max(values.shape) == values.size and not _has_huge(values)
     if node.op_type == "InstanceNormalization" and "Reshape" in flow.made_by(node.input[0]):
@@ -97,7 +97,7 @@ def _looks_learned(name: str, values: NumpyArray, uses: list[Use], flow: Flow) -
         return False
     if _PARAMETER_NAME.search(name):
         return True
-    if values.size == 1 or _CONSTANT_WORDS.search(name) or _is_grid(values):
+    if values.size == 1 or _CONSTANT_WORDS.search(name) or _is_grid(values) or _is_slopes(values):
         return False
     if any(use.node.op_type == "Mul" for use in uses) and (
         _is_sinusoid(values) or _is_tiled(values)
@@ -122,7 +122,7 @@ def _normalises(use: Use, flow: Flow) -> bool:
 
     if use.slot == ("Sub", 1):
         return is_followed_by("Div", "Mul")
-    makers = [node for x in use.partners for node in flow.makers[x]]
+    makers = flow.partner_makers(use)
     centred = any(n.op_type == "Sub" and flow.varying.isdisjoint(n.input[1:]) for n in makers)
     if use.node.op_type == "Mul" and centred:
         return not is_followed_by("Add")
@@ -161,6 +161,14 @@ def _is_grid(values: NumpyArray) -> bool:
     """Whether it is coordinates, like a detector's anchors. No training ends on round numbers."""
     is_round = values.size > 32 and _everywhere(values, lambda x: x * 2 % 1 == 0)
     return is_round and not is_uniform(values)
+
+
+def _is_slopes(values: NumpyArray) -> bool:
+    """Whether it is ALiBi's, one for each head: powers of two, or of a root of two, below 1."""
+    if not 4 <= values.size <= 256 or is_uniform(values) or values.max() >= 1:
+        return False
+    exponents = np.log2(values.astype(float)) * 16
+    return bool(np.allclose(exponents, exponents.round(), rtol=0, atol=1e-3))
 
 
 def _is_tiled(values: NumpyArray) -> bool:

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import helper
 
 from onnx_io.errors import ModelError
 from onnx_io.operators.axes import filled, moved_axis, resized
-from onnx_io.operators.casts import on_host
+from onnx_io.operators.casts import dtype_of, on_host
 from onnx_io.table import Node, is_constant, number, reads
-from singa_lite import Tensor, dtypes
+from singa_lite import Tensor
 from singa_lite import autograd as ag
 
 
@@ -47,13 +46,9 @@ def _stacked(node: Node, rows: Sequence[Sequence[Tensor]], first: int) -> list[T
     """The body's outputs from `first` on, with a leading axis for the turns."""
     if rows:
         return [ag.stack(column) for column in zip(*rows)]
-    declared = [kind.tensor_type for kind in node["body"].output_types[first:]]
     return [
-        Tensor(
-            np.zeros([0, *[dim.dim_value for dim in kind.shape.dim]]),
-            helper.tensor_dtype_to_np_dtype(kind.elem_type) if kind.elem_type else dtypes.float32,
-        )
-        for kind in declared
+        Tensor(np.zeros([0, *[dim.dim_value for dim in kind.shape.dim]]), dtype_of(kind.elem_type))
+        for kind in [declared.tensor_type for declared in node["body"].output_types[first:]]
     ]
 
 

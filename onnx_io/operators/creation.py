@@ -25,13 +25,11 @@ def read_constant_of_shape(node: Node, shape: Tensor) -> Tensor:
 @reads("Range")
 def read_range(node: Node, *inputs: Tensor) -> Tensor:
     first, last, step = map(number, inputs)
-    count = max(
-        -((first - last) // step) if type(step) is int else math.ceil((last - first) / step), 0
-    )
+    count = -((first - last) // step) if type(step) is int else math.ceil((last - first) / step)
     start, _, delta = (x.reshape(()) for x in inputs)
     if start.dtype.itemsize < 4 and dtypes.is_float(start.dtype):
         start, delta = start.astype(dtypes.float32), delta.astype(dtypes.float32)
-    return (start + positions(count) * delta).astype(inputs[0].dtype)
+    return (start + positions(max(count, 0)) * delta).astype(inputs[0].dtype)
 
 
 @reads("EyeLike")

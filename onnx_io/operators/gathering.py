@@ -39,12 +39,9 @@ def read_scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> 
     reduction = node["reduction"] or "none"
     if reduction in ("none", "add"):
         return ag.Scatter(add=reduction == "add")(table, rows, updates).reshape(x.shape)
-    each = rows.reshape(rows.size, *[1] * (table.ndim - 1)).broadcast_to(
-        rows.size, *table.shape[1:]
-    )
-    return ag.ScatterElements(0, reduction)(table, each, updates.reshape(each.shape)).reshape(
-        x.shape
-    )
+    shape = (rows.size, *table.shape[1:])
+    each = rows.reshape(rows.size, *[1] * (table.ndim - 1)).broadcast_to(shape)
+    return ag.ScatterElements(0, reduction)(table, each, updates.reshape(shape)).reshape(x.shape)
 
 
 @reads("TensorScatter")
@@ -64,9 +61,8 @@ def read_tensor_scatter(
 def read_reverse_sequence(node: Node, x: Tensor, lengths: Tensor) -> Tensor:
     by_sample = moved_axis(x, node["batch_axis"], 0)
     batch, longest = by_sample.shape[:2]
-    ends = ag.CheckBounds(0, longest + 1, "ReverseSequence needs lengths")(
-        lengths.reshape(batch, 1)
-    )
+    within = ag.CheckBounds(0, longest + 1, "ReverseSequence needs lengths")
+    ends = within(lengths.reshape(batch, 1))
     steps = positions(longest, 1, 2)
     y = by_sample[positions(batch, 0, 2), ag.where(steps < ends, ends - 1 - steps, steps)]
     return moved_axis(y, 0, node["batch_axis"])
@@ -76,9 +72,8 @@ def read_reverse_sequence(node: Node, x: Tensor, lengths: Tensor) -> Tensor:
 def read_trilu(node: Node, x: Tensor, k: Tensor | None = None) -> Tensor:
     above = positions(x.shape[-1], 1, 2) - positions(x.shape[-2], 0, 2)
     diagonal = 0 if k is None else k.reshape(())
-    return ag.Where()(
-        above >= diagonal if node["upper"] else above <= diagonal, x, filled(0, x, ())
-    )
+    kept = above >= diagonal if node["upper"] else above <= diagonal
+    return ag.Where()(kept, x, filled(0, x, ()))
 
 
 def _along_axis(node: Node, x: Tensor) -> tuple[Tensor, int]:

@@ -49,9 +49,8 @@ def lp_norm(x: Tensor, p: float, axes: Shape, keepdims: bool) -> Tensor:
     wide = _wide(x)
     total = (wide * wide if p == 2 else abs(wide) ** p).sum(axes, keepdims)
     positive = ag.where(total == 0, 1, total)
-    return ag.where(total == 0, 0, positive.sqrt() if p == 2 else positive ** (1 / p)).astype(
-        x.dtype
-    )
+    root = positive.sqrt() if p == 2 else positive ** (1 / p)
+    return ag.where(total == 0, 0, root).astype(x.dtype)
 
 
 def _wide(x: Tensor) -> Tensor:

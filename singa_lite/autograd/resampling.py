@@ -69,13 +69,14 @@ class Resize(Composite):
 
     def extents(self, shape: Shape) -> list[tuple[int, int, float]]:
         """For each axis: its length before and after, and the scale."""
-        given: Any = self.scales or self.sizes or ()
+        asked = self.sizes and tuple(map(int, self.sizes))  # While exporting, they may be Sizes.
+        given: Any = self.scales or asked or ()
         if len(given) != len(shape) or len(self.roi or shape * 2) != 2 * len(shape):
             raise ShapeError(f"needs a scale or a size for each axis of {shape}.")
         if not all(0 < n < math.inf or (n == 0 == length) for n, length in zip(given, shape)):
             raise ArgumentError("needs positive scales or sizes.")
         # In float32, as a file's scales are: 10 * 0.7 must not round down to 6.
-        sizes: Any = self.sizes or [np.float32(n) * np.float32(s) for n, s in zip(shape, given)]
+        sizes: Any = asked or [np.float32(n) * np.float32(s) for n, s in zip(shape, given)]
         if any(size and not n for n, size in zip(shape, sizes)):
             raise ShapeError(f"needs elements to resample, but got {shape}.")
         scales = self.scales or [size / n if n else 1 for n, size in zip(shape, sizes)]
