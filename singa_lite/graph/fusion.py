@@ -1,12 +1,13 @@
 """Deciding which elementwise and reduction primitives share a loop, and in what order all run."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from singa_lite import backend
 from singa_lite.backend import Shape
 from singa_lite.graph.layout import Layout
+from singa_lite.graph.ordering import ordered
 from singa_lite.graph.value import CONSTANT, INPUT, Value
 from singa_lite.native import functions, loops
 from singa_lite.native.views import Block
@@ -48,8 +49,8 @@ class Schedule:
     others are roots. A root joins an earlier group if that saves a trip through memory.
     """
 
-    def __init__(self, layout: Layout, updates: Collection[Value]) -> None:
-        self.layout, self.updates = layout, updates
+    def __init__(self, layout: Layout, updates: Mapping[Value, Value]) -> None:
+        self.layout, self.updated = layout, {new: old for old, new in updates.items()}
         self._last_check = -1
         self.steps: list[Group | Value] = []
         self.inlined: set[Value] = set()
@@ -61,13 +62,7 @@ class Schedule:
         self.readers: dict[Block, set[int]] = defaultdict(set)
         """The positions of the steps that read each block."""
         self._last_reader: dict[Block, int] = {}
-        # Arithmetic on settings goes first, or it would come between loops that could be one.
-        early: set[Value] = set()
-        for value in layout.values:
-            source = value.primitive in (INPUT, CONSTANT)
-            if value.size == 1 and (source or (_fusable(value) and early.issuperset(value.inputs))):
-                early.add(value)
-        for value in sorted(layout.values, key=lambda value: value not in early):
+        for value in ordered(layout, self.updated, _fusable):
             self._add(value)
         for step in self.steps:
             if isinstance(step, Group):
@@ -120,8 +115,9 @@ class Schedule:
     def _add_root(self, root: Value) -> None:
         leaves, domain = self._leaves[root], _domain(root)
         ready = max(self.position[leaf] for leaf in leaves)
-        if root in self.updates:  # Ahead of a check, it could not overwrite the state in place.
-            ready = max(ready, self._last_check)
+        if root in self.updated:  # Ahead of a check or a read, it could not overwrite the state.
+            reads = self.readers[self.layout.views[self.updated[root]].block]
+            ready = max(ready, self._last_check, *reads)
         streams = [self.layout.views[x].block for x in leaves if x.size == domain.size > 1]
         candidates = [ready, *[self._last_reader.get(block, -1) for block in streams]]
         position = next((i for i in candidates if i >= max(ready, 0) and self._fits(root, i)), None)

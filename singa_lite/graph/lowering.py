@@ -112,7 +112,7 @@ class Lowering:
         if not isinstance(group, Group) or group.axes or group.roots[0].primitive is backend.fold:
             return None
         kept = self._kept(group)
-        if any(root in self.schedule.updates for root in kept):
+        if any(root in self.schedule.updated for root in kept):
             return None  # A loop of its own can overwrite the state in place.
         for x in self._formula(group, kept)[1]:
             readers = self.schedule.readers[self.views[x].block]

@@ -94,7 +94,7 @@ class Plan:
         self._first_state = len(graph.inputs) - state_count
         state = graph.inputs[self._first_state :]
         layout = Layout(graph, expected, state)
-        steps = Lowering(Schedule(layout, set(graph.updates.values()))).steps
+        steps = Lowering(Schedule(layout, graph.updates)).steps
         self._outputs = commits.output_views(graph, layout.views, steps)
         merged = commits.commit_state(graph, layout.views, steps, self._outputs)
 

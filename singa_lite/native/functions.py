@@ -104,7 +104,9 @@ def tanh(x: Value) -> Value:
 def erf(x: Value) -> Value:
     near = x * polynomial(x * x, lambda u: math.erf(u**0.5) / u**0.5, 0, 1, 6)
     t = x.k.where(absolute(x) > 4, 4, absolute(x)) - 1  # Past 4 it rounds to 1.
-    tail = exp(polynomial(t, lambda t: math.log(math.erfc(t + 1)), 0, 3, 8))
+    tail = polynomial(t, lambda t: math.erfc(t + 1) ** (1 / 8), 0, 3, 8)
+    for _ in range(3):  # The eighth root is gentle enough for a polynomial.
+        tail = tail * tail
     return x.k.where(absolute(x) < 1, near, x.k.intrinsic("copysign", 1 - tail, x))
 
 
