@@ -328,6 +328,7 @@ class TestBadFiles:
             (node("GatherND", X, np.array([[0, 3]])), BoundsError),
             (node("GridSample", X[None, None], floats(1, 1, 1, 2), mode="sharp"), ModelError),
             (node("Relu", X, outputs=2), ModelError),
+            (node("DFT", np.ones((1, 4, 1), bool)), ModelError),
         ],
         ids=repr,
     )

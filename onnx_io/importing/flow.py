@@ -9,7 +9,14 @@ from typing import NamedTuple
 import onnx
 from onnx import helper
 
-from onnx_io.protos.graphs import all_nodes, domain_of, free_inputs, inner_graphs, readers_of
+from onnx_io.protos.graphs import (
+    all_nodes,
+    domain_of,
+    free_inputs,
+    inner_graphs,
+    readers_of,
+    subgraphs_of,
+)
 
 _REARRANGING = {
     "Cast", "CastLike", "Expand", "Flatten", "Identity", "Pad", "Reshape", "Slice", "Split",
@@ -58,7 +65,8 @@ class Flow:
         given += [name for node in nodes if node.op_type == "If" for name in node.output]
         self.varying = _reached(given, self._computed_from)
         """What depends on the values of the inputs, and not just on their shapes."""
-        results = [value.name for each in (graph, *inner) for value in each.output]
+        bodies = [g for n in nodes if n.op_type != "If" for g in subgraphs_of(n).values()]
+        results = [value.name for each in (graph, *bodies) for value in each.output]
         self.influential = _reached(results, self._differentiable_sources)
         """What a gradient from some output could reach."""
 
@@ -149,7 +157,10 @@ def _reached(
 
 
 def _flattened(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    """Every node, with each function's body once, and Identity nodes in place of its calls."""
+    """Every node, with each function's body once, and Identity nodes in place of its calls.
+
+    Identity nodes also lead from the results of an If's branches to its outputs.
+    """
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
 
     def inside(scope: object, names: Iterable[str]) -> list[str]:
@@ -158,13 +169,18 @@ def _flattened(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     for scope, body in (None, model.graph), *functions.items():
         for node in all_nodes(body.node):
             inputs, outputs = inside(scope, node.input), inside(scope, node.output)
+            for branch in subgraphs_of(node).values() if node.op_type == "If" else ():
+                yield from _links(inside(scope, [value.name for value in branch.output]), outputs)
             if callee := functions.get(key := (node.domain, node.op_type, node.overload)):
-                passed = zip(inputs, inside(key, callee.input))
-                returned = zip(inside(key, callee.output), outputs)
-                yield from (helper.make_node("Identity", [a], [b]) for a, b in (*passed, *returned))
+                yield from _links(inputs, inside(key, callee.input))
+                yield from _links(inside(key, callee.output), outputs)
             elif scope:
                 scoped = helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
                 scoped.attribute.extend(a for a in node.attribute if a.name == "to")
                 yield scoped
             else:
                 yield node
+
+
+def _links(sources: list[str], targets: list[str]) -> list[onnx.NodeProto]:
+    return [helper.make_node("Identity", [a], [b]) for a, b in zip(sources, targets)]

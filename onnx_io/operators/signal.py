@@ -41,6 +41,8 @@ def _transform(real: Tensor, imaginary: Tensor) -> Complex:
 
 
 def _parts(x: Tensor) -> Complex:
+    if not dtypes.is_float(x.dtype):
+        raise ModelError(f"It needs floats, but got {x.dtype}.")
     if x.shape[-1] not in (1, 2):
         raise ModelError(f"It needs a last axis of 1 for real or 2 for complex, but got {x.shape}.")
     x = x.astype(dtypes.promote(x.dtype, dtypes.float32))
