@@ -81,3 +81,13 @@ def test_a_weight_is_updated_in_place_only_once_nothing_else_reaches_it(hold):
     values = held.numpy()
     assert not step() and w.numpy()[0, 0] == 2**-5
     assert_close(held, values, 0)
+
+
+def test_large_draws_are_fresh_and_continue_the_small_ones():
+    def two_draws(count):
+        singa_lite.seed(0)
+        return [autograd.RandomUniform((count,))().numpy()[:10] for _ in range(2)]
+
+    first, second = two_draws(10)
+    assert (first != second).all()
+    assert_close(two_draws(40_000), [first, second], 0)

@@ -95,6 +95,10 @@ class Operator:
             return outputs_of(Call(self, edges, arrays, results, signature), results)
         return tuple(map(Tensor.wrap, results[: len(results) - self.saved_outputs]))
 
+    def on_arrays(self, arrays: Sequence[Array | None]) -> Sequence[Array]:
+        """`compute`, by a replay where there is one."""
+        return (signature_of(self, arrays).forward or self.compute)(arrays)
+
     def compute(self, arrays: Sequence[Array | None]) -> Sequence[Array]:
         """All the results of `forward`, as arrays."""
         if not self.traceable:

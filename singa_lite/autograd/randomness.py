@@ -68,15 +68,13 @@ def _mix(x: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class RandomUniform(Builtin):
-    """float32 in [0, 1). With a `seed` of its own it gives the same values on every call."""
+class _Hashed(Builtin):
+    """The elements of one draw. Taking the state as an input lets eager mode replay its trace."""
 
     shape: Shape
-    seed: int | None = None
 
-    def forward(self) -> Array:
-        shape = tuple(map(int, self.shape))
-        state = (generator if self.seed is None else Generator(self.seed)).draw()
+    def forward(self, state: Array) -> Array:
+        shape = self.shape
         first, second, draw = (backend.slice(state, region=(range(i, i + 1),)) for i in range(3))
         offset = _mix(backend.add(_mix(draw), first))
         key = _mix(backend.bitwise_xor(offset, second))
@@ -87,6 +85,18 @@ class RandomUniform(Builtin):
         bits = _mix(backend.bitwise_xor(_mix(position), backend.reshape(key, shape=())))
         fraction = backend.cast(backend.right_shift(bits, 8), dtype=int32)
         return backend.multiply(backend.cast(fraction, dtype=float32), 2.0**-24)
+
+
+@dataclass(frozen=True)
+class RandomUniform(Builtin):
+    """float32 in [0, 1). With a `seed` of its own it gives the same values on every call."""
+
+    shape: Shape
+    seed: int | None = None
+
+    def forward(self) -> Array:
+        state = (generator if self.seed is None else Generator(self.seed)).draw()
+        return _Hashed(tuple(map(int, self.shape))).on_arrays([state])[0]
 
 
 def box_muller(uniform: Tensor) -> Tensor:

@@ -76,7 +76,7 @@ class Segment:
         try:
             for op, sources, generator.state.array, reference in self.steps:
                 arrays = [results[x[0]][x[1]] if isinstance(x, Result) else x for x in sources]
-                results.append((signature_of(op, arrays).forward or op.compute)(arrays))
+                results.append(op.on_arrays(arrays))
                 if (call := reference()) is not None and call.refill is not None:
                     call.save(arrays, results[-1])
         finally:

@@ -47,7 +47,7 @@ class Signature:
 
     def trace(self, op: Operator, arrays: Sequence[Array | None]) -> None:
         if arrays and _has_plain_settings(op):
-            with switched(apply=None):
+            with switched(apply=None, exported_shape=None):  # The trace will serve other modes.
                 found = standalone.traced(op.compute, arrays)
             # Left as its parts, a composite that only takes views passes writes on to its input.
             if found and (found.computes or not op.has_parts):
