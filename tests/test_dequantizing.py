@@ -116,6 +116,8 @@ def test_an_embedding_in_four_bit_blocks(kind, zero):
     "body",
     [
         "y = com.microsoft.DynamicQuantizeMatMul(x, w, step, zero, bias)",
+        """q = QuantizeLinear(x, step, zero)  ends = Constant<value_ints = [0, 1, 0, 2]>()
+        wide = Pad<mode = "edge">(q, ends)  y = DequantizeLinear(wide, step, zero)""",
         """q, scale, offset = DynamicQuantizeLinear(x)
         y = com.microsoft.MatMulIntegerToFloat(q, w, scale, step, offset, zero, bias)""",
         """q = QuantizeLinear(x, step, zero)

@@ -127,6 +127,18 @@ def test_branches_may_store_different_tensors_under_one_name():
     assert_close([net(True, X, W), net(False, X, W)], [7 * np.tanh(X) @ W, 7 * np.tanh(X)])
 
 
+def test_a_sequence_cannot_be_batched():
+    net = onnx_io.load(parse("(float[1, 3] x) => (seq(float) y) { y = SequenceConstruct(x, x) }"))
+    assert_close(net(X[:1]), [X[:1]] * 2)
+    with pytest.raises(onnx_io.InputError, match="one sample at a time"):
+        net(X)
+
+
+def test_a_sequence_of_no_declared_type_is_saved_with_one():
+    model = parse("(float[3] x) => (y) { y = SequenceConstruct(x, x) }")
+    onnx.checker.check_model(onnx_io.to_onnx(onnx_io.load(model)), full_check=True)
+
+
 def test_values_are_freed_after_their_last_use():
     model = parse("(float[3] x) => (float[3] d) { a = Sin(x) b = Sin(a) c = Sin(b) d = Sin(c) }")
     made, alive = [], []

@@ -250,6 +250,7 @@ def levels(*shape, dtype=np.uint8):
 
 BYTE_IMAGES, SCALE, ZERO = levels(2, 3, 5, 5), fixed(0.02), fixed(120, np.uint8)
 QUANTIZED = [
+    node("QuantizeLinear", np.float32([0, -np.inf] * 8), fixed(np.inf), fixed(127, np.int8)),
     node("QuantizeLinear", np.arange(-9, 300, dtype=np.float32) / 2, fixed(1.0), opset=10),
     node("QuantizeLinear", CUBE, fixed([0.1, 0.01, 0.003]), fixed([1, -5, 0], np.int8), opset=13),
     node("DequantizeLinear", levels(3, 2), fixed([0.1, 2.0]), fixed([3, 200], np.uint8), opset=13),

@@ -267,3 +267,11 @@ class TestFiles:
         (tmp_path / "latest.onnx").symlink_to(path)
         onnx_io.save(onnx_io.load(encoder()), tmp_path / "latest.onnx")
         assert onnx.load(path) == encoder() and path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_node_that_only_onnxruntime_accepts_is_kept():
+    """PyTorch leaves out the last axis of a real signal."""
+    text = "(float[n, 16] x) => (float[n, 3, 5, 2] y) { y = STFT(x, step, window) }"
+    net, x = onnx_io.load(parse(text, step=4, window=(8,))), random(2, 16)
+    proto = onnx_io.to_onnx(lambda x: net(x) * 2, [x])
+    assert_close(run_in_onnxruntime(proto, [x]), net(x) * 2)

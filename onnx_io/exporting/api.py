@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, TypedDict, Unpack
 
 import onnx
-from onnx import helper
 
 import onnx_io.exporting.splicing
 import onnx_io.operators  # noqa: F401
@@ -18,10 +17,11 @@ from onnx_io.exporting.inference import set_inference_mode
 from onnx_io.exporting.recorder import Recorder, as_exported
 from onnx_io.exporting.signature import DynamicAxes, Probe, Signature
 from onnx_io.importing import ImportedModel
+from onnx_io.importing.functions import type_of
 from onnx_io.protos.contents import Contents
 from onnx_io.protos.graphs import dims_of, opset_of
 from onnx_io.saving import fits_in_one_file, in_readable_version, write
-from singa_lite import autograd
+from singa_lite import Tensor, autograd
 
 OLDEST_OPSET = 13
 DEFAULT_OPSET = 20
@@ -151,6 +151,7 @@ def _as_imported(net: ImportedModel, inputs: Examples) -> Contents:
         if kind.WhichOneof("value") in (None, "tensor_type") and dims_of(kind) is None:
             with autograd.no_grad(), as_exported():
                 y = net.inner_values(value.name, **values or runner.inputs.examples())[value.name]
-            element = helper.np_dtype_to_tensor_dtype(y.dtype)
-            kind.CopyFrom(helper.make_tensor_type_proto(element, [None] * y.ndim))
+            kind.CopyFrom(type_of(y, any_shape=not isinstance(y, Tensor)))
+            for dim in kind.tensor_type.shape.dim:
+                dim.Clear()
     return contents

@@ -45,7 +45,6 @@ def check_export(
         if affordable and isinstance(probe := signature.probe({axis: size}), Probe):
             trials.append((probe, f" at {line}"))
     with serialized(contents) as model:
-        # onnxruntime's optimizer writes nodes that only it accepts, and those are kept as they are.
         if (flaw := _flaw(model)) and not any(map(_is_nonstandard, function.imported)):
             raise ExportError(f"The file would not be valid ONNX: {flaw}")
         if run := _runtime(model, rounds_activations(contents)):
@@ -64,7 +63,12 @@ def _flaw(model: bytes | str) -> Exception | None:
 
 
 def _is_nonstandard(imported: Runner) -> bool:
+    """Some tools write nodes that only onnxruntime accepts, and those are kept as they are."""
     proto = imported.contents.proto
+    try:
+        onnx.shape_inference.infer_shapes(proto, strict_mode=True)
+    except onnx.shape_inference.InferenceError:
+        return True
     op_types = {node.op_type for node in all_nodes(proto.graph.node) if not node.domain}
     return not all(onnx.defs.has(op_type, opset_of(proto)) for op_type in op_types)
 

@@ -83,7 +83,7 @@ class _Rewriter:
                 node.input[:] = [self.operand(node, x, scale, zero, 1) for x in node.input]
             elif node.op_type == "Pad" and len(node.input) > 2 and node.input[2]:
                 node.input[2] = self.operand(node, node.input[2], scale, zero, 1)
-            elif node.op_type not in _PASS_THROUGH:
+            elif node.op_type not in _PASS_THROUGH and not _pads_with_copies(node):
                 raise ModelError(f"Cannot dequantize {describe(node)}: it computes on integers.")
             outputs = node.output if node.op_type == "Split" else node.output[:1]
             self.real |= dict.fromkeys(outputs, (scale, zero))
@@ -160,6 +160,10 @@ def _real(
 
     centred = x.astype(np.float32) - aligned(zero).astype(np.float32)
     return np.asarray(centred * aligned(scale), scale.dtype)
+
+
+def _pads_with_copies(node: Node) -> bool:
+    return node.op_type == "Pad" and attributes_of(node).get("mode", "constant") != "constant"
 
 
 def _padded(node: Node, count: int) -> list[str]:

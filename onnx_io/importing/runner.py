@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from onnx_io.errors import InputError
 from onnx_io.importing.batching import batched_inputs, for_any_batch
 from onnx_io.importing.blocks import Observer
 from onnx_io.importing.cutting import cut
@@ -48,9 +49,11 @@ class Runner:
             contents: Contents, values: Mapping[str, Tensor], observe: Observer | None = None
         ) -> list[NumpyArray]:
             runner = self if contents is self.contents else Runner(contents)
-            return [y.numpy() for y in runner.run({**states, **values}, observe=observe)]
+            outputs = runner.run({**states, **values}, observe=observe)
+            return [y.numpy() for y in _only_tensors(outputs)]
 
         if (key := ("batch", *batched)) not in self._variants:
+            _only_tensors(values.values())
             aside = {"apply": None, "exported_shape": None, "exported_read": None}
             with untraced(), autograd.no_grad(), switched(**aside):
                 contents = for_any_batch(self.contents, self.inputs, values, batched, evaluate)
@@ -67,6 +70,15 @@ class Runner:
         constants = {name: Tensor.wrap(array) for name, array in self.contents.arrays.items()}
         converted = {name: self.inputs.converted(name, x) for name, x in values.items()}
         return self.program.run(constants | converted, observe, training)
+
+
+def _only_tensors(values: Collection[Any]) -> Collection[Tensor]:
+    if not all(isinstance(x, Tensor) for x in values):
+        raise InputError(
+            "The file takes one sample, and has inputs or outputs that are no tensors, so it "
+            "cannot be given a batch. Call it on one sample at a time."
+        )
+    return values
 
 
 @dataclass(frozen=True, repr=False)

@@ -36,7 +36,8 @@ def _quantized(steps: Tensor, zero: Tensor | int, to: DType, saturate: bool = Tr
         return converted(steps + zero, to, saturate)
     limits = ml_dtypes.iinfo(to)  # type: ignore[no-untyped-call]
     levels = ag.rounde(steps.astype(dtypes.promote(steps.dtype, float32))) + zero
-    return converted(ag.minimum(ag.maximum(levels, limits.min), limits.max), to)
+    # A mask of -inf gets an infinite scale, and the NaN that follows counts as the lowest level.
+    return converted(ag.where(levels > limits.min, ag.minimum(levels, limits.max), limits.min), to)
 
 
 @reads("QuantizeLinear")
