@@ -340,6 +340,7 @@ class TestBadFiles:
             (node("GatherND", X, np.array([[0, 3]])), BoundsError),
             (node("GridSample", X[None, None], floats(1, 1, 1, 2), mode="sharp"), ModelError),
             (node("Relu", X, outputs=2), ModelError),
+            (node("NonMaxSuppression", floats(1, 3, 4), X[None], None, floats(0)), ModelError),
             (node("DFT", np.ones((1, 4, 1), bool)), ModelError),
         ],
         ids=repr,

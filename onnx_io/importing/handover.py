@@ -40,6 +40,9 @@ class HandedOver:
         self._runtimes: dict[object, Run] = {}
 
     def __call__(self, node: Node, *inputs: Any) -> Sequence[Any]:
+        settings = (x for x in inputs[2:] if x is not None)
+        if node.op_type == "NonMaxSuppression" and 0 in [x.size for x in settings]:
+            raise ModelError("Its settings cannot be empty.")  # onnxruntime would read past them.
         values = {f"input {i}": x for i, x in enumerate(inputs) if x is not None}
         for attribute in node.attributes.values():
             values |= attribute.borrowed if isinstance(attribute, Subgraph) else {}
@@ -115,8 +118,8 @@ class _Evaluation(autograd.Operator):
     @property
     def no_gradient(self) -> str:
         return (
-            f"No gradient can pass through {self}, which another runtime "
-            "evaluates. Freeze what comes before it, or define it with onnx_io.register_operator."
+            f"No gradient can pass through {self}, which another runtime evaluates. "
+            "Freeze what comes before it, or define it with onnx_io.register_operator."
         )
 
     def __repr__(self) -> str:
