@@ -1,7 +1,6 @@
 """Each contender lives in a process of its own, and runs only when it is given its turn."""
 
 import multiprocessing
-import resource
 import statistics
 import sys
 import time
@@ -50,6 +49,8 @@ def _peak_megabytes() -> float:
     if sys.platform == "linux":  # There, getrusage starts from the parent's size.
         with open("/proc/self/status") as status:
             return next(int(line.split()[1]) for line in status if "VmHWM" in line) / 1024
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 

@@ -4,10 +4,15 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 
 from singa_lite import jit, layer
+from singa_lite.native import target
+from singa_lite.native.compiler import Code
+from singa_lite.native.language import Function
 from tests.checks import assert_close
 
 
@@ -48,6 +53,27 @@ def test_a_damaged_or_unwritable_code_cache_is_only_slower(tmp_path):
     run_python(PRODUCT, tmp_path)
     assert [file.read_bytes() for file in files] == good
     run_python(PRODUCT, files[0] / "a file cannot hold a folder")
+
+
+def test_processes_can_fill_one_code_cache_at_once(tmp_path):
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(run_python, [PRODUCT] * 3, [tmp_path] * 3))
+    written = {file: file.stat().st_mtime_ns for file in (tmp_path / "kernels").iterdir()}
+    run_python(PRODUCT, tmp_path)
+    assert {file: file.stat().st_mtime_ns for file in (tmp_path / "kernels").iterdir()} == written
+
+
+def test_code_for_another_cpu_is_not_loaded(tmp_path, monkeypatch):
+    monkeypatch.setenv("SINGA_LITE_CACHE", str(tmp_path))
+    host, built = target.host(), []
+
+    def build():
+        built.append(Function("entry", 0, host))
+        return built[-1]
+
+    for cpu in replace(host, cpu="other"), replace(host, features=""), host, host:
+        Code("entry", "the same key", cpu, build)
+    assert len(built) == 3
 
 
 def test_a_forked_child_computes_and_an_idle_process_rests(tmp_path):

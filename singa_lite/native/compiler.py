@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -52,8 +53,14 @@ def _machine(target: Target) -> Any:
 
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
+    # The linker on Windows makes no stubs, so there any address may be far away.
+    far = "windows" in target.triple
     return binding.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, reloc="pic", codemodel="small"
+        target.cpu,
+        target.features,
+        reloc="pic",
+        codemodel="jitdefault" if far else "small",
+        jit=far,
     )
 
 
@@ -63,7 +70,7 @@ def _linker() -> Any:
 
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    return binding.create_lljit_compiler(use_jit_link=True)
+    return binding.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
 def cache_folder() -> Path:
@@ -92,7 +99,8 @@ def _cached(key: str, make: Callable[[], bytes]) -> bytes:
 
     with suppress(OSError), path.open("rb") as file:
         expected, image = file.read(_DIGEST_BYTES), file.read()
-        ours = os.fstat(file.fileno()).st_uid == os.getuid()  # Never run what another user left.
+        # Never run what another user left. Windows has no numbers, and guards the folder itself.
+        ours = sys.platform == "win32" or os.fstat(file.fileno()).st_uid == os.getuid()
         if ours and expected == checksum(image):
             return image
     image = make()

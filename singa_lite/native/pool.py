@@ -106,7 +106,7 @@ def _wait_while(k: Function, condition: Callable[[Value], Value]) -> None:
         if k.target.triple.startswith("x86"):
             k.call("llvm.x86.sse2.pause", "void")
         with k.when((spins.value % _SPINS_PER_YIELD).equals(0)):
-            k.call("sched_yield", "i32")
+            k.call("SwitchToThread" if "windows" in k.target.triple else "sched_yield", "i32")
 
 
 def _run(
@@ -170,7 +170,7 @@ class Pool:
     """`threads - 1` workers. The caller of `run` is the other one."""
 
     def __init__(self, threads: int) -> None:
-        self.threads, self.closed = threads, False
+        self.threads, self.closed, self.process = threads, False, os.getpid()
         self.memory = aligned_bytes(8 * (_SHARES + threads * _LINE))
         self.shared = self.memory.data.cast("q")
         self.memory[:], self.shared[_THREADS] = 0, threads
@@ -215,17 +215,9 @@ def set_num_threads(count: int) -> None:
     global _pool, _wanted_threads
     if count < 1:
         raise ArgumentError(f"set_num_threads needs at least 1, but got {count}.")
-    if _pool is not None:
+    if _pool is not None and _pool.process == os.getpid():
         _pool.close()
     _pool, _wanted_threads = None, int(count)
-
-
-def _forget_pool() -> None:
-    global _pool
-    _pool = None
-
-
-os.register_at_fork(after_in_child=_forget_pool)  # The workers stay behind in the parent.
 
 
 def run(table: int, count: int, arrays: tuple[Any, ...], scratch: int, parallel: bool) -> int:
@@ -233,7 +225,9 @@ def run(table: int, count: int, arrays: tuple[Any, ...], scratch: int, parallel:
     global _pool
     native: Callable[..., int] = _native(_run)
     if parallel:
-        pool = _pool = _pool or Pool(get_num_threads())
+        pool = _pool
+        if pool is None or pool.process != os.getpid():  # A fork leaves the workers behind.
+            pool = _pool = Pool(get_num_threads())
         # While another Python thread has the workers, this one is a core's worth of work itself.
         if pool.threads > 1 and not pool.lock.locked():
             with pool.lock:
