@@ -146,14 +146,17 @@ class _Contraction:
             packing = "transposed" if b_depth.strides == (1,) else "rows"
         elif self.height <= tile.rows or (b_depth.strides == (tile.width,) and not ragged):
             packing = "none"
+        worth_fetching = (
+            tile.vectors > 1 and self.depth >= 24
+        )  # Else asking costs more than it saves.
         settings = {
             "tile": tile,
             "ragged": ragged,
             "packing": packing,
             "adds": adds,
-            "fetches": "a" * (a.size > _CACHED_ELEMENTS)
+            "fetches": "a" * (a.size > _CACHED_ELEMENTS and worth_fetching)
             + "b" * (b.size > _CACHED_ELEMENTS and packing != "none")
-            + "c" * (c.size > 4 * _CACHED_ELEMENTS and not adds),
+            + "c" * (c.size > 4 * _CACHED_ELEMENTS and worth_fetching and not adds),
             "epilogue": then.form() if then else None,
         }
         # An item that starts part-way down a panel has to pack it again.

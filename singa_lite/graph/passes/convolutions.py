@@ -12,6 +12,8 @@ from singa_lite.graph.value import Value
 from singa_lite.native import winograd
 from singa_lite.native.views import View
 
+_FEW_CHANNELS = 12
+
 
 def suits_winograd(w: Array | View, y: Array | View, window: Window, groups: int) -> bool:
     plain = (window.kernel, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
@@ -58,17 +60,25 @@ def _weight_gradient(x: Array, y: Array, w: Value, window: Window, groups: int) 
 def _conv_transpose(y: Array, w: Array, x: Value, window: Window, groups: int) -> Array:
     """Without strides it is a convolution with flipped weights, and adds nothing into patches."""
     pads = tuple(span - 1 - pad for span, pad in zip(window.spans * 2, window.pads))
-    by_channel, bare = _is_depthwise(w, groups), window.unpadded()
-    fills_vectors = by_channel or (groups == 1 and x.shape[1] % 16 == 0)
+    # Adding into patches fills vectors better where the image has very few channels.
+    fills_vectors = groups > 1 or x.shape[1] >= _FEW_CHANNELS
     wastes_nothing = fills_vectors and x.shape[2:] == y.shape[2:]
     worthwhile = wastes_nothing or suits_winograd(w, y, window, groups)
     if worthwhile and set(window.strides) == {1} and min(pads) >= 0:
-        w = w if by_channel else backend.transpose(w, axes=(1, 0, *range(2, w.ndim)))
-        flipped = (*map(range, w.shape[:2]), *[range(n)[::-1] for n in window.kernel])
-        return _conv(y, backend.slice(w, region=flipped), x, replace(window, pads=pads), groups)
+        return _conv(y, _flipped(w, groups), x, replace(window, pads=pads), groups)
+    bare = window.unpadded()
     size = window.padded_size(x.shape[2:])
-    if by_channel:
+    if _is_depthwise(w, groups):
         padded = depthwise.conv_transpose(y, w, bare, size)
     else:
         padded = backend.conv_transpose(y, w, window=bare, groups=groups, size=size)
     return backend.crop(padded, window.array_pads)
+
+
+def _flipped(w: Array, groups: int) -> Array:
+    """With the taps reversed, and each group's filters and channels changing places."""
+    filters, channels, *kernel = w.shape
+    w = backend.reshape(w, shape=(groups, filters // groups, channels, *kernel))
+    w = backend.transpose(w, axes=(0, 2, 1, *range(3, w.ndim)))
+    w = backend.reshape(w, shape=(groups * channels, filters // groups, *kernel))
+    return backend.slice(w, region=(*map(range, w.shape[:2]), *[range(n)[::-1] for n in kernel]))
