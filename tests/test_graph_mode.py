@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import singa_lite
-from singa_lite import Parameter, Tensor, autograd, jit, layer, model, opt
+from singa_lite import Parameter, Tensor, autograd, jit, layer, model, models, opt
 from singa_lite.errors import EagerFallbackWarning, GradientError
 from singa_lite.graph.plan import Plan
 from tests.checks import assert_close
@@ -221,6 +221,23 @@ def test_a_late_signature_is_compiled_once_it_has_proved_common(plans):
     assert (plans.made, plans.runs) == (6, 6)
     assert [function(np.ones(39)).sum().item() for _ in range(5)] == [78] * 5
     assert (plans.made, plans.runs) == (7, 11)
+
+
+def test_fit_compiles_again_only_for_a_change_that_its_trace_shows(plans, tmp_path):
+    net, scale = models.MLP(3, [4]), tmp_path / "scale"  # No guard can see a file.
+    scale.write_text("1")
+    history = net.fit(
+        np.ones((12, 2)),
+        np.zeros(12, int),
+        loss=lambda y, _: (y * 0).sum() + float(scale.read_text()),
+        optimizer=opt.SGD(),
+        epochs=5,
+        batch_size=4,
+        callbacks=[lambda epoch, _: scale.write_text("1" if epoch < 2 else "7")],
+    )
+    assert history["loss"] == [1, 1, 1, 7, 7]
+    assert plans.made == 3  # The first call creates the parameters.
+    assert net.predict(np.ones((2, 2))).shape == (2, 3) and plans.made == 3
 
 
 def test_a_new_learning_rate_compiles_nothing(plans):

@@ -16,6 +16,7 @@ from singa_lite.callers import users_line
 from singa_lite.errors import EagerFallbackWarning
 from singa_lite.graph.lowering import StalePlan
 from singa_lite.graph.trace import Obstacle, active
+from singa_lite.graph.value import HOST_CALL
 from singa_lite.jit.capture import Capture
 from singa_lite.jit.replay import Replay
 from singa_lite.jit.trees import Arguments
@@ -53,7 +54,9 @@ class _Entry:
 class Compiled:
     """A function under `jit`. Slots keep its cache out of sight of its own guards."""
 
-    __slots__ = ("__wrapped__", "_cache", "_changes", "_eager_while", "_free", "_lock", "_warned")
+    __slots__ = (
+        "__wrapped__", "_cache", "_changes", "_eager_while", "_free", "_lock", "_spares", "_warned",
+    )  # fmt: skip
 
     def __init__(self, function: Callable[..., Any], warns: bool = True) -> None:
         self.__wrapped__ = function
@@ -61,6 +64,13 @@ class Compiled:
         self._eager_while: Callable[[], bool] | None = None
         self._changes, self._free, self._lock = 0, _FREE_PLANS, RLock()
         self._warned = not warns
+        self._spares: list[Replay] = []
+
+    def afresh(self) -> "Compiled":
+        """The function with nothing traced. Where a new trace matches an old, it takes its plan."""
+        fresh = Compiled(self.__wrapped__, not self._warned)
+        fresh._spares = [replay for entry in self._cache.values() for replay in entry.replays]
+        return fresh
 
     def __get__(self, instance: object, owner: type) -> Any:
         return self if instance is None else partial(self, instance)
@@ -81,7 +91,7 @@ class Compiled:
             found = self._cache.pop(key, None)
             entry = self._cache[key] = found or _Entry()  # Last, as the latest used.
             replay = entry.replay_for(arguments.leaves)
-            if self._is_due(entry) if replay is None else replay.fingerprint is not None:
+            if self._is_due(entry) if replay is None else not replay.confirmed:
                 return self._trace(arguments, entry.replays, replay)
         if replay is None:
             self._warn_if_unsettled(entry.replays)
@@ -104,7 +114,7 @@ class Compiled:
 
     def _warn_if_unsettled(self, replays: list[Replay]) -> None:
         """The latest plan went stale before it could be used even twice."""
-        if replays and replays[0].fingerprint is not None and not replays[0].snapshot.holds():
+        if replays and not replays[0].confirmed and not replays[0].snapshot.holds():
             changed = replays[0].snapshot.what_changed()
             self._give_up(f"can see {changed}, which keeps changing", lambda: False)
 
@@ -131,10 +141,10 @@ class Compiled:
             )
             if first is None:
                 replay.fingerprint = fingerprint
-                replay.compile(capture)
+                self._find_plan(replay, capture)
                 replays[:] = [replay, *replays[: _MOST_PLANS_EACH - 1]]
             elif first.fingerprint == fingerprint:
-                first.fingerprint, replay = None, first
+                first.confirmed, replay = True, first
             else:
                 self._give_up("computes something else each time, as if it counted its calls")
         if capture.obstacle or capture.ran_host_code or self._eager_while:
@@ -145,6 +155,15 @@ class Compiled:
             replay.compile(capture)
         capture.forget_arrays()  # First, or the weights would be in memory twice.
         return replay.run(arguments.leaves)
+
+    def _find_plan(self, replay: Replay, capture: Capture) -> None:
+        # A fingerprint says nothing of the Python functions that a plan calls.
+        calls_host = any(value.primitive is HOST_CALL for value in capture.effects)
+        for spare in () if calls_host else self._spares:
+            if spare.fingerprint == replay.fingerprint:
+                replay.plan, replay.confirmed = spare.plan, spare.confirmed
+                return
+        replay.compile(capture)
 
     def _give_up(self, why: Obstacle | str, while_: Callable[[], bool] = lambda: True) -> None:
         self._eager_while = while_

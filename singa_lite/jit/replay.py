@@ -30,7 +30,8 @@ class Replay:
         self.leaves = [tensor.node for tensor in self.tensors if tensor.node]
         self.flags = self._flags()
         self.fingerprint: object = None
-        """Set until a second trace has confirmed the first."""
+        self.confirmed = False
+        """Whether a second trace has had the same fingerprint."""
         self.plan: Plan | None = None
         self.node: Recorded | None = None
         self.spent: list[Edge | None] = []

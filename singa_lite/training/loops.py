@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path as FilePath
 from typing import TYPE_CHECKING, Any
@@ -31,6 +31,8 @@ from singa_lite.world import ALONE
 
 if TYPE_CHECKING:
     from singa_lite.model import AnyOptimizer, Model
+
+_MANY_BATCHES = 8
 
 
 def fit(
@@ -129,7 +131,8 @@ def evaluate(
     The data takes the same forms as for `fit`.
     """
     batches = batches_of(x, columns_of(model, x, y), batch_size)
-    return measure(_objective(model, loss, metrics, use_graph), batches, ALONE)
+    objective = _objective(model, loss, metrics, use_graph and _are_many(batches))
+    return measure(objective, batches, ALONE)
 
 
 def predict(model: Model, x: Any, *, batch_size: int = 32, use_graph: bool = True) -> Any:
@@ -144,9 +147,10 @@ def predict(model: Model, x: Any, *, batch_size: int = 32, use_graph: bool = Tru
         with no_grad():
             return steps.forward(model, batch if are_inputs else without_target(model, batch))
 
-    run = steps.runner(model, step, use_graph)
+    batches = batches_of(x, columns, batch_size)
+    run = steps.runner(model, step, use_graph and _are_many(batches))
     with in_mode(model, training=False):
-        shares = shares_of(batches_of(x, columns, batch_size), ALONE)
+        shares = shares_of(batches, ALONE)
         outputs = [(steps.to_numpy(run(batch)), count) for batch, count in shares]
         if not outputs:
             if not all(isinstance(column, np.ndarray) for column in leaves(columns)):
@@ -154,6 +158,12 @@ def predict(model: Model, x: Any, *, batch_size: int = 32, use_graph: bool = Tru
             return steps.to_numpy(run(columns))  # No rows, but the right shape after them.
     parts, counts = zip(*outputs)
     return map_leaves(partial(_joined, counts), *parts)
+
+
+def _are_many(batches: Iterable[Any]) -> bool:
+    """Whether a single pass over them can repay compiling."""
+    count = count_batches(batches)
+    return count is None or count >= _MANY_BATCHES
 
 
 def _joined(counts: Sequence[int], *parts: Any) -> Any:

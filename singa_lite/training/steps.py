@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,7 @@ from singa_lite.autograd.modes import switched
 from singa_lite.data import map_leaves
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.graph.trace import watch
-from singa_lite.jit import jit
+from singa_lite.jit.compiled import Compiled, jit
 from singa_lite.layer import Layer
 from singa_lite.opt.norms import finite_steps_only
 from singa_lite.training.batches import arguments_of, split_target
@@ -86,8 +85,8 @@ class Objective:
 
     def step(self, training: bool) -> Callable[[Any], Logs]:
         """A function from a batch to its figures, which in graph mode is traced afresh."""
-        # A copy of a compiled function has no plans, but remembers that it has warned.
-        self._steps[training] = copy.copy(self._steps[training])
+        if isinstance(step := self._steps[training], Compiled):
+            self._steps[training] = step.afresh()
         return partial(self._measured, self._steps[training])
 
     def _measured(self, step: Callable[[Any], Any], batch: Any) -> Logs:
