@@ -191,6 +191,7 @@ def test_an_export_follows_the_image_size(net):
         (lambda: layer.LSTM(3)(X), ShapeError, "three axes"),
         (lambda: layer.LSTM(3)(X[None], X[None]), ShapeError, "2 initial states"),
         (lambda: layer.GRU(3)(X[None], lengths=LABELS), IndexError, "lengths from 0 to 1"),
+        (lambda: layer.Embedding(4, 2)([1.0, 2.5]), IndexError, "whole ids"),
         (lambda: layer.Upsample()(X[None]), ArgumentError, "size or a scale_factor"),
         (lambda: layer.L1Loss()(X[:, :1], X[:, 0]), ShapeError, "shaped like the prediction"),
         (lambda: autograd.einsum("ij,ij,k", X, X), ArgumentError, "2 operands"),

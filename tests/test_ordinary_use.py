@@ -1,6 +1,7 @@
 """Inputs in any ordinary form, mistakes that would otherwise pass in silence, and long runs."""
 
 import _thread
+import dataclasses
 import gc
 import itertools
 import signal
@@ -337,3 +338,18 @@ def test_predict_joins_lists_among_the_outputs():
 def test_a_column_of_float_labels_is_refused_for_its_dtype():
     with pytest.raises(TypeError, match="integer labels, but got float32"):
         Net()(X, Y[:, None].astype("f"))
+
+
+def test_a_model_may_be_a_dataclass(capsys):
+    @dataclasses.dataclass
+    class Net(model.Model):
+        width: int
+
+        def __post_init__(self):
+            self.linear = layer.Linear(self.width)
+
+        def forward(self, x):
+            return self.linear(x)
+
+    model.Sequential(Net(3), Net(3)).summary(np.ones((5, 4)))
+    assert "27 parameters" in capsys.readouterr().out

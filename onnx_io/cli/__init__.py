@@ -1,6 +1,7 @@
 """The `singa-lite` command."""
 
 import argparse
+import errno
 import os
 import sys
 from collections.abc import Sequence
@@ -25,7 +26,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     encoding = sys.stdout.encoding or "utf-8"  # On Windows, a pipe's has few letters.
     try:
         print(str(report).encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:  # A reader such as `head` has seen enough.
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EINVAL):  # The second is how Windows puts it.
+            raise
+        # A reader such as `head` has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return int(report.has_problems)
 

@@ -16,7 +16,7 @@ def summary(model: Layer, inputs: Any = None, *, file: TextIO | None = None) -> 
 
     `inputs` is an example for `forward`, or a list of them. It defaults to the first call's shapes.
     """
-    shapes: dict[Layer, str] = {}
+    shapes: dict[int, str] = {}
     if inputs is not None:
         shapes = _output_shapes(model, inputs if isinstance(inputs, list | tuple) else [inputs], {})
     elif model._first_call:
@@ -29,7 +29,7 @@ def summary(model: Layer, inputs: Any = None, *, file: TextIO | None = None) -> 
         name = name if name.isprintable() else repr(name)
         if isinstance(member, Layer):
             count = sum(p.size for _, p in member.walk() if isinstance(p, Parameter))
-            rows.append((name, type(member).__name__, shapes.get(member, ""), f"{count:,}"))
+            rows.append((name, type(member).__name__, shapes.get(id(member), ""), f"{count:,}"))
         elif isinstance(member, Parameter):
             kind = f"{member.dtype}{'' if member.requires_grad else ', frozen'}"
             rows.append((f"  {name}", kind, str(member.shape), f"{member.size:,}"))
@@ -42,13 +42,14 @@ def summary(model: Layer, inputs: Any = None, *, file: TextIO | None = None) -> 
     print(f"{total:,} parameters ({megabytes:.1f} MB), {trainable:,} of them trainable", file=file)
 
 
-def _output_shapes(model: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[Layer, str]:
-    """From a traced call, which computes nothing and changes no state."""
-    shapes: dict[Layer, str] = {}
+def _output_shapes(model: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int, str]:
+    """By the layer's id, from a traced call, which computes nothing and changes no state."""
+    shapes: dict[int, str] = {}
 
     def note(layer: Layer, args: Any, output: Any) -> None:
         outputs = leaves(map_outputs(Tensor.detach, output))
-        shapes.setdefault(layer, " ".join(str(y.shape) for y in outputs if isinstance(y, Tensor)))
+        text = " ".join(str(y.shape) for y in outputs if isinstance(y, Tensor))
+        shapes.setdefault(id(layer), text)
 
     with ExitStack() as hooks, in_mode(model, training=False):
         for layer in layers_of(model).values():
