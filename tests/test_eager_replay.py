@@ -1,5 +1,7 @@
 """Eager mode replays each operator's trace. Nothing but the speed may show it."""
 
+import gc
+import tracemalloc
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 
 import singa_lite
 from singa_lite import Parameter, Tensor, autograd, backend, layer, model, opt
+from singa_lite.autograd import signatures
 from singa_lite.autograd.operator import Builtin
 from singa_lite.errors import BoundsError
 from tests.checks import assert_close
@@ -81,6 +84,22 @@ def test_a_weight_is_updated_in_place_only_once_nothing_else_reaches_it(hold):
     values = held.numpy()
     assert not step() and w.numpy()[0, 0] == 2**-5
     assert_close(held, values, 0)
+
+
+def test_the_masks_of_many_lengths_are_not_kept_for_ever(monkeypatch):
+    def attend(length):
+        x = Parameter(np.ones((1, 1, length, 4), np.float32))
+        autograd.scaled_dot_product_attention(x, x, x, is_causal=True).sum().backward()
+
+    monkeypatch.setattr(signatures, "_MOST_BYTES", 1 << 20)
+    attend(415)
+    tracemalloc.start()
+    for length in range(401, 411):
+        attend(length)
+    gc.collect()
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 10 << 20  # Each length has over 2 MB.
 
 
 def test_large_draws_are_fresh_and_continue_the_small_ones():

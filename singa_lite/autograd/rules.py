@@ -10,12 +10,11 @@ from singa_lite.autograd.gradient_flow import forbid_second_derivative
 from singa_lite.autograd.hooks import private, run_users_code
 from singa_lite.autograd.modes import mode
 from singa_lite.autograd.operator import Grads, arrays_of, outputs_of, wrapped
-from singa_lite.autograd.signatures import Unkept
+from singa_lite.autograd.signatures import Unkept, replayable
 from singa_lite.autograd.tape import Call, Edge
 from singa_lite.autograd.tensor import Tensor, as_tensor
 from singa_lite.backend import Array
 from singa_lite.errors import GradientError
-from singa_lite.graph import standalone
 from singa_lite.graph.trace import active, obstruct
 
 
@@ -45,7 +44,7 @@ def _run_rule(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Grad
         key = (*map(bool, wanted), *[None if dy is None else dy.strides for dy in dys])
         arrays, rules = [*dys, *call.outputs, *call.inputs], call.signature.rules
         if key not in rules:
-            found = standalone.traced(partial(_on_arrays, call, wanted), arrays)
+            found = replayable(partial(_on_arrays, call, wanted), arrays)
             rules[key] = found and found.run
         if rule := rules[key]:
             return wrapped(rule(arrays))

@@ -15,7 +15,7 @@ from singa_lite.autograd.modes import switched
 from singa_lite.backend import Array, Spec, Symbol, Window
 from singa_lite.errors import GradientError
 from singa_lite.graph import standalone
-from singa_lite.graph.standalone import Function
+from singa_lite.graph.standalone import Function, Replayable
 from singa_lite.graph.trace import active
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Signature:
     def trace(self, op: Operator, arrays: Sequence[Array | None]) -> None:
         if arrays and _has_plain_settings(op):
             with switched(apply=None, exported_shape=None):  # The trace will serve other modes.
-                found = standalone.traced(op.compute, arrays)
+                found = replayable(op.compute, arrays)
             # Left as its parts, a composite that only takes views passes writes on to its input.
             if found and (found.computes or not op.has_parts):
                 self.forward = found.run
@@ -87,6 +87,21 @@ def signature_of(op: Operator, arrays: Sequence[Array | None]) -> Signature:
 @lru_cache(maxsize=4096)
 def _remembered(*key: Hashable) -> Signature:
     return Signature()
+
+
+_MOST_BYTES = 1 << 27
+_bytes_held = 0
+
+
+def replayable(function: Function, arrays: Sequence[Array | None]) -> Replayable | None:
+    """A trace for a signature to keep. All are forgotten once their constants grow too large."""
+    global _bytes_held
+    found = standalone.traced(function, arrays)
+    if _bytes_held > _MOST_BYTES:
+        _bytes_held = 0
+        _remembered.cache_clear()
+    _bytes_held += found.nbytes if found else 0
+    return found
 
 
 def _has_plain_settings(op: Operator) -> bool:

@@ -127,9 +127,9 @@ class Plan:
         self._places |= {block: (_ARENA, offset) for block, offset in offsets.items()}
         constants = {b: b.contents for u in uses for b in u if b.contents is not None}
         starts = np.cumsum([0, *[padded(block.nbytes) for block in constants]]).tolist()
-        self._constants = aligned_bytes(starts[-1])
+        self.constants = aligned_bytes(starts[-1])
         for (block, contents), start in zip(constants.items(), starts):
-            self._constants[start : start + block.nbytes] = contents.reshape(-1).view(np.uint8)
+            self.constants[start : start + block.nbytes] = contents.reshape(-1).view(np.uint8)
             self._places[block] = (_CONSTANTS, start)
 
     def _describe(self, view: View) -> tuple[Any, ...]:
@@ -143,7 +143,7 @@ class Plan:
         arena = Arena.borrow(self.arena_bytes)
         try:
             inputs = self._bind(arguments, cells)
-            arrays = (arena.memory, self._constants, *inputs, *outputs)
+            arrays = (arena.memory, self.constants, *inputs, *outputs)
             for step in self.steps:
                 if isinstance(step, Segment):
                     if explain := step.run(arrays, arena):
@@ -153,7 +153,7 @@ class Plan:
                 self._run_on_host(step, arrays)
                 if step.users_code:  # It may have taken or replaced the state.
                     inputs = self._bind(inputs[: self._first_state], cells)
-                    arrays = (arena.memory, self._constants, *inputs, *outputs)
+                    arrays = (arena.memory, self.constants, *inputs, *outputs)
         finally:
             Arena.idle.append(arena)
         return [

@@ -31,6 +31,8 @@ class Replayable(NamedTuple):
     run: Function
     computes: bool
     """False if it only passes arrays on, or takes views of them."""
+    nbytes: int
+    """The size of the constants that it holds, such as a causal mask or a table of offsets."""
 
 
 def traced(function: Function, arrays: Sequence[Array | None]) -> Replayable | None:
@@ -54,11 +56,16 @@ def traced(function: Function, arrays: Sequence[Array | None]) -> Replayable | N
     values = [x for x in ancestors(outputs + trace.effects) if x.primitive is not INPUT]
     work = sum(map(_work, values))
     if work < LARGE:
-        return Replayable(_through_numpy(given, values, results), work > 0)
+        nbytes = sum(x.size * x.dtype.itemsize for x in values if x.primitive is CONSTANT)
+        return Replayable(_through_numpy(given, values, results), work > 0, nbytes)
     graph = Graph([*inputs.values()], outputs, {}, trace.effects)
     plan = Plan(graph, [*map(exact_view, real.values())])
     arguments, chosen = _picker([*inputs]), _finder([*given, *outputs, None])(results)
-    return Replayable(lambda arrays: chosen([*arrays, *plan.run(arguments(arrays)), None]), True)
+
+    def run(arrays: Sequence[Any]) -> Sequence[Any]:
+        return chosen([*arrays, *plan.run(arguments(arrays)), None])
+
+    return Replayable(run, True, plan.constants.nbytes)
 
 
 def _work(value: Value) -> int:
