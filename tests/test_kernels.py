@@ -263,3 +263,13 @@ def test_kernels_compile_for_other_cpus(other):
     machine = {"a": 183, "x": 62}[other.triple[0]]  # ELF's numbers for the two architectures.
     for each in segment.launches:
         assert compiler.object_code(launch.generate(each, other))[18] == machine
+
+
+def test_two_pythons_share_no_cached_code(monkeypatch, tmp_path):
+    monkeypatch.setenv("SINGA_LITE_CACHE", str(tmp_path))
+    monkeypatch.setattr(compiler, "_generator_digest", compiler._generator_digest.__wrapped__)
+    found = []
+    for version, code in ("3.13", b"first"), ("3.14", b"second"), ("3.13", b"third"):
+        monkeypatch.setattr(compiler.sys, "version", version)
+        found.append(compiler._cached("key", lambda code=code: code))
+    assert found == [b"first", b"second", b"first"]

@@ -85,7 +85,9 @@ def _generator_digest() -> bytes:
     import llvmlite
 
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    return hashlib.sha256(b"".join([llvmlite.__version__.encode(), *sources])).digest()
+    # Kernels reach into Python's objects, whose layout differs from one Python to the next.
+    versions = repr((llvmlite.__version__, sys.version, object.__basicsize__))
+    return hashlib.sha256(b"".join([versions.encode(), *sources])).digest()
 
 
 def _cached(key: str, make: Callable[[], bytes]) -> bytes:
