@@ -202,7 +202,7 @@ def embedding(x: Any, w: Any) -> Tensor:
     """The rows of w (count, size) that the ids x (...) name, as (..., size)."""
     ids, table = as_tensor(x), as_tensor(w)
     if dtypes.is_float(ids.dtype):  # SINGA's scripts hold ids in float tensors.
-        fractions = (ids.detach().floor() != ids).sum()
+        given, ids = ids, ids.astype(dtypes.int64)
+        fractions = (ids != given).sum()
         CheckBounds(0, 1, "Embedding needs whole ids, so a count of fractional ones")(fractions)
-        ids = ids.astype(dtypes.int64)
     return Gather()(table, CheckBounds(0, table.shape[0], "Embedding needs ids")(ids))
