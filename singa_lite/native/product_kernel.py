@@ -17,15 +17,6 @@ PANEL_DEPTH = 768
 """A packed panel of this many rows stays in the L2 cache."""
 
 
-def _pack(
-    k: Kernel, b: Buffer, offsets: Buffer, depth: Value, columns: list[Lanes], to: Buffer
-) -> None:
-    lanes = columns[0].count
-    for p in k.range(depth):
-        for v, at in enumerate(columns):
-            to[p, Lanes(v * lanes, lanes)] = b.shifted(offsets[p])[at]
-
-
 def _pack_transposed(
     k: Kernel, b: Buffer, depth: Value, width: Value, to: Buffer, lanes: int
 ) -> None:
@@ -60,7 +51,8 @@ def product(
 
     `batches` lists where a, b and c start, and the range of depth to cover. `panels[i]` lists the
     (offset in b, offset in c, width) of the column panels that one item does in turn. `packing`
-    is how a panel of b reaches scratch memory: "rows", "transposed", or "none" to read it in place.
+    is how a panel of b reaches scratch memory: "rows" as the first tile reads them, "transposed"
+    beforehand, or "none" to read it in place.
     `fetches` names those of "abc" to bring into the cache ahead of use, a by `lead` rows.
     """
     unit, units_per_block, depth_step, lead = sizes
@@ -72,9 +64,14 @@ def product(
         return row_starts[row][a_depths[p + step]]
 
     def vector(step: Value, v: int) -> Value:
-        if packing == "none":
-            return b_panel.shifted(b_depths[p + step])[columns[v]]
-        return packed[step, tile.places()[v]]
+        return unpacked(step, v) if packing == "none" else packed[step, tile.places()[v]]
+
+    def unpacked(step: Value, v: int) -> Value:
+        return b_panel.shifted(b_depths[p + step])[columns[v]]
+
+    def packed_in_passing(step: Value, v: int) -> Value:
+        value = packed[step, tile.places()[v]] = unpacked(step, v)
+        return value
 
     def store(sums: list[list[Value]], adding: bool) -> None:
         for row, totals in enumerate(sums):
@@ -113,8 +110,6 @@ def product(
                 depth, complete = k.min(depth_step, end - p), p + depth_step >= end
                 if packing == "transposed":
                     _pack_transposed(k, b_panel.shifted(p), depth, width, packed, tile.lanes)
-                elif packing == "rows":
-                    _pack(k, b_panel, b_depths.shifted(p), depth, columns, packed)
                 next_p = k.where(complete, begin, p + depth_step)
                 following = Span(next_p, k.min(next_p + depth_step, end))
                 ahead = Lookahead(k, tile, Span(first_row, last_row), Span(p, p + depth), following)
@@ -129,7 +124,12 @@ def product(
                     # Rows past the end repeat the last one, and are not stored.
                     repeated = [k.min(top + row, last_row - 1) for row in range(tile.rows)]
                     row_starts = [a.shifted(a_rows[row]) for row in repeated]
-                    sums = tile_product(k, tile, a.dtype, depth, number, vector, ahead.requests)
+                    packer = (
+                        (top.equals(first_row), packed_in_passing) if packing == "rows" else None
+                    )
+                    sums = tile_product(
+                        k, tile, a.dtype, depth, number, vector, ahead.requests, packer
+                    )
                     adding, finishing = (p > begin) | adds, complete & bool(epilogue)
                     for wanted in [True] if adds else [True, False]:
                         with k.when(adding.equals(wanted) & ~finishing):

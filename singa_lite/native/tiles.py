@@ -1,6 +1,6 @@
 """The register tile, which every product and convolution is a loop around."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from singa_lite.dtypes import DType
@@ -9,6 +9,7 @@ from singa_lite.native.functions import fma
 from singa_lite.native.language import Index, Kernel, Lanes
 from singa_lite.native.values import Value
 
+Right = Callable[[Value, int], Value]
 STRETCH = 16
 """The steps between two rounds of requests to memory: as many as a cache line holds floats."""
 
@@ -34,14 +35,15 @@ def best_tile(rows: int, columns: int, dtype: DType, dividing: int = 0) -> Tile:
     lanes = target.lanes(dtype)
     tiles = [
         Tile(height, vectors, lanes)
-        for vectors in range(1, 5)
-        for height in range(min(rows, 4), min(rows, 8) + 1)
+        for vectors in range(1, 8)
+        for height in range(min(rows, 4 if vectors < 7 else 3), min(rows, 8) + 1)
         if (height + 1) * vectors < target.registers and not dividing % (vectors * lanes)
     ]
 
     def cycles(tile: Tile) -> float:
         count = -(-rows // tile.rows) * -(-columns // tile.width)
-        return count * (max(tile.rows * tile.vectors, 8) + (tile.rows + tile.vectors) / 2 + 1)
+        loads = (tile.rows + tile.vectors) / 2 + 2 * max(tile.vectors - 4, 0)  # From the L2 cache.
+        return count * (max(tile.rows * tile.vectors, 8) + loads + 1)
 
     return min(tiles, key=cycles)
 
@@ -52,29 +54,35 @@ def tile_product(
     dtype: DType,
     depth: Index,
     left: Callable[[int, Value], Value],
-    right: Callable[[Value, int], Value],
+    right: Right,
     meanwhile: Sequence[Callable[[Value], None]] = (),
+    instead: tuple[Value, Right] | None = None,
 ) -> list[list[Value]]:
     """result[row][v] = the sum over p of left(row, p) * right(p, v), a number times a vector.
 
-    Each of `meanwhile` is called with the first p of every stretch of steps.
+    Each of `meanwhile` is called with the first p of every stretch of steps. `instead` is a
+    condition, and what takes the place of `right` if it holds.
     """
-
-    def steps() -> Iterator[Value]:
-        if not meanwhile:
-            yield from k.range(depth)
-            return
-        for first in k.range(0, depth, STRETCH):
-            for request in meanwhile:
-                request(first)
-            yield from k.range(first, k.min(first + STRETCH, depth))
-
     zero = k.value(0, dtype, tile.lanes)
     sums = [[k.variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)]
-    for p in steps():
-        vectors = [right(p, v) for v in range(tile.vectors)]
-        for row, totals in enumerate(sums):
-            number = left(row, p).spread(tile.lanes)
-            for total, vector in zip(totals, vectors):
-                total.value = fma(number, vector, total.value)
+
+    def accumulate(start: Index, stop: Index, right: Right) -> None:
+        for p in k.range(start, stop):
+            vectors = [right(p, v) for v in range(tile.vectors)]
+            for row, totals in enumerate(sums):
+                number = left(row, p).spread(tile.lanes)
+                for total, vector in zip(totals, vectors):
+                    total.value = fma(number, vector, total.value)
+
+    for start in k.range(0, depth, STRETCH) if meanwhile else [k.value(0)]:
+        for request in meanwhile:
+            request(start)
+        stop = k.min(start + STRETCH, depth) if meanwhile else depth
+        if instead is None:
+            accumulate(start, stop, right)
+            continue
+        with k.when(instead[0]):
+            accumulate(start, stop, instead[1])
+        with k.when(~instead[0]):
+            accumulate(start, stop, right)
     return [[total.value for total in totals] for totals in sums]
