@@ -137,6 +137,15 @@ def test_data_too_large_to_compare_matters_only_if_the_step_looks_inside():
     assert reading(Tensor(1.0)).item() == 3
 
 
+def test_a_string_names_a_large_array_only_where_names_are_looked_up():
+    data, batch = types.SimpleNamespace(rows=np.ones(2**20), scale=2), {"rows": Tensor(1.0)}
+    assert jit(lambda batch: batch["rows"] * data.scale)(batch).item() == 2
+    assert jit(lambda x: x * data.rows.size)(Tensor(1.0)).item() == 2**20
+    for read in (lambda name: getattr(data, name)), (lambda name: vars(data)[name]):
+        with pytest.warns(EagerFallbackWarning, match="computes with NumPy on an array"):
+            jit(lambda x, read=read: x * read("rows")[0])(Tensor(1.0))
+
+
 @pytest.mark.parametrize("is_read", [False, True])
 def test_a_hook_may_keep_notes_unless_the_step_reads_them(is_read, recwarn):
     weight, notes, other = Parameter(1.0), {"calls": 0}, {"calls": 0}

@@ -29,6 +29,7 @@ _CONTAINERS = (dict, list, tuple, set, deque)
 _NAMESPACES = (types.ModuleType, type)
 _ATOMS = (*PLAIN, float, np.generic)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_LOOKUPS = ("getattr", "attrgetter", "vars", "globals", "__dict__", "__getattribute__")
 
 
 class _Path(NamedTuple):
@@ -67,6 +68,12 @@ class Guard:
             action(*arguments)
         else:
             self._waiting[word].append(partial(action, *arguments))
+
+    def _mention(self, words: set[str]) -> None:
+        self._words |= words
+        for word in words & self._waiting.keys():
+            for action in self._waiting.pop(word, ()):
+                action()
 
     def _add(self, thing: object, path: _Path) -> None:
         if isinstance(thing, _ATOMS) or id(thing) in path.snapshot.seen:
@@ -154,10 +161,10 @@ class Guard:
         if function is None or id(function) in self.snapshot.seen:
             return
         self.snapshot.seen[id(function)] = function
-        self._words |= (words := mentions(function.__code__).words)
-        for word in words & self._waiting.keys():
-            for action in self._waiting.pop(word, ()):
-                action()
+        words, _, strings = mentions(function.__code__)
+        self._mention(words | strings)
+        for lookup in _LOOKUPS:  # Without one, `batch["x"]` says nothing of an array `data.x`.
+            self._when(lookup, self._mention, {string + CONTENTS for string in strings})
         for variable in variables(function):
             with suppress(ValueError):  # A closure's variable that has yet to be assigned.
                 self._add_variable(variable)

@@ -12,6 +12,7 @@ CONTENTS = "[]"
 """After a name, it says that the code may look inside the thing, and not just at its size."""
 
 _VARIABLES, _ATTRIBUTES = ("LOAD_DEREF", "LOAD_GLOBAL"), ("LOAD_ATTR", "LOAD_METHOD")
+_NOT_CONTENTS = ("append", "dtype", "nbytes", "ndim", "shape", "size")
 
 
 class Mentions(NamedTuple):
@@ -19,6 +20,8 @@ class Mentions(NamedTuple):
     """The names of variables and attributes, each also with `CONTENTS` where that applies."""
     uses: Counter[str]
     """How often each outer variable is loaded. Those that are only appended to are left out."""
+    strings: set[str]
+    """Its string constants, any of which may be a name that is looked up by `getattr`."""
 
 
 class Variable(NamedTuple):
@@ -31,12 +34,12 @@ class Variable(NamedTuple):
 
 @lru_cache(1024)
 def mentions(code: CodeType) -> Mentions:
-    """Those of inner functions count too, and so do strings, which `getattr` may be given."""
+    """Those of inner functions count too."""
     codes, words, uses, read = [code], set[str](), Counter[str](), set[str]()
-    free = code.co_freevars
+    free, strings = code.co_freevars, set[str]()
     for code in codes:
         codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
-        words |= {s + end for s in code.co_consts if isinstance(s, str) for end in ("", CONTENTS)}
+        strings |= {s for s in code.co_consts if isinstance(s, str)}
         callee = previous = None
         for step, following in pairwise(dis.get_instructions(code)):
             if step.opname not in _ATTRIBUTES:
@@ -45,14 +48,14 @@ def mentions(code: CodeType) -> Mentions:
                 attribute = following.argval if following.opname in _ATTRIBUTES else None
                 is_measured = callee == "len" and "CALL" in following.opname
                 words.add(step.argval)
-                if not is_measured and attribute not in ("append", "dtype", "ndim", "shape"):
+                if not is_measured and attribute not in _NOT_CONTENTS:
                     words.add(step.argval + CONTENTS)
                 if step.opname == "LOAD_GLOBAL" or (
                     step.opname in _VARIABLES and step.argval in free
                 ):
                     uses[step.argval] += 1
                     read |= {step.argval} if attribute != "append" else set()
-    return Mentions(words, Counter({name: uses[name] for name in read}))
+    return Mentions(words, Counter({name: uses[name] for name in read}), strings)
 
 
 def variables(function: FunctionType) -> Iterator[Variable]:
