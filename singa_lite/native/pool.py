@@ -34,7 +34,7 @@ _BUSY = 2 * _LINE
 _SHARES = 3 * _LINE
 """From here, a line per thread. Its word holds (end of the share << 32) + its next chunk."""
 
-_CYCLES_PER_CHUNK = 12_000
+_CYCLES_PER_CHUNK = 5_000
 _CHUNKS_PER_THREAD = 8
 _SPINS_PER_YIELD = 256
 _IDLE_YIELDS = 200
