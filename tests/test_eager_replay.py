@@ -102,6 +102,14 @@ def test_the_masks_of_many_lengths_are_not_kept_for_ever(monkeypatch):
     assert held < 10 << 20  # Each length has over 2 MB.
 
 
+def test_a_loss_that_holds_its_target_needs_no_signature_for_each_one():
+    x, misses = Tensor(np.zeros(3)), []
+    for value in 1, 2, 3:
+        assert autograd.MeanSquareError(Tensor(np.full(3, value, float)))(x).item() == value**2
+        misses.append(signatures._remembered.cache_info().misses)
+    assert misses[0] == misses[-1]
+
+
 def test_large_draws_are_fresh_and_continue_the_small_ones():
     def two_draws(count):
         singa_lite.seed(0)

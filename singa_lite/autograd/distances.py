@@ -145,6 +145,7 @@ class Loss(Composite):
 
     t: Any = field(default=None, repr=False)
     reduction: Reduction = "mean"
+    cached = False  # Printing `t` into a signature would cost far more than the loss.
 
     def prepare(self, inputs: Sequence[Any]) -> Inputs:
         return super().prepare(inputs if self.t is None else (*inputs, as_tensor(self.t).detach()))

@@ -208,11 +208,11 @@ class Composite(Operator):
     """
 
     keeps: ClassVar[tuple[str, ...]] = ("xs",)
-    traceable = has_parts = True
+    traceable = cached = has_parts = True
     materializes_gradients = False
 
     def __init_subclass__(cls) -> None:
-        cls.cached = cls.__module__.startswith("singa_lite.")  # A user's may depend on anything.
+        cls.cached &= cls.__module__.startswith("singa_lite.")  # A user's may depend on anything.
 
     def run(self, inputs: Inputs) -> Outputs:
         """Where its trace can be replayed, the whole body is one call on the tape."""
