@@ -1,67 +1,90 @@
-"""Running a model in onnxruntime."""
+"""Running a model in onnxruntime, in a process apart.
 
+On some malformed nodes onnxruntime aborts, reads past its buffers or never returns. There, that
+costs an error, and Ctrl-C stops anything.
+"""
+
+import atexit
+import itertools
+import os
+import pickle
+import subprocess
+import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import lru_cache, partial
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from onnx_io import limits
+from onnx_io import limits, runtime_server
+from onnx_io.errors import ModelError
 
 Run = Callable[[Mapping[str, Any]], Sequence[Any]]
 """From the inputs by name to all the outputs."""
 
 
-def onnxruntime_for(model: bytes | str) -> Run:
-    """A whole model, run as its nodes are written."""
-    import onnxruntime  # Slow to import, and most programs never get here.
-
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return partial(_run_interruptibly, _session(model, options))
+class OnnxruntimeError(Exception):
+    """What onnxruntime said of a model or of its inputs."""
 
 
-def onnxruntime_for_node(model: bytes, has_subgraphs: bool) -> Run:
-    """A model of one node, on one thread and within the limit on memory."""
-    import onnxruntime
-
-    _share_an_arena(limits.MAX_TENSOR_BYTES)
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.use_env_allocators", "1")
-    options.intra_op_num_threads = 1  # A pool of spinning threads for each node would starve ours.
-    session = _session(model, options)
-    # onnxruntime can stop only between nodes.
-    return partial(_run_interruptibly, session) if has_subgraphs else partial(session.run, None)
+def onnxruntime_for(model: bytes | str, is_one_node: bool = False) -> Run:
+    """A whole model runs as its nodes are written, and one node within the limit on memory."""
+    run = partial(_run, next(_numbers), model, is_one_node)
+    run(None)
+    return run
 
 
-def _session(model: bytes | str, options: Any) -> Any:
-    import onnxruntime
-
-    options.log_severity_level = 4
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-
-
-@lru_cache(1)
-def _share_an_arena(most_bytes: int) -> None:
-    """onnxruntime caps only the arena that sessions can ask to share."""
-    import onnxruntime as ort
-
-    memory = ort.OrtMemoryInfo(
-        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
-    )
-    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"max_mem": most_bytes}))
+def _run(number: int, model: bytes | str, is_one_node: bool, inputs: Any) -> Any:
+    """With None for the inputs, it only loads the model."""
+    server = _servers.setdefault(os.getpid(), _Server())  # A fork gets one of its own.
+    cap = limits.MAX_TENSOR_BYTES if is_one_node else None
+    inputs = inputs if inputs is None else dict(inputs)
+    with server.lock:
+        outcome, result = server.ask(number, None, cap, inputs)
+        if outcome == runtime_server.UNKNOWN:
+            outcome, result = server.ask(number, model, cap, inputs)
+    if outcome == runtime_server.FAILED:
+        raise OnnxruntimeError(result)
+    return result
 
 
-def _run_interruptibly(session: Any, inputs: Mapping[str, Any]) -> Any:
-    """In a second thread, because Python sees no Ctrl-C while this one is inside onnxruntime."""
-    import onnxruntime
+class _Server:
+    """The process, which starts when it is first asked and again after it has ended."""
 
-    options = onnxruntime.RunOptions()
-    with ThreadPoolExecutor(1) as worker:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.process: Any = None
+
+    def ask(self, *request: Any) -> Any:
+        if self.process is None or self.process.poll() is not None:
+            self.stop()
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", runtime_server.__file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            )
         try:
-            running = worker.submit(session.run, None, dict(inputs), options)
-            while wait([running], timeout=0.1).not_done:
-                pass  # On Windows, Ctrl-C does not end a wait.
-        finally:
-            options.terminate = True
-    return running.result()
+            runtime_server.send(request, self.process.stdin)
+            return pickle.load(self.process.stdout)
+        except BaseException as error:  # Even after a Ctrl-C, half a message may be on its way.
+            self.stop()
+            if isinstance(error, OSError | EOFError | pickle.UnpicklingError):
+                raise ModelError("onnxruntime crashed, most likely on a malformed node.") from None
+            raise
+
+    def stop(self) -> None:
+        process, self.process = self.process, None
+        if process is not None:
+            with suppress(OSError), process:
+                process.kill()
+
+
+_numbers = itertools.count()
+_servers: dict[int, _Server] = {}
+
+
+@atexit.register
+def _stop_at_exit() -> None:
+    _servers.get(os.getpid(), _Server()).stop()

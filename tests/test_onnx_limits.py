@@ -1,8 +1,8 @@
 """Files that ask for too much are refused or interrupted, and the others cost linear work."""
 
-import _thread
 import cProfile
 import gc
+import signal
 import threading
 import tracemalloc
 
@@ -119,12 +119,23 @@ def test_a_runaway_loop_can_be_interrupted(handed_over, monkeypatch):
     net, threads = onnx_io.load(LOOP_OF_SINES), threading.active_count()
     net(np.array(1), floats(3))
     gc.collect()  # Python drops an interrupt that arrives inside a finalizer.
-    ctrl_c = threading.Timer(0.05, _thread.interrupt_main)
+    ctrl_c = threading.Timer(0.05, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
     with pytest.raises(KeyboardInterrupt):
         ctrl_c.start()
         net(np.array(10**7), floats(3))
     ctrl_c.join()
     assert threading.active_count() == threads
+    assert net(np.array(1), floats(3)).shape == (3,)
+
+
+def test_a_crash_of_onnxruntime_is_an_error_and_the_next_call_works(monkeypatch):
+    monkeypatch.setitem(READERS, "ReverseSequence", {})
+    text = "(float[] x) => (float[] y) { y = ReverseSequence(x, lengths) }"
+    net = onnx_io.load(parse(text, lengths=[2]))
+    for _ in range(2):
+        assert net(np.float32([[1], [2]])).tolist() == [[2], [1]]
+        with pytest.raises(ModelError, match="onnxruntime crashed"):
+            net(np.float32(1))
 
 
 def calls_made(function, *arguments):

@@ -1,8 +1,7 @@
 """`singa-lite verify`."""
 
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from onnx_io.importing.runner import Runner
 from onnx_io.importing.sources import blamed_on, read
 from onnx_io.protos.contents import Contents
 from onnx_io.protos.stored import is_constant
-from onnx_io.runtime import onnxruntime_for
+from onnx_io.runtime import OnnxruntimeError, onnxruntime_for
 from onnx_io.saving import in_readable_version, serialized
 from singa_lite import Tensor, autograd
 
@@ -62,22 +61,13 @@ def _values_in_onnxruntime(
     inner = {name for node in graph.node if not is_constant(node) for name in node.output if name}
     inner -= {value.name for value in graph.output}
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(inner))
-    # On some malformed nodes onnxruntime aborts its process.
-    with serialized(exposed) as model, ProcessPoolExecutor(1) as apart:
+    with serialized(exposed) as model:
         try:
-            results = apart.submit(_run_in_onnxruntime, model, inputs).result()
-        except (ModelError, BrokenExecutor) as error:
-            reason = error if isinstance(error, ModelError) else "It crashed."
+            results = onnxruntime_for(model)(inputs)
+        except (ModelError, OnnxruntimeError) as error:
             advice = " If random inputs do not suit it, pass --inputs." if are_made_up else ""
-            raise ModelError(f"onnxruntime cannot run it: {reason}{advice}") from None
+            raise ModelError(f"onnxruntime cannot run it: {error}{advice}") from None
     return dict(zip([value.name for value in graph.output], results))
-
-
-def _run_in_onnxruntime(model: bytes | str, inputs: Mapping[str, Any]) -> Sequence[Any]:
-    try:
-        return onnxruntime_for(model)(inputs)
-    except Exception as error:  # Its errors have no common base.
-        raise ModelError(str(error).strip()) from None
 
 
 def _differing_nodes(

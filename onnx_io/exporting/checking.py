@@ -15,7 +15,7 @@ from onnx_io.importing import load
 from onnx_io.importing.runner import Runner
 from onnx_io.protos.contents import Contents
 from onnx_io.protos.graphs import all_nodes, opset_of
-from onnx_io.runtime import Run, onnxruntime_for
+from onnx_io.runtime import OnnxruntimeError, Run, onnxruntime_for
 from onnx_io.saving import serialized
 from singa_lite import autograd
 
@@ -76,7 +76,7 @@ def _is_nonstandard(imported: Runner) -> bool:
 def _runtime(model: bytes | str, must_round_alike: bool) -> Run | None:
     """onnxruntime, or else our importer, or None for a file with a private operator."""
     if not must_round_alike:
-        with suppress(Exception):  # It lacks some dtypes and opsets, and its errors have no base.
+        with suppress(OnnxruntimeError, ModelError):  # It lacks some dtypes and opsets.
             return onnxruntime_for(model)
     try:
         net = load(model)

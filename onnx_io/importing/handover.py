@@ -15,7 +15,7 @@ from onnx_io.importing.functions import type_of
 from onnx_io.protos.contents import Contents
 from onnx_io.protos.graphs import dims_of, domain_of, dtype_of, keep_only, subgraphs_of
 from onnx_io.protos.stored import unstore
-from onnx_io.runtime import Run, onnxruntime_for_node
+from onnx_io.runtime import OnnxruntimeError, Run, onnxruntime_for
 from onnx_io.table import Node, qualified
 from singa_lite import Tensor, autograd
 from singa_lite.backend import NumpyArray
@@ -75,8 +75,8 @@ class HandedOver:
 
     def _start(self, model: onnx.ModelProto) -> Run:
         try:
-            return onnxruntime_for_node(model.SerializeToString(), bool(subgraphs_of(self.source)))
-        except Exception:
+            return onnxruntime_for(model.SerializeToString(), is_one_node=True)
+        except OnnxruntimeError:
             if not onnx.defs.has(self.source.op_type, domain_of(self.source)):
                 raise
             return partial(_run_in_reference_evaluator, model)

@@ -1,0 +1,99 @@
+"""The process in which onnxruntime runs. It is a script, and imports nothing of ours.
+
+A request is (the model's number, the model or None, a cap on memory for one node or None, the
+inputs or None). The answer is (outcome, result).
+"""
+
+import os
+import pickle
+import queue
+import sys
+import threading
+from functools import lru_cache
+from typing import IO, Any
+
+DONE, FAILED, UNKNOWN = range(3)
+_MOST_NODES, _IDLE_SECONDS = 4096, 2
+
+
+def send(message: object, file: IO[bytes]) -> None:
+    pickle.dump(message, file, pickle.HIGHEST_PROTOCOL)
+    file.flush()
+
+
+def _serve(requests: "queue.SimpleQueue[Any]", answers: IO[bytes]) -> None:
+    """It keeps the latest nodes, and one whole model for as long as that is in use."""
+    nodes: dict[int, Any] = {}
+    whole: dict[int, Any] = {}
+    while True:
+        try:
+            send(
+                _answer(nodes, whole, *requests.get(timeout=_IDLE_SECONDS if whole else None)),
+                answers,
+            )
+        except queue.Empty:
+            whole.clear()
+
+
+def _answer(
+    nodes: dict[int, Any], whole: dict[int, Any], number: int, model: Any, cap: Any, inputs: Any
+) -> tuple[int, Any]:
+    sessions, most = (whole, 1) if cap is None else (nodes, _MOST_NODES)
+    if model is None and number not in sessions:
+        return UNKNOWN, None
+    try:
+        if model is not None:
+            if len(sessions) >= most:
+                del sessions[next(iter(sessions))]
+            sessions[number] = _session(model, cap)
+        return DONE, None if inputs is None else sessions[number].run(None, inputs)
+    except Exception as error:  # Its errors have no common base.
+        return FAILED, str(error).strip()
+
+
+def _session(model: bytes | str, cap: int | None) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if cap is not None:
+        _share_an_arena(cap)
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        options.intra_op_num_threads = 1  # Or each node would have a pool of threads.
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+@lru_cache(1)
+def _share_an_arena(most_bytes: int) -> None:
+    """onnxruntime caps only the arena that sessions can ask to share."""
+    import onnxruntime as ort
+
+    memory = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"max_mem": most_bytes}))
+
+
+def _main() -> None:
+    """This thread only listens, so the process ends with its parent even in a runaway loop."""
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Nothing that onnxruntime prints may get among the answers.
+
+    def until_it_fails(work: Any) -> None:
+        try:
+            work()
+        finally:
+            os._exit(1)
+
+    def listen() -> None:
+        while True:
+            requests.put(pickle.load(sys.stdin.buffer))
+
+    threading.Thread(target=until_it_fails, args=[lambda: _serve(requests, answers)]).start()
+    until_it_fails(listen)
+
+
+if __name__ == "__main__":
+    _main()
