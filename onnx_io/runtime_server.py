@@ -7,7 +7,6 @@ inputs or None). The answer is (outcome, result).
 import os
 import pickle
 import queue
-import sys
 import threading
 from functools import lru_cache
 from typing import IO, Any
@@ -78,8 +77,10 @@ def _share_an_arena(most_bytes: int) -> None:
 def _main() -> None:
     """This thread only listens, so the process ends with its parent even in a runaway loop."""
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # Nothing that onnxruntime prints may get among the answers.
+    questions, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # A library may print. On Windows it cannot even load while a thread waits on standard input.
+    for stream in 0, 1:
+        os.dup2(os.open(os.devnull, os.O_RDWR), stream)
 
     def until_it_fails(work: Any) -> None:
         try:
@@ -89,7 +90,7 @@ def _main() -> None:
 
     def listen() -> None:
         while True:
-            requests.put(pickle.load(sys.stdin.buffer))
+            requests.put(pickle.load(questions))
 
     threading.Thread(target=until_it_fails, args=[lambda: _serve(requests, answers)]).start()
     until_it_fails(listen)
