@@ -35,7 +35,8 @@ def _imported(workload: Workload) -> tuple[layer.Layer, Any, Any]:
 
     net, x, y = workload.build()
     if workload.from_file is None:
-        return onnx_io.load(onnx_io.to_onnx(net, [x], check=False)), x, y
+        axes = {"input": {1: "length"}} if workload.lengths else None
+        return onnx_io.load(onnx_io.to_onnx(net, [x], check=False, dynamic_axes=axes)), x, y
     twin: Any = workload.from_file()
     twin.layers[-1] = net[-1]  # type: ignore[index]
     return twin, x, y
