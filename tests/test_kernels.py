@@ -56,6 +56,27 @@ def check(function, *arrays, tolerance=3e-6):
 
 @pytest.mark.usefixtures("every_width")
 class TestAtEveryWidth:
+    def test_products_that_share_one_matrix(self):
+        def steps(w, *xs):
+            return [backend.matmul(x, w) for x in xs]
+
+        for k, n in [*itertools.product(SIZES, repeat=2), (900, 200), (30, 128)]:
+            xs = [floats(m, k) for m in (1, 4, 4, 21, 70)]
+            for w in floats(k, n), floats(n, k).T:
+                check(steps, w, *xs)
+
+    @pytest.mark.parametrize("axis", [0, 1])
+    def test_joining_parts_of_one_array(self, axis):
+        def joined(x, other):
+            spans = [(0, 2), (3, 5), (6, 8), (7, 9), (5, 7), (3, 5), (3, 5), (4, 4), (1, 4), (0, 3)]
+            parts = [backend.slice(x, region=(range(*s), range(19))) for s in spans]
+            parts = [*parts[:2], other, *parts]
+            if axis:
+                parts = [backend.transpose(part, axes=(1, 0)) for part in parts]
+            return backend.concatenate(*parts, axis=axis)
+
+        check(joined, floats(9, 19), floats(2, 19), tolerance=0)
+
     def test_matrix_products(self):
         for m, k, n in [*itertools.product(SIZES, repeat=3), (1100, 5, 130), (7, 4000, 20)]:
             check(backend.matmul, floats(m, k), floats(k, n))

@@ -50,7 +50,7 @@ class Lowering:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.views = schedule, schedule.layout.views
         self.steps: Steps = []
-        self._packed: dict[Value, View] = {}
+        self._packed: dict[tuple[Value, int], View] = {}
         carried = dict(filter(None, map(self._epilogue_at, range(len(schedule.steps)))))
         waiting = {product for product, _ in carried.values()}
         for step in schedule.steps:
@@ -144,15 +144,14 @@ class Lowering:
             return False
         weight = value.inputs[1]
         reused = len(self.schedule.layout.users[weight]) > 3
-        return (
-            reused and self.views[value].strides[1] == 1 and products.can_pack(self.views[weight])
-        )
+        return reused and self.views[value].strides[1] == 1 and weight.size > 0
 
     def _recurrent(self, value: Value) -> Sequence[Launch]:
         (x, weight), packing = value.inputs, list[Launch]()
-        if weight not in self._packed:
-            self._packed[weight], packing = products.packed(self.views[weight])
-        launches = products.matmul_packed(self.views[x], self._packed[weight], self.views[value])
+        width = products.panel_width(y := self.views[value])
+        if (weight, width) not in self._packed:
+            self._packed[weight, width], packing = products.packed(self.views[weight], width)
+        launches = products.matmul_packed(self.views[x], self._packed[weight, width], y)
         return [replace(launch, label="matmul") for launch in packing + launches]
 
     def _alone(self, value: Value, then: Epilogue | None = None) -> Sequence[Launch | HostStep]:

@@ -13,7 +13,7 @@ from singa_lite.native import convolution, copies, indexing, products, winograd
 from singa_lite.native.epilogues import Epilogue
 from singa_lite.native.launch import Launch
 from singa_lite.native.values import supports
-from singa_lite.native.views import View
+from singa_lite.native.views import View, evenly_spaced
 
 Planner = Callable[..., list[Launch]]
 _PLANNERS: dict[Primitive, tuple[Callable[[DType], bool], Planner]] = {}
@@ -59,9 +59,11 @@ def _reshape(y: View, x: View) -> list[Launch]:
 @_plans(backend.concatenate)
 def _plan_concatenate(y: View, *xs: View, axis: int) -> list[Launch]:
     launches, start = [], 0
-    for x in xs:
-        part = y.along(axis, range(start, start := start + x.shape[axis]))
-        launches += copies.copy(x, part)
+    for run in evenly_spaced([x for x in xs if x.size]):
+        count, length = run.shape[0], run.shape[1 + axis]
+        parts = y.along(axis, range(start, start := start + count * length)).split(axis, count)
+        others = [a for a in range(parts.ndim) if a != axis]
+        launches += copies.copy(run, parts.transpose(axis, *others))
     return launches
 
 

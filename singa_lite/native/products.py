@@ -87,8 +87,9 @@ def contract_into(a: View, b: View, c: View, tap_rank: int, columns_overlap: boo
 
 
 class _Contraction:
-    def __init__(self, a: View, b: View, c: View, batch_rank: int) -> None:
-        self.a, self.b, self.c = a, b, c
+    def __init__(self, a: View, b: View, c: View, batch_rank: int, panel_stride: int = 0) -> None:
+        """A b that is packed already has a `panel_stride`, and the strides of one panel."""
+        self.a, self.b, self.c, self.panel_stride = a, b, c, panel_stride
         self.batch_axes, self.row_axes = range(batch_rank), range(batch_rank, c.ndim - 1)
         # The depth may be walked in any order. b's own makes it cheapest to pack.
         order = [axis - batch_rank for axis in b.order if batch_rank <= axis < b.ndim - 1]
@@ -100,7 +101,8 @@ class _Contraction:
     def panels(self) -> np.ndarray:
         starts = np.arange(0, self.c.shape[-1], self.tile.width)
         widths = np.minimum(self.c.shape[-1] - starts, self.tile.width)
-        return np.stack([starts * self.b.strides[-1], starts * self.c.strides[-1], widths], axis=-1)
+        in_b = np.arange(len(starts)) * (self.panel_stride or self.tile.width * self.b.strides[-1])
+        return np.stack([in_b, starts * self.c.strides[-1], widths], axis=-1)
 
     def planned(
         self,
@@ -144,7 +146,7 @@ class _Contraction:
         ragged, packing = bool(c.shape[-1] % tile.width), "rows"
         if b_columns.strides != (1,):
             packing = "transposed" if b_depth.strides == (1,) else "rows"
-        elif self.height <= tile.rows or (b_depth.strides == (tile.width,) and not ragged):
+        elif self.height <= tile.rows or b_depth.strides == (tile.width,):
             packing = "none"
         worth_fetching = (
             tile.vectors > 1 and self.depth >= 24
@@ -179,20 +181,24 @@ def matmul(a: View, b: View, c: View, then: Epilogue | None = None) -> list[Laun
     )
 
 
-def _panel_width(b: View) -> int:
-    return best_tile(_BLOCK_ROWS, _BLOCK_ROWS, b.dtype).width
+def panel_width(c: View) -> int:
+    return best_tile(c.shape[0], c.shape[1], c.dtype).width
 
 
-def can_pack(b: View) -> bool:
-    return b.size > 0 and b.shape[1] % _panel_width(b) == 0
-
-
-def packed(b: View) -> tuple[View, list[Launch]]:
+def packed(b: View, width: int) -> tuple[View, list[Launch]]:
     """A matrix as dense (panels, depth, width), which products can then read in place."""
-    panels = b.split(1, b.shape[1] // _panel_width(b)).transpose(1, 0, 2)
-    result = View.new(panels.shape, b.dtype)
-    return result, copies.copy(panels, result)
+    depth, columns = b.shape
+    whole, rest = divmod(columns, width)
+    result, launches = View.new((whole + bool(rest), depth, width), b.dtype), list[Launch]()
+    for first, count, span in (0, whole, width), (whole, 1, rest):
+        if count * span:
+            source = b.along(1, range(first * width, first * width + count * span)).split(1, count)
+            target = result.slice([range(first, first + count), range(depth), range(span)])
+            launches += copies.copy(source.transpose(1, 0, 2), target)
+    return result, launches
 
 
-def matmul_packed(a: View, b: View, c: View) -> list[Launch]:
-    return matmul(a, b, c.split(1, b.shape[0]).transpose(1, 0, 2))
+def matmul_packed(a: View, panels: View, c: View) -> list[Launch]:
+    b = panels.strided((a.shape[1], c.shape[1]), panels.strides[1:])
+    launch = _Contraction(a, b, c, 0, panels.strides[0])
+    return [launch.planned(launch.panels()[:, None], launch.tile.rows)]

@@ -134,6 +134,23 @@ def joined(*parts: View) -> View:
     return parts[0].strided(shape, [stride for part in parts for stride in part.strides])
 
 
+def evenly_spaced(views: Iterable[View]) -> list[View]:
+    """`views` stacked on a new first axis, in runs that are as long as one stride can step."""
+    runs: list[View] = []
+    for view in views:
+        if runs and replace(view, offset=(run := runs[-1]).offset) == _first_of(run):
+            count, distance = run.shape[0], view.offset - run.offset
+            if count == 1 or distance == count * run.strides[0]:
+                runs[-1] = run.strided((count + 1, *view.shape), (distance // count, *view.strides))
+                continue
+        runs.append(view.strided((1, *view.shape), (0, *view.strides)))
+    return runs
+
+
+def _first_of(run: View) -> View:
+    return run.strided(run.shape[1:], run.strides[1:])
+
+
 def aligned_bytes(count: int) -> np.ndarray[Any, Any]:
     raw = np.empty(count + ALIGNMENT, np.uint8)
     return raw[-raw.ctypes.data % ALIGNMENT :][:count]
