@@ -12,6 +12,8 @@ from singa_lite import Parameter, Tensor, autograd, backend, layer, model, opt
 from singa_lite.autograd import signatures
 from singa_lite.autograd.operator import Builtin
 from singa_lite.errors import BoundsError
+from singa_lite.graph import standalone
+from singa_lite.graph.plan import Plan
 from tests.checks import assert_close
 
 rng = np.random.default_rng(0)
@@ -84,6 +86,45 @@ def test_a_weight_is_updated_in_place_only_once_nothing_else_reaches_it(hold):
     values = held.numpy()
     assert not step() and w.numpy()[0, 0] == 2**-5
     assert_close(held, values, 0)
+
+
+def recurrence(hidden):
+    shapes = (11, 3, 5), (1, 4 * hidden, 5), (1, 4 * hidden, hidden)
+    inputs = [Parameter(rng.standard_normal(shape) / 9) for shape in shapes]
+    return inputs, lambda: (autograd.LSTM().apply(*inputs)[0] ** 2).sum()
+
+
+def test_backward_repeats_no_product_of_the_forward_pass(monkeypatch):
+    def counting(graph, expected):
+        products = [y for y in graph.values() if y.primitive is backend.matmul]
+        multiplications.append(sum(y.size * y.inputs[0].shape[-1] for y in products))
+        return Plan(graph, expected)
+
+    multiplications, (inputs, loss) = [], recurrence(97)
+    monkeypatch.setattr(standalone, "Plan", counting)
+    signatures._remembered.cache_clear()
+    result = loss()
+    forward = sum(multiplications)
+    autograd.grad(result, inputs)
+    assert 0 < forward < sum(multiplications) - forward <= 2 * forward
+
+
+@pytest.mark.parametrize("hidden", [2, 96])
+def test_gradients_are_the_same_with_residuals_and_without(hidden):
+    inputs, loss = recurrence(hidden)
+    autograd.gradcheck(lambda *_: loss(), inputs, fast_mode=True)
+    result = loss()
+    first = autograd.grad(result, inputs, retain_graph=True)
+    assert_close(autograd.grad(result, inputs), first, 0)
+    assert_close(autograd.grad(autograd.checkpoint(loss), inputs), first, 1e-12)
+    assert_close(autograd.grad(loss(), inputs, create_graph=True), first, 1e-12)
+    assert_close(autograd.grad(loss(), inputs[1]), first[1], 1e-12)
+
+
+def test_the_scores_of_long_attention_are_not_kept():
+    x = Parameter(np.ones((1, 1, 600, 8), np.float32))
+    kept = autograd.scaled_dot_product_attention(x, x, x).node.residuals
+    assert 0 < sum(array.size for array in kept) <= x.size
 
 
 def test_the_masks_of_many_lengths_are_not_kept_for_ever(monkeypatch):

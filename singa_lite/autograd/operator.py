@@ -11,16 +11,18 @@ import numpy as np
 from singa_lite import autograd, dtypes
 from singa_lite.autograd.modes import mode, no_grad, switched
 from singa_lite.autograd.signatures import Signature, signature_of
-from singa_lite.autograd.tape import Call
+from singa_lite.autograd.tape import Call, Edge, Node, nodes_behind
 from singa_lite.autograd.tensor import SCALARS, Tensor, as_tensor
 from singa_lite.backend import Array, NumpyArray, Spec
 from singa_lite.errors import ArgumentError, DTypeError, GradientError, ShapeError
+from singa_lite.graph.standalone import ForBackward
 from singa_lite.graph.trace import active, host_call
 
 __all__ = ["Composite", "Grads", "Operator"]
 
 Inputs: TypeAlias = Sequence[Tensor | None]
 Outputs: TypeAlias = tuple[Tensor, ...]
+Edges: TypeAlias = list[Edge | None]
 Grads: TypeAlias = Sequence[Tensor | None]
 
 
@@ -86,12 +88,12 @@ class Operator:
 
     def run(self, inputs: Inputs) -> Outputs:
         arrays = arrays_of(inputs)
-        return self._run_as_one(inputs, arrays, signature_of(self, arrays))
+        return self._run_as_one(edges_of(inputs), arrays, signature_of(self, arrays))
 
-    def _run_as_one(self, inputs: Inputs, arrays: list[Any], signature: Signature) -> Outputs:
+    def _run_as_one(self, edges: Edges, arrays: list[Any], signature: Signature) -> Outputs:
         """The results as Tensors, with one call on the tape if any input needs a gradient."""
         results = (signature.forward or self.compute)(arrays)
-        if mode.recording and any(edges := [None if x is None else x.edge for x in inputs]):
+        if any(edges):
             return outputs_of(Call(self, edges, arrays, results, signature), results)
         return tuple(map(Tensor.wrap, results[: len(results) - self.saved_outputs]))
 
@@ -128,6 +130,10 @@ class Operator:
 
 def arrays_of(tensors: Inputs) -> list[Array | None]:
     return [None if x is None else x.array for x in tensors]
+
+
+def edges_of(tensors: Inputs) -> Edges:
+    return [None if x is None else x.edge for x in tensors] if mode.recording else []
 
 
 def wrapped(arrays: Sequence[Array | None]) -> Inputs:
@@ -217,9 +223,9 @@ class Composite(Operator):
     def run(self, inputs: Inputs) -> Outputs:
         """Where its trace can be replayed, the whole body is one call on the tape."""
         if self.cached and mode.apply is None and active.trace is None:
-            arrays = arrays_of(inputs)
-            if (signature := signature_of(self, arrays)).forward:
-                return self._run_as_one(inputs, arrays, signature)
+            arrays, edges = arrays_of(inputs), edges_of(inputs)
+            if (signature := signature_of(self, arrays, (*map(bool, edges),))).forward:
+                return self._run_as_one(edges, arrays, signature)
         return self._body(inputs)
 
     def _body(self, inputs: Inputs) -> Outputs:
@@ -229,8 +235,22 @@ class Composite(Operator):
     def compute(self, arrays: Sequence[Array | None]) -> Sequence[Array]:
         return [y.array for y in self._body(wrapped(arrays))]
 
+    def compute_for_backward(self, wanted: Sequence[bool], arrays: Sequence[Any]) -> ForBackward:
+        """`compute`, and what the parts keep for the gradients of the `wanted` inputs."""
+        inputs = [
+            x if x is None else Tensor.wrap(x, (Node([]), 0) if want else None)
+            for x, want in zip(arrays, wanted)
+        ]
+        outputs = self._body(inputs)
+        parts = [node for node in nodes_behind(edges_of(outputs)) if isinstance(node, Call)]
+        kept = [x for call in parts for x in (*call.inputs, *call.outputs)]
+        return ForBackward([y.array for y in outputs], kept)
+
     def backward(self, dy: Any, y: Any, *xs: Tensor | None) -> Grads:
-        """For a call that ran as one: run the body again, and differentiate that."""
+        """For a call that ran as one: run the body again, and differentiate that.
+
+        In a replay, the residuals stand in for the body's costly parts.
+        """
         create_graph = mode.recording
         with switched(recording=True):
             inputs = [x if x is None else autograd.identity(x) for x in xs]

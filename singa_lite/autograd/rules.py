@@ -41,10 +41,12 @@ def _run_rule(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Grad
         )
     if call.signature.forward and not (mode.recording or mode.apply or active.trace):
         dys = arrays_of(arrived)
-        key = (*map(bool, wanted), *[None if dy is None else dy.strides for dy in dys])
-        arrays, rules = [*dys, *call.outputs, *call.inputs], call.signature.rules
+        strides = [None if dy is None else dy.strides for dy in dys]
+        key, rules = (len(call.residuals), *map(bool, wanted), *strides), call.signature.rules
+        arrays = [*dys, *call.outputs, *call.inputs, *call.residuals]
         if key not in rules:
-            found = replayable(partial(_on_arrays, call, wanted), arrays)
+            earlier = call.signature.residuals if call.residuals else None
+            found = replayable(partial(_on_arrays, call, wanted), arrays, earlier)
             rules[key] = found and found.run
         if rule := rules[key]:
             return wrapped(rule(arrays))
@@ -54,7 +56,7 @@ def _run_rule(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Grad
 def _on_arrays(call: Call, wanted: Sequence[Edge | None], arrays: Any) -> list[Array | None]:
     """The rule as a function of the gradients that arrived, the outputs and the inputs."""
     count = len(call.outputs)
-    dys, ys, xs = arrays[:count], arrays[count : 2 * count], arrays[2 * count :]
+    dys, ys, xs = arrays[:count], arrays[count : 2 * count], arrays[2 * count :][: len(call.inputs)]
     stand_in = Call(call.op, call.edges, xs, ys, call.signature)
     return arrays_of(_on_tensors(stand_in, wrapped(dys), wanted))
 

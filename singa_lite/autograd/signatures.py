@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -15,6 +15,7 @@ from singa_lite.autograd.modes import switched
 from singa_lite.backend import Array, Spec, Symbol, Window
 from singa_lite.errors import GradientError
 from singa_lite.graph import standalone
+from singa_lite.graph.residuals import Residuals
 from singa_lite.graph.standalone import Function, Replayable
 from singa_lite.graph.trace import active
 
@@ -40,22 +41,26 @@ class Signature:
     is_traced = is_outlined = False
     forward: Function | None = None
     """The operator's trace, ready to replay, if it has one that holds."""
+    residuals = Residuals()
+    """What that gives after the operator's own results."""
 
     def __init__(self) -> None:
         self.rules: dict[Hashable, Function | None] = {}
         """Likewise for its backward rule, by the gradients that arrive and are wanted."""
 
-    def trace(self, op: Operator, arrays: Sequence[Array | None]) -> None:
+    def trace(self, op: Any, arrays: Sequence[Array | None], wanted: Sequence[bool]) -> None:
         if arrays and _has_plain_settings(op):
+            function = partial(op.compute_for_backward, wanted) if any(wanted) else op.compute
             with switched(apply=None, exported_shape=None):  # The trace will serve other modes.
-                found = replayable(op.compute, arrays)
+                found = replayable(function, arrays)
             # Left as its parts, a composite that only takes views passes writes on to its input.
             if found and (found.computes or not op.has_parts):
-                self.forward = found.run
+                self.forward, self.residuals = found.run, found.residuals
         self.is_traced = True
 
     def outline(self, op: Operator, xs: Sequence[Array | None], ys: Sequence[Array]) -> None:
         """Note what the tape needs to know of a call that took `xs` and gave `ys`."""
+        ys = ys[: len(ys) - len(self.residuals.values)]
         self.inputs = [None if x is None else Unkept(x.shape, x.dtype) for x in xs]
         self.outputs: list[Array] = [Unkept(y.shape, y.dtype) for y in ys]
         self.keeps_outputs, *keeps = _kept_parameters(type(op).backward, op.keeps)
@@ -73,14 +78,17 @@ _PLAIN = (int, float, str, np.generic, np.dtype, Window)
 _form = attrgetter("__class__", "shape", "strides", "dtype")
 
 
-def signature_of(op: Operator, arrays: Sequence[Array | None]) -> Signature:
+def signature_of(
+    op: Operator, arrays: Sequence[Array | None], wanted: tuple[bool, ...] = ()
+) -> Signature:
+    """A composite says for which inputs a gradient is `wanted`, as it then keeps residuals."""
     if active.trace is not None or not op.cached:
         return Signature()
     # The repr tells apart what `==` would not: 1, 1.0 and True, or 0.0 and -0.0.
     forms = [None if x is None else _form(x) for x in arrays]
-    signature = _remembered(type(op), repr(op.__dict__), *forms)  # type: ignore[arg-type]
+    signature = _remembered(type(op), repr(op.__dict__), wanted, *forms)  # type: ignore[arg-type]
     if not signature.is_traced:
-        signature.trace(op, arrays)
+        signature.trace(op, arrays, wanted)
     return signature
 
 
@@ -93,10 +101,12 @@ _MOST_BYTES = 1 << 27
 _bytes_held = 0
 
 
-def replayable(function: Function, arrays: Sequence[Array | None]) -> Replayable | None:
+def replayable(
+    function: Function, arrays: Sequence[Array | None], earlier: Residuals | None = None
+) -> Replayable | None:
     """A trace for a signature to keep. All are forgotten once their constants grow too large."""
     global _bytes_held
-    found = standalone.traced(function, arrays)
+    found = standalone.traced(function, arrays, earlier)
     if _bytes_held > _MOST_BYTES:
         _bytes_held = 0
         _remembered.cache_clear()

@@ -75,7 +75,7 @@ class Leaf(Node):
 class Call(Node):
     """One call of `op`, with what its `backward` needs. It is what `Tensor.creator` gives."""
 
-    __slots__ = ("inputs", "op", "outputs", "refill", "released", "signature")
+    __slots__ = ("inputs", "op", "outputs", "refill", "released", "residuals", "signature")
 
     def __init__(
         self,
@@ -97,14 +97,17 @@ class Call(Node):
         self.refill: Callable[[], None] | None = None
         """Brings back the saved values, if `checkpoint` dropped them."""
         exporting = mode.exported_shape is not None
-        self.outputs = [*outputs] if signature.keeps_outputs or exporting else signature.outputs
+        self.outputs, self.residuals = signature.outputs, outputs[len(signature.outputs) :]
+        if signature.keeps_outputs or exporting:
+            self.outputs = [*outputs[: len(signature.outputs)]]
         for position, unkept in () if exporting else signature.dropped:
             self.inputs[position] = unkept
 
     def release(self) -> None:
         """Drop the saved values. A call that saved none can be walked again."""
         if (signature := self.signature).keeps_any:
-            self.inputs, self.outputs, self.released = [*signature.inputs], signature.outputs, True
+            self.inputs, self.outputs = [*signature.inputs], signature.outputs
+            self.residuals, self.released = (), True
 
     def register_prehook(self, function: Callable[..., Any]) -> Handle:
         """Call `function(output_gradients)` before `backward`. It may return a new tuple."""

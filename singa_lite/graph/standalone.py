@@ -10,6 +10,7 @@ import numpy as np
 from singa_lite import backend
 from singa_lite.backend import Array, Symbol, spec_of
 from singa_lite.graph.plan import Plan, exact_view
+from singa_lite.graph.residuals import Residuals, repays_storing
 from singa_lite.graph.trace import Trace
 from singa_lite.graph.value import CONSTANT, INPUT, Graph, Value, ancestors
 
@@ -33,13 +34,25 @@ class Replayable(NamedTuple):
     """False if it only passes arrays on, or takes views of them."""
     nbytes: int
     """The size of the constants that it holds, such as a causal mask or a table of offsets."""
+    residuals: Residuals
+    """What `run` gives after the function's own results."""
 
 
-def traced(function: Function, arrays: Sequence[Array | None]) -> Replayable | None:
+class ForBackward(NamedTuple):
+    """What a function returns if a backward one will follow it, and will read `needed`."""
+
+    results: Sequence[Array]
+    needed: Sequence[Array | None]
+
+
+def traced(
+    function: Function, arrays: Sequence[Array | None], earlier: Residuals | None = None
+) -> Replayable | None:
     """`function` for arrays laid out like these: as kernels if it is large, else as NumPy calls.
 
     The choice rests on shapes alone, so no result depends on what ran before. It is None for a
-    function that reads values or state, whose trace would not hold.
+    function that reads values or state, whose trace would not hold. With `earlier`, the arrays end
+    in a forward function's arguments and then its residuals.
     """
     if any(isinstance(x, Value) for x in arrays):
         return None
@@ -47,17 +60,24 @@ def traced(function: Function, arrays: Sequence[Array | None]) -> Replayable | N
     real = {i: x for i, x in enumerate(arrays) if isinstance(x, np.ndarray)}
     inputs = {i: trace.input(spec_of(x), x) for i, x in real.items()}
     given: list[Any] = [inputs.get(i, x) for i, x in enumerate(arrays)]
+    if earlier:
+        earlier.supply(trace, given)
     with trace.recording():
-        results = [trace.lift(y) if isinstance(y, np.ndarray) else y for y in function(given)]
+        found = function(given)
+        returned, needed = found if isinstance(found, ForBackward) else (found, ())
+        results = [trace.lift(y) if isinstance(y, np.ndarray) else y for y in returned]
     trace.forget_arrays()
     if trace.obstacle or trace.reads or trace.ran_host_code or not trace.is_numeric():
         return None
-    outputs = [y for y in results if isinstance(y, Value) and y.primitive is not INPUT]
-    values = [x for x in ancestors(outputs + trace.effects) if x.primitive is not INPUT]
-    work = sum(map(_work, values))
+    work = sum(map(_work, _computed(results, trace)))
+    is_worth = repays_storing if work >= LARGE else lambda value: _work(value) > 0
+    residuals = Residuals.behind([x for x in needed if isinstance(x, Value)], given, is_worth)
+    results += residuals.values
     if work < LARGE:
+        values = _computed(results, trace)
         nbytes = sum(x.size * x.dtype.itemsize for x in values if x.primitive is CONSTANT)
-        return Replayable(_through_numpy(given, values, results), work > 0, nbytes)
+        return Replayable(_through_numpy(given, values, results), work > 0, nbytes, residuals)
+    outputs = [y for y in results if isinstance(y, Value) and y.primitive is not INPUT]
     graph = Graph([*inputs.values()], outputs, {}, trace.effects)
     plan = Plan(graph, [*map(exact_view, real.values())])
     arguments, chosen = _picker([*inputs]), _finder([*given, *outputs, None])(results)
@@ -65,7 +85,12 @@ def traced(function: Function, arrays: Sequence[Array | None]) -> Replayable | N
     def run(arrays: Sequence[Any]) -> Sequence[Any]:
         return chosen([*arrays, *plan.run(arguments(arrays)), None])
 
-    return Replayable(run, True, plan.constants.nbytes)
+    return Replayable(run, True, plan.constants.nbytes, residuals)
+
+
+def _computed(results: Sequence[Any], trace: Trace) -> list[Value]:
+    wanted = [y for y in results if isinstance(y, Value)] + trace.effects
+    return [x for x in ancestors(wanted) if x.primitive is not INPUT]
 
 
 def _work(value: Value) -> int:

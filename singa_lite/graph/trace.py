@@ -126,13 +126,18 @@ class Trace:
         return self.record(backend.broadcast_to, (value,), {"shape": array.shape}, spec_of(array))
 
     def record(
-        self, primitive: Primitive, arrays: Sequence[Array], settings: dict[str, Any], spec: Spec
+        self,
+        primitive: Primitive,
+        arrays: Sequence[Array],
+        settings: dict[str, Any],
+        spec: Spec,
+        known: Value | None = None,
     ) -> Value:
-        """The value of a call. A repeated call gets the value that it got before."""
+        """The value of a call, new unless it is `known`. A repeated call gets the same again."""
         inputs = tuple(map(self.lift, arrays))
         key = (primitive, inputs, repr(settings))
         if key not in self._recorded:
-            self._recorded[key] = Value(self, primitive, inputs, settings, spec)
+            self._recorded[key] = known or Value(self, primitive, inputs, settings, spec)
             if primitive.can_fail:
                 self.effects.append(self._recorded[key])
         return self._recorded[key]
