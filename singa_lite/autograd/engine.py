@@ -68,15 +68,14 @@ def accumulating(
     if mode.evaluating and not mode.recording:
         return
     targets = None if inputs is None else {_edge(x, "An input") for x in inputs}
-    inside = switched(recording=create_graph)
     for (node, _), gradient in Pass(
         _seeds(outputs, grad_outputs), retain_graph, create_graph, targets, retains=True
     ):
         if (leaf := _trainable(node)) is not None:
             watch(node)
-            with inside:
-                _accumulate(leaf, gradient)
-                if node.hooks:
+            _accumulate(leaf, gradient, create_graph)
+            if node.hooks:
+                with switched(recording=create_graph):
                     hooks.run_accumulated_hooks(node, leaf)
             yield leaf
 
@@ -124,10 +123,13 @@ class Pass:
 
     def __iter__(self) -> Iterator[tuple[Edge, Tensor | None]]:
         """Between two items, the caller's own code runs in the caller's own mode."""
-        walk, inside = self._walk(), switched(recording=self.create_graph)
+        walk = self._walk()
         while True:
-            with inside:
+            outside, mode.recording = mode.recording, self.create_graph
+            try:
                 found = next(walk, None)
+            finally:
+                mode.recording = outside
             if found is None:
                 return
             yield found
@@ -211,7 +213,7 @@ def retain(tensor: Tensor, edge: Edge) -> None:
 
     def keep(gradient: Tensor | None) -> None:
         if (alive := reference()) is not None:
-            _accumulate(alive, gradient)
+            _accumulate(alive, gradient, mode.recording)
 
     if not node.hooks_at(when):
         node.add_hook(when, keep)
@@ -223,9 +225,14 @@ def _trainable(node: Node) -> Tensor | None:
     return leaf if leaf is not None and leaf.requires_grad else None
 
 
-def _accumulate(tensor: Tensor, gradient: Tensor | None) -> None:
-    if gradient is not None:
-        tensor.grad = hooks.private(gradient) if tensor.grad is None else tensor.grad + gradient
+def _accumulate(tensor: Tensor, gradient: Tensor | None, create_graph: bool) -> None:
+    if gradient is None:
+        return
+    if tensor.grad is None:
+        tensor._grad = hooks.private(gradient)
+        return
+    with switched(recording=create_graph):
+        tensor.grad = tensor.grad + gradient
 
 
 def _listed(tensors: Tensors) -> Sequence[Tensor]:

@@ -44,14 +44,16 @@ class Recycler:
         return lease
 
     def is_sole_user(self, cell: Any) -> bool:
-        """Whether the cell's array lies in a buffer from here that nothing else reaches any more.
+        """Whether the cell's array lies in memory that nothing else reaches any more.
 
         So it is with a weight once the backward pass is over, which saves copying it at each step.
         """
         # Each count includes the argument itself.
         if sys.getrefcount(cell.held) > 2 or sys.getrefcount(cell.held.base) > 2:
             return False
-        return any(id(r) in self.leased for r in weakref.getweakrefs(cell.held.base))
+        if not isinstance(base := cell.held.base, np.ndarray):
+            return False
+        return base.flags.owndata or any(id(r) in self.leased for r in weakref.getweakrefs(base))
 
     def _take_back(self) -> None:
         with suppress(IndexError):

@@ -1,6 +1,7 @@
 """How eager mode borrows the tracer: one function of arrays, traced alone and then replayed."""
 
 from collections.abc import Callable, Sequence
+from contextvars import Context
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -26,6 +27,10 @@ _WORK_PER_ELEMENT = {
     **dict.fromkeys([backend.conv, backend.conv_transpose, backend.conv_weight_gradient], 32),
     backend.matmul: 4,
 }
+
+_QUIET = Context()
+"""NumPy keeps its error settings in a context. Entering a ready one costs a tenth of `errstate`."""
+_QUIET.run(np.seterr, all="ignore")
 
 
 class Replayable(NamedTuple):
@@ -111,14 +116,13 @@ def _through_numpy(
     steps = [(partial(y.primitive.numpy, **y.settings), find(y.inputs), y.dtype) for y in varying]
     chosen, asarray = find(results), np.asarray
 
-    @np.errstate(all="ignore")
     def run(arrays: Sequence[Any]) -> Sequence[Any]:
         known = [*arrays, *constants]
         for numpy, operands, dtype in steps:
             known.append(asarray(numpy(*operands(known)), dtype))
         return chosen(known)
 
-    return run
+    return lambda arrays: _QUIET.copy().run(run, arrays)
 
 
 def _finder(order: Sequence[Symbol | None]) -> Callable[[Sequence[Symbol | None]], Function]:

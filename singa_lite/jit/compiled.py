@@ -1,5 +1,6 @@
 """`jit`: a function with a cache of plans."""
 
+import itertools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -27,6 +28,8 @@ _FREE_PLANS, _PATIENCE = 6, 50
 so a later one waits until its signature has run eagerly that often. A new number or length on every
 call then costs no more than eager mode."""
 
+_now = itertools.count().__next__
+
 
 def jit(function: Callable[..., Any]) -> "Compiled":
     """Run a function of Tensors in graph mode: traced, fused, and replayed as native code.
@@ -43,6 +46,7 @@ class _Entry:
 
     replays: list[Replay] = field(default_factory=list)
     misses: int = 0
+    last_use: int = 0
 
     def replay_for(self, arguments: list[Any]) -> Replay | None:
         for replay in self.replays:
@@ -88,8 +92,8 @@ class Compiled:
             return self._run_eagerly(arguments)
         key = (arguments.form, mode.recording, is_training(), *_signature(arguments.leaves))
         with self._lock:
-            found = self._cache.pop(key, None)
-            entry = self._cache[key] = found or _Entry()  # Last, as the latest used.
+            entry = self._cache.get(key) or self._new_entry(key)
+            entry.last_use = _now()
             replay = entry.replay_for(arguments.leaves)
             if self._is_due(entry) if replay is None else not replay.confirmed:
                 return self._trace(arguments, entry.replays, replay)
@@ -102,10 +106,13 @@ class Compiled:
             self._give_up("changes branch, or has a hook or operator whose results vary in shape")
         return self._run_eagerly(arguments)
 
+    def _new_entry(self, key: object) -> _Entry:
+        if len(self._cache) >= _MOST_SIGNATURES:
+            del self._cache[min(self._cache.items(), key=lambda item: item[1].last_use)[0]]
+        return self._cache.setdefault(key, _Entry())
+
     def _is_due(self, entry: _Entry) -> bool:
         """Count a call that found no plan, and say whether to make one."""
-        for stale in list(self._cache)[:-_MOST_SIGNATURES]:
-            del self._cache[stale]
         entry.misses += 1
         if self._free <= 0 and entry.misses < _PATIENCE:
             return False

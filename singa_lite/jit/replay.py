@@ -66,8 +66,7 @@ class Replay:
             if x is not self.pinned.get(position, None if id(x) in self._cell_ids else x):
                 return False
         for holder, before, _ in self.gradients:
-            found = _holder(holder, arguments)._grad
-            if (before is None) != (found is None):
+            if (before is None) != (_holder(holder, arguments)._grad is None):
                 return False
         return self._flags() == self.flags and self.snapshot.holds()
 

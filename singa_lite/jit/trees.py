@@ -11,34 +11,20 @@ from singa_lite.autograd import Parameter, Tensor
 from singa_lite.graph.trace import obstruct
 
 PLAIN = (int, bool, str, bytes, type(None), range)
+_ARRAYS, _NUMBERS = (np.ndarray, Tensor), (float, np.number, np.bool_)
 _LEAF = "tensor"
 
 
-class Same:
-    """Stands for an object in a key, and equals only the one made for that very object."""
+class Same(int):
+    """Stands for an object in a key. It is the object's id, which it keeps from being reused."""
 
-    __slots__ = ("thing",)
-
-    def __init__(self, thing: object) -> None:
-        self.thing = thing
-
-    def __hash__(self) -> int:
-        return id(self.thing)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Same) and other.thing is self.thing
+    thing: object
 
 
-class Number(Same):
-    """Equal by type and digits: 1, 1.0 and True differ, as do 0.0 and -0.0, and NaN is NaN."""
+class Number(str):
+    """Equal by its repr: 1, 1.0 and True differ, as do 0.0 and -0.0, and NaN is NaN."""
 
-    __slots__ = ()
-
-    def __hash__(self) -> int:
-        return hash(repr(self.thing))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Number) and repr(other.thing) == repr(self.thing)
+    thing: object
 
 
 def flatten(tree: Any, leaves: list[Any]) -> Any:
@@ -47,17 +33,19 @@ def flatten(tree: Any, leaves: list[Any]) -> Any:
     A Parameter is no leaf: optimizers know it by identity, so it cannot be swapped for another.
     """
     kind = type(tree)
-    if isinstance(tree, np.ndarray | Tensor) and kind is not Parameter:
+    if isinstance(tree, _ARRAYS) and kind is not Parameter:
         is_swapped = isinstance(tree, np.ndarray) and not tree.dtype.isnative
         leaves.append(tree.astype(tree.dtype.newbyteorder()) if is_swapped else tree)
         return _LEAF
+    if kind in PLAIN:
+        return kind, tree
     if kind in (tuple, list) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
         return kind, tuple([flatten(part, leaves) for part in tree])
     if kind is dict:
         return kind, tuple([(flatten(k, leaves), flatten(v, leaves)) for k, v in tree.items()])
-    if kind in PLAIN:
-        return kind, tree
-    return Number(tree) if isinstance(tree, float | np.number | np.bool_) else Same(tree)
+    form = Number(repr(tree)) if isinstance(tree, _NUMBERS) else Same(id(tree))
+    form.thing = tree
+    return form
 
 
 def rebuild(
@@ -66,7 +54,7 @@ def rebuild(
     """The inverse of `flatten`. `on_object` is shown whatever `form` holds by identity."""
     if form is _LEAF:
         return next(leaves)
-    if isinstance(form, Same):
+    if isinstance(form, Same | Number):
         if on_object and type(form) is Same:
             on_object(form.thing)
         return form.thing
@@ -86,7 +74,7 @@ class Arguments:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.given = args, kwargs
         self.leaves: list[Any] = []
-        self.form = flatten(self.given, self.leaves)
+        self.form = flatten(self.given if kwargs else args, self.leaves), bool(kwargs)
 
     def call(
         self,
@@ -95,7 +83,9 @@ class Arguments:
         on_object: Callable[[Any], None] | None = None,
     ) -> Any:
         """`function` of these arguments, with other `leaves` in place of their own."""
-        args, kwargs = rebuilt = rebuild(self.form, iter(leaves), on_object)
+        form, has_keywords = self.form
+        parts = rebuild(form, iter(leaves), on_object)
+        args, kwargs = rebuilt = parts if has_keywords else (parts, {})
         with _mirrored(self.given, rebuilt):
             return function(*args, **kwargs)
 

@@ -217,7 +217,7 @@ class Layer:
         if type(value) is Tensor:
             return value
         value = listed_array(value, least_ndim=2)
-        is_array = isinstance(value, np.ndarray | FromArray)
+        is_array = isinstance(value, (np.ndarray, FromArray))
         return self.in_own_dtype(Tensor(value)) if is_array else value
 
     def _adapted(self, args: Sequence[Any]) -> tuple[Any, ...]:
@@ -316,9 +316,9 @@ _WRAPPERS = {
 
 def _members(container: Any, prefix: str = "") -> Iterator[tuple[str, Layer | Tensor]]:
     for key, value in container.items() if isinstance(container, dict) else enumerate(container):
-        if isinstance(value, Layer | Tensor):
+        if isinstance(value, (Layer, Tensor)):
             yield f"{prefix}{key}", value
-        elif isinstance(value, list | tuple | dict):
+        elif isinstance(value, (list, tuple, dict)):
             yield from _members(value, f"{prefix}{key}.")
 
 
