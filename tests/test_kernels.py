@@ -216,6 +216,27 @@ def test_each_function_on_ordinary_and_special_values(name, dtype):
     np.testing.assert_allclose(got, want, *tolerances)
 
 
+@pytest.mark.usefixtures("every_width")
+@pytest.mark.parametrize("name", ["expm1", "log1p", "sin", "cos", "power"])
+def test_approximations_hold_over_all_of_float32(name):
+    anything = rng.integers(1 << 32, size=200_000, dtype=np.uint32).view(np.float32)
+    near_zeros_of_waves = np.float32(rng.integers(1 << 23, size=50_000) * (np.pi / 2))
+    arrays = [np.concatenate([anything, near_zeros_of_waves, 3 * floats(200_000)])]
+    if name == "power":
+        exponents = floats(450_000) * np.float32(10 ** rng.uniform(-2, 2, 450_000))
+        arrays.append(np.where(floats(450_000) > 0, exponents, np.rint(exponents)))
+    with np.errstate(all="ignore"):
+        want = PRIMITIVES[name](*[x.astype(np.float64) for x in arrays]).astype(np.float32)
+    (got,) = natively(PRIMITIVES[name], *arrays)
+    np.testing.assert_allclose(got, want, 3 * np.finfo(np.float32).eps, 3e-45)
+
+
+def test_results_that_are_whole_numbers_are_exact():
+    bases, exponents = np.arange(-15, 16, dtype=np.float32)[:, None], np.arange(7, dtype=np.float32)
+    assert_close(natively(backend.power, bases, exponents), np.float64(bases) ** exponents, 0)
+    assert natively(backend.cos, np.float32([0, np.pi]))[0].tolist() == [1, -1]
+
+
 def test_floats_fill_the_whole_range_of_uint64():
     (got,) = natively(lambda x: backend.cast(x, dtype=np.dtype("u8")), np.float32([3, 3 * 2**62]))
     assert got.tolist() == [3, 3 * 2**62]

@@ -85,8 +85,8 @@ class Arguments:
         """`function` of these arguments, with other `leaves` in place of their own."""
         form, has_keywords = self.form
         parts = rebuild(form, iter(leaves), on_object)
-        args, kwargs = rebuilt = parts if has_keywords else (parts, {})
-        with _mirrored(self.given, rebuilt):
+        args, kwargs = parts if has_keywords else (parts, {})
+        with _mirrored(self.given, (args, kwargs)):
             return function(*args, **kwargs)
 
 

@@ -5,9 +5,9 @@ from itertools import islice
 from typing import Any
 
 from singa_lite.native.formulas import Evaluation, Formula
-from singa_lite.native.functions import REDUCTIONS, across_lanes
+from singa_lite.native.functions import REDUCTIONS
 from singa_lite.native.language import Buffer, Index, Kernel, Lanes, is_known
-from singa_lite.native.values import Value
+from singa_lite.native.values import Value, across_lanes
 
 LONGEST_ROW, LONGEST_COLUMN = 16384, 512
 """The longest reductions that one item does alone. Longer ones are done in parts, which keeps the

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from singa_lite.dtypes import DType
 from singa_lite.native import target as targets
-from singa_lite.native.functions import fma
 from singa_lite.native.language import Index, Kernel, Lanes
-from singa_lite.native.values import Value
+from singa_lite.native.values import Value, fma
 
 Right = Callable[[Value, int], Value]
 STRETCH = 16

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -80,6 +80,10 @@ class Value:
     def __neg__(self) -> Any:
         return self._like(f"fneg {self}") if self.dtype.kind == "f" else 0 - self
 
+    def __abs__(self) -> Value:
+        is_real = self.dtype.kind == "f"
+        return self.k.intrinsic("fabs", self) if is_real else self.k.where(self < 0, -self, self)
+
     def __invert__(self) -> Any:
         return self ^ ~self.dtype.type(0)
 
@@ -154,3 +158,15 @@ class Value:
         empty = f"{type_name(self.dtype, lanes)} poison"
         first = self.k.emit(f"insertelement {empty}, {self}, i32 0", self.dtype, lanes)
         return first.shuffled([0] * lanes)
+
+
+def fma(a: Value, b: Operand, c: Operand) -> Value:
+    """a * b + c. Elsewhere the two are never merged: a recomputed value must keep its bits."""
+    return a.k.intrinsic("fmuladd", a, b, c)
+
+
+def across_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
+    while x.lanes > 1:
+        half = x.lanes // 2
+        x = combine(x.shuffled(range(half)), x.shuffled(range(half, x.lanes)))
+    return x

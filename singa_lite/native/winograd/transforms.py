@@ -5,9 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from singa_lite.native.functions import fma
 from singa_lite.native.language import Buffer, Lanes
-from singa_lite.native.values import Value
+from singa_lite.native.values import Value, fma
 
 Places = Sequence[Sequence[Buffer]]
 Transform = Callable[[Sequence[Value]], list[Value]]
