@@ -77,6 +77,22 @@ class TestAtEveryWidth:
 
         check(joined, floats(9, 19), floats(2, 19), tolerance=0)
 
+    def test_loops_on_arrays_that_lie_across_each_other(self):
+        def mixed(a, b):
+            turned = backend.transpose(backend.matmul(b, b), axes=(0, 2, 1))
+            return a * b - backend.sum(a * b, axes=(2,)), turned + a, backend.exp(a) + a
+
+        for n in SIZES:
+            check(mixed, floats(3, n, n).transpose(0, 2, 1), floats(3, n, n), tolerance=1e-5)
+
+    def test_a_scatter_of_weighted_pixels(self):
+        def spread(image, weights, indices, total):
+            updates = backend.reshape(image, shape=(*image.shape, 1)) * weights
+            return backend.scatter(total, indices, updates, axis=3, add=True)
+
+        image, total = channels_last(floats(2, 17, 5, 9)), floats(2, 17, 5, 4)
+        check(spread, image, floats(9, 2), rng.integers(4, size=(9, 2)), total)
+
     def test_matrix_products(self):
         for m, k, n in [*itertools.product(SIZES, repeat=3), (1100, 5, 130), (7, 4000, 20)]:
             check(backend.matmul, floats(m, k), floats(k, n))
@@ -107,6 +123,9 @@ class TestAtEveryWidth:
             ((1, 3, 67, 9), 17, 1, Window((5, 3), (2, 1), (2, 1), (1, 1, 1, 1))),
             ((2, 16, 65), 17, 1, Window((4,), (1,), (2,), (1, 5))),
             ((2, 3, 19), 5, 1, Window((4,), (2,), (1,), (1, 1))),
+            ((2, 17, 19, 9), 2, 1, Window((5, 3), (1, 1), (2, 1), (3, 0, 4, 2))),
+            ((9, 6, 33), 1, 1, Window((7,), (1,), (1,), (0, 1))),
+            ((1, 16, 9, 5, 6), 3, 1, Window((3, 1, 2), (1, 1, 1), (1, 1, 1), (1, 0, 1, 1, 0, 0))),
             ((17, 3, 17, 17), 3, 1, Window((3, 3), (1, 1), (1, 1), (1, 1, 1, 1))),
         ],
     )

@@ -1,6 +1,8 @@
 """Where each value lies in memory. Users see NCHW; images are stored channels-last."""
 
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import mul
 
 from singa_lite import backend
 from singa_lite.backend import Shape, Window
@@ -54,6 +56,21 @@ def _region_in(whole: Value, part: Value) -> backend.Region | None:
     return tuple(spans) if part.shape[axis] > 1 or axis == 0 else None
 
 
+def _merged_by(user: Value, value: Value) -> Shape | None:
+    if user.primitive is backend.scatter and user.inputs[2] is value:
+        axis = user.settings["axis"]
+        return (*user.shape[:axis], user.inputs[1].size, *user.shape[axis + 1 :])
+    return user.shape if user.primitive is backend.reshape else None
+
+
+def _in_groups(order: Sequence[int], shape: Shape, new_shape: Shape) -> list[int]:
+    """`order`, with the axes that a reshape mixes brought together at the innermost of them."""
+    cuts = set(accumulate(new_shape, mul))
+    groups = [*accumulate((size in cuts for size in accumulate(shape, mul)), initial=0)]
+    places = {groups[axis]: place for place, axis in enumerate(order) if shape[axis] > 1}
+    return sorted(range(len(shape)), key=lambda axis: places.get(groups[axis], -1))
+
+
 class Layout:
     """`views` gives every value a place, whether or not fusion leaves it to be stored there.
 
@@ -96,7 +113,7 @@ class Layout:
                 self.aliases.add(value)
                 self._follow(value, value.inputs[0])
             else:
-                self._place(value, self._order(value))
+                self._place(value, self._ready_to_merge(value, self._order(value)))
 
     def _alias(self, value: Value) -> View | None:
         if not value.inputs:
@@ -138,6 +155,14 @@ class Layout:
                 break
         self.views[value] = view
 
+    def _ready_to_merge(self, value: Value, order: Sequence[int]) -> Sequence[int]:
+        """Axes that a user will merge lie side by side, if the innermost one can stay so."""
+        for user in self.users[value] if isinstance(value.primitive, backend.Elementwise) else ():
+            if shape := _merged_by(user, value):
+                merged = _in_groups(order, value.shape, shape)
+                return merged if merged[-1:] == list(order[-1:]) else order
+        return order
+
     def _follow(self, value: Value, source: Value) -> Shape:
         if source in self._firm:
             self._firm.add(value)
@@ -159,6 +184,10 @@ class Layout:
         match primitive:
             case backend.embed | backend.concatenate:
                 return self._order_of_largest(value, value.inputs)
+            case backend.scatter if value.inputs[2] in self._firm and value.inputs[1].ndim > 1:
+                axis, added = value.settings["axis"], value.inputs[1].ndim - 1
+                order = self._follow(value, value.inputs[2])
+                return [a - added * (a > axis) for a in order if not axis < a <= axis + added]
             case backend.scatter:
                 return self._order_of_largest(value, value.inputs[::2])
             case backend.fold:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from singa_lite import backend
@@ -90,8 +91,13 @@ class Lowering:
         if group.roots[0].primitive is backend.fold:
             return self._fold(group)
         formula, leaves = self._formula(group, kept := self._kept(group))
-        like = self.views[group.domain]
-        return loops.loop(formula, self._places(leaves), self._places(kept), like, group.axes)
+        like, xs, ys = self.views[group.domain], self._places(leaves), self._places(kept)
+        inputs, outputs = ([copies.with_the_grain(v, like) for v in views] for views in (xs, ys))
+        return [
+            *chain.from_iterable(map(copies.copy, xs, inputs)),
+            *loops.loop(formula, inputs, outputs, like, group.axes),
+            *chain.from_iterable(map(copies.copy, outputs, ys)),
+        ]
 
     def _fold(self, group: Group) -> Sequence[Launch]:
         """The patches are stored, or added, through the view that would unfold the result."""

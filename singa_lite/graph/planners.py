@@ -8,7 +8,7 @@ from singa_lite import backend
 from singa_lite.backend import Primitive
 from singa_lite.dtypes import DType
 from singa_lite.graph.layout import channels_last, filters_last, unfolded, with_axes
-from singa_lite.graph.passes.convolutions import suits_winograd
+from singa_lite.graph.passes.convolutions import FEW_CHANNELS, suits_winograd
 from singa_lite.native import convolution, copies, indexing, products, winograd
 from singa_lite.native.epilogues import Epilogue
 from singa_lite.native.launch import Launch
@@ -151,7 +151,10 @@ def _plan_conv(
 def _plan_conv_transpose(
     x: View, y: View, w: View, window: backend.Window, groups: int, size: Any
 ) -> list[Launch]:
-    return copies.fill(x, 0) + convolution.input_gradient(unfolded(x, window), w, y)
+    launches, dense = copies.fill(x, 0), View.new(w.shape, w.dtype, filters_last(w.ndim))
+    if w.shape[1] < FEW_CHANNELS and not w.same_places(dense):  # So that taps can join them.
+        launches, w = launches + copies.copy(w, dense), dense
+    return launches + convolution.input_gradient(unfolded(x, window), w, y)
 
 
 @_plans(backend.conv_weight_gradient, _is_real)

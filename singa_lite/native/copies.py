@@ -54,3 +54,12 @@ def contiguous_along(x: View, order: tuple[int, ...], launches: list[Launch]) ->
     moved = View.new(x.shape, x.dtype, order)
     launches += copy(x, moved)
     return moved
+
+
+def with_the_grain(x: View, like: View) -> View:
+    """x, or a new place for it if a loop in the order of `like` had better not gather from x."""
+    is_whole = x.shape == like.shape and 0 < x.size * x.dtype.itemsize <= x.block.nbytes
+    if not is_whole or x.ndim < 2 or x.strides[like.order[-1]] in (0, 1):
+        return x
+    turned = View.new(x.shape, x.dtype, like.order)
+    return turned if copy(x, turned)[0].kernel is _transposing_copy else x

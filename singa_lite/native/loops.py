@@ -87,14 +87,17 @@ def loop(
         "blocked": blocked,
     }
     work = len(views) * 3 + sum(3 * COSTS.get(step.name, 0.2) for step in formula.steps)
+    xs, ys = arguments[: len(inputs)], arguments[len(inputs) :]
+    # In place, the load of a row that is shorter than a vector would wait for the last row's store.
+    stalls = shape[-1] < lanes < like.size
     launch = Launch(
         fused_loop,
         grid,
-        [arguments[: len(inputs)], arguments[len(inputs) :], part_length, block],
+        [xs, ys, part_length, block],
         settings,
         cycles=like.size * work / min(shape[-1], 16),
         label=" ".join(dict.fromkeys(s.name for s in formula.steps if s.name != "load")) or "copy",
-        in_place=_in_place(formula, arguments[: len(inputs)], arguments[len(inputs) :], like.size),
+        in_place=[] if stalls else _in_place(formula, xs, ys, like.size),
     )
     return [launch, *finishing]
 

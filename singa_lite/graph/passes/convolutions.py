@@ -9,10 +9,10 @@ from singa_lite.graph.passes import depthwise
 from singa_lite.graph.passes.images import patches, placed
 from singa_lite.graph.passes.rewrite import Rewrite
 from singa_lite.graph.value import Value
-from singa_lite.native import winograd
+from singa_lite.native import target, winograd
 from singa_lite.native.views import View
 
-_FEW_CHANNELS = 12
+FEW_CHANNELS = 12
 
 
 def suits_winograd(w: Array | View, y: Array | View, window: Window, groups: int) -> bool:
@@ -29,12 +29,32 @@ def rule(value: Value, rewrite: Rewrite) -> Array | None:
     if primitive is backend.take and a.ndim > 3 and settings["axis"] > 1:
         return primitive(placed(a), b, **settings)
     if primitive is backend.conv:
+        if opposite := _opposite_for_few_filters(a, value, **settings):
+            return _added_into_patches(a, _flipped(b, 1), value, opposite, 1)
         return _conv(a, b, value, **settings)
     if primitive is backend.conv_transpose:
         return _conv_transpose(a, b, value, settings["window"], settings["groups"])
     if primitive is backend.conv_weight_gradient:
+        if opposite := _opposite_for_few_filters(a, b, **settings):
+            patched = backend.pad(b, opposite.array_pads)
+            swapped = primitive(patched, a, window=opposite.unpadded(), groups=1)
+            return _flipped(swapped, 1)
         return _weight_gradient(a, b, value, **settings)
     return None
+
+
+def _opposite(window: Window) -> Window | None:
+    """The window that, with flipped weights, takes a convolution's output back to its input."""
+    pads = tuple(span - 1 - pad for span, pad in zip(window.spans * 2, window.pads))
+    return replace(window, pads=pads) if set(window.strides) == {1} and min(pads) >= 0 else None
+
+
+def _opposite_for_few_filters(x: Array, y: Array, window: Window, groups: int) -> Window | None:
+    """Vectors run along the filters. Where those are few, x and y had better change places."""
+    filters, channels, row = y.shape[1], x.shape[1], window.kernel[-1]
+    has_rows = groups == 1 and row > 1 and window.dilations[-1] == 1
+    pays_off = has_rows and 2 * filters <= min(channels, target.current().lanes(x.dtype))
+    return _opposite(window) if pays_off and x.size * filters < 2 * y.size * channels else None
 
 
 def _is_depthwise(w: Array, groups: int) -> bool:
@@ -59,13 +79,16 @@ def _weight_gradient(x: Array, y: Array, w: Value, window: Window, groups: int) 
 
 def _conv_transpose(y: Array, w: Array, x: Value, window: Window, groups: int) -> Array:
     """Without strides it is a convolution with flipped weights, and adds nothing into patches."""
-    pads = tuple(span - 1 - pad for span, pad in zip(window.spans * 2, window.pads))
     # Adding into patches fills vectors better where the image has very few channels.
-    fills_vectors = groups > 1 or x.shape[1] >= _FEW_CHANNELS
+    fills_vectors = groups > 1 or x.shape[1] >= FEW_CHANNELS
     wastes_nothing = fills_vectors and x.shape[2:] == y.shape[2:]
     worthwhile = wastes_nothing or suits_winograd(w, y, window, groups)
-    if worthwhile and set(window.strides) == {1} and min(pads) >= 0:
-        return _conv(y, _flipped(w, groups), x, replace(window, pads=pads), groups)
+    if worthwhile and (opposite := _opposite(window)):
+        return _conv(y, _flipped(w, groups), x, opposite, groups)
+    return _added_into_patches(y, w, x, window, groups)
+
+
+def _added_into_patches(y: Array, w: Array, x: Value, window: Window, groups: int) -> Array:
     bare = window.unpadded()
     size = window.padded_size(x.shape[2:])
     if _is_depthwise(w, groups):
