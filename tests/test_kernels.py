@@ -256,6 +256,17 @@ def test_results_that_are_whole_numbers_are_exact():
     assert natively(backend.cos, np.float32([0, np.pi]))[0].tolist() == [1, -1]
 
 
+def test_an_enlarged_image_stays_channels_last():
+    def doubled(x):
+        twice = backend.broadcast_to(backend.reshape(x, shape=(*x.shape, 1)), shape=(*x.shape, 2))
+        return backend.reshape(twice, shape=(2, 17, 3, 10))
+
+    x = channels_last(floats(2, 17, 3, 5))
+    (y,) = natively(doubled, x)
+    assert y.strides[1] == y.itemsize
+    assert_close(y, x.repeat(2, 3), 0)
+
+
 def test_floats_fill_the_whole_range_of_uint64():
     (got,) = natively(lambda x: backend.cast(x, dtype=np.dtype("u8")), np.float32([3, 3 * 2**62]))
     assert got.tolist() == [3, 3 * 2**62]

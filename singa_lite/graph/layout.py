@@ -63,12 +63,18 @@ def _merged_by(user: Value, value: Value) -> Shape | None:
     return user.shape if user.primitive is backend.reshape else None
 
 
-def _in_groups(order: Sequence[int], shape: Shape, new_shape: Shape) -> list[int]:
-    """`order`, with the axes that a reshape mixes brought together at the innermost of them."""
-    cuts = set(accumulate(new_shape, mul))
-    groups = [*accumulate((size in cuts for size in accumulate(shape, mul)), initial=0)]
-    places = {groups[axis]: place for place, axis in enumerate(order) if shape[axis] > 1}
-    return sorted(range(len(shape)), key=lambda axis: places.get(groups[axis], -1))
+def _reshaped_order(order: Sequence[int], old: Shape, new: Shape, wanted: Shape) -> list[int]:
+    """An order for `wanted`, which is either shape of a reshape, given the `order` of the old one.
+
+    The axes that the reshape mixes lie together, where the innermost of them lay.
+    """
+    cuts = {*accumulate(old, mul)} & {*accumulate(new, mul)}
+
+    def groups(shape: Shape) -> list[int]:
+        return [*accumulate((n * (n in cuts) for n in accumulate(shape, mul, initial=1)), max)]
+
+    places = {groups(old)[axis]: place for place, axis in enumerate(order) if old[axis] > 1}
+    return sorted(range(len(wanted)), key=lambda axis: places.get(groups(wanted)[axis], -1))
 
 
 class Layout:
@@ -159,7 +165,7 @@ class Layout:
         """Axes that a user will merge lie side by side, if the innermost one can stay so."""
         for user in self.users[value] if isinstance(value.primitive, backend.Elementwise) else ():
             if shape := _merged_by(user, value):
-                merged = _in_groups(order, value.shape, shape)
+                merged = _reshaped_order(order, value.shape, shape, value.shape)
                 return merged if merged[-1:] == list(order[-1:]) else order
         return order
 
@@ -190,6 +196,12 @@ class Layout:
                 return [a - added * (a > axis) for a in order if not axis < a <= axis + added]
             case backend.scatter:
                 return self._order_of_largest(value, value.inputs[::2])
+            case backend.reshape if (x := value.inputs[0]) in self._firm:
+                source = self.views[x].order
+                order = _reshaped_order(source, x.shape, value.shape, value.shape)
+                if value.shape[order[-1]] == x.shape[source[-1]]:  # The copy keeps its vectors.
+                    self._firm.add(value)
+                    return order
             case backend.fold:
                 return [axis for axis in self._follow(value, value.inputs[0]) if axis < rank]
             case backend.take if value.inputs[1].ndim:
