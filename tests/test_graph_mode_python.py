@@ -70,7 +70,18 @@ HOLDERS = {
         lambda h: triple(h.args[0]),
     ),
     "large array": (lambda: np.ones(20_000, "f"), lambda h, x: (x * h).max(), lambda h: h.fill(3)),
-    "slice": (lambda: np.ones(2**21, "f"), lambda h, x: x * h[5:6], lambda h: h.fill(3)),
+    "huge array": (lambda: np.ones(2**21, "f"), lambda h, x: (x * h).max(), lambda h: h.fill(3)),
+    "slice": (lambda: np.ones(2**19, "f"), lambda h, x: x * h[5:6], lambda h: h.fill(3)),
+    "read-only view": (
+        lambda: np.broadcast_to(np.ones(2**15, "f"), (2, 2**15)),
+        lambda h, x: x * h.mean(),
+        lambda h: h.base.fill(3),
+    ),
+    "outside a slice": (
+        lambda: np.ones(2**19, "f"),
+        lambda h, x: x * h[5:6] * h.max(),
+        lambda h: h[9:].fill(3),
+    ),
     "NumPy's mean": (lambda: np.ones(20_000, "f"), lambda h, x: x * h.mean(), lambda h: h.fill(3)),
     "long list": (lambda: [1.0] * 5000, lambda h, x: x * h[-1], lambda h: h.__setitem__(-1, 3.0)),
     "its length": (lambda: [1] * 5000, lambda h, x: x * len(h) / 5000, lambda h: h.__imul__(3)),
@@ -95,6 +106,15 @@ def test_a_changed_setting_takes_effect_wherever_it_is_held(make, use, change):
     assert [function(x).item() for _ in range(3)] == [2, 2, 2]
     change(holder)
     assert function(x).item() == 6
+
+
+def test_a_slice_of_a_huge_array_hides_no_change_to_the_rest():
+    table = np.ones(2**21, "f")
+    function = jit(lambda x: x * table[5:6] * table.max())
+    with pytest.warns(EagerFallbackWarning, match="bytes of NumPy array"):
+        assert [function(Tensor(2.0)).item() for _ in range(3)] == [2, 2, 2]
+    table[9:] = 3
+    assert function(Tensor(2.0)).item() == 6
 
 
 def test_a_counter_that_matters_only_after_some_calls():
@@ -131,7 +151,7 @@ def test_data_too_large_to_compare_matters_only_if_the_step_looks_inside():
     net.rows, net.batches, net.names = rows, iter(rows), [[]] * 5000
     measuring, reading = jit(lambda x: net(x) * rows.shape[1]), jit(lambda x: x * rows[0, 0])
     assert len({measuring(rows[:1]).item() for _ in range(4)}) == 1
-    with pytest.warns(EagerFallbackWarning, match="computes with NumPy on an array of 8,388,608"):
+    with pytest.warns(EagerFallbackWarning, match="looks into 8,388,608 bytes of NumPy array"):
         assert [reading(Tensor(1.0)).item() for _ in range(3)] == [1, 1, 1]
     rows[0] = 3
     assert reading(Tensor(1.0)).item() == 3
@@ -142,7 +162,7 @@ def test_a_string_names_a_large_array_only_where_names_are_looked_up():
     assert jit(lambda batch: batch["rows"] * data.scale)(batch).item() == 2
     assert jit(lambda x: x * data.rows.size)(Tensor(1.0)).item() == 2**20
     for read in (lambda name: getattr(data, name)), (lambda name: vars(data)[name]):
-        with pytest.warns(EagerFallbackWarning, match="computes with NumPy on an array"):
+        with pytest.warns(EagerFallbackWarning, match="bytes of NumPy array"):
             jit(lambda x, read=read: x * read("rows")[0])(Tensor(1.0))
 
 

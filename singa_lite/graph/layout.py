@@ -175,6 +175,7 @@ class Layout:
         return self.views[source].order
 
     def _order(self, value: Value) -> Sequence[int]:
+        order: Sequence[int]
         primitive, rank = value.primitive, value.ndim
         if primitive in (*_IMAGES, backend.conv_weight_gradient, backend.matmul):
             self._firm.add(value)

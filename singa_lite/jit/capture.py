@@ -139,7 +139,6 @@ class Capture(Trace):
             self._watch_gradient(holder)
         elif isinstance(holder, np.ndarray):
             self._arrays[id(holder)] = holder
-            self.guard.keep_if_slice(holder)
         else:
             self.guard.add(holder)
 

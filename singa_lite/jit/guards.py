@@ -58,7 +58,6 @@ class Guard:
         self._known_variables: set[tuple[int, str]] = set()
         self._generators: list[tuple[Any, Any]] = []
         self._large_arrays: list[NumpyArray] = []
-        self._slices: list[NumpyArray] = []
 
     def add(self, thing: object) -> None:
         self._add(thing, _Path(self.snapshot))
@@ -147,7 +146,8 @@ class Guard:
 
     def _add_large(self, data: Any, path: _Path) -> None:
         if isinstance(data, np.ndarray):
-            self._large_arrays += [data] if data.flags.writeable else []
+            sharing = [x for x in (data, data.base) if isinstance(x, np.ndarray)]
+            self._large_arrays += [data] if any(x.flags.writeable for x in sharing) else []
         elif id(data) not in path.snapshot.seen:
             items = data.values() if isinstance(data, dict) else data
             if len(data) <= _MOST_ITEMS and all(isinstance(x, (*_ATOMS, Tensor)) for x in items):
@@ -179,11 +179,6 @@ class Guard:
             snapshot = self._used_once[key] = Snapshot()
         self._add_probe(variable.read, _Path(snapshot, variable.name))
 
-    def keep_if_slice(self, array: NumpyArray) -> None:
-        """Where the trace copies parts of a large array, only those are compared."""
-        if any(np.may_share_memory(array, large) for large in self._large_arrays):
-            self._slices.append(array)
-
     def reaches_tensor(self, thing: object) -> bool:
         snapshots = self.snapshot, *self._used_once.values()
         return isinstance(thing, Tensor) and any(id(thing) in part.seen for part in snapshots)
@@ -201,12 +196,10 @@ class Guard:
         """The whole snapshot, with the arrays that the trace has `copied`, whatever their size."""
         if any(_random_state(generator) != state for generator, state in self._generators):
             self._obstruct("draws from numpy.random or random")
-        arrays = {id(array): array for array in (*copied, *self._slices)}
+        arrays = {id(array): array for array in copied}
         for array in self._large_arrays:
-            if any(np.may_share_memory(array, part) for part in self._slices):
-                continue
-            if array.nbytes > _MOST_BYTES:
-                self._obstruct(f"computes with NumPy on an array of {array.nbytes:,} bytes")
+            if array.nbytes > _MOST_BYTES and id(array) not in arrays:
+                self._obstruct(f"looks into {array.nbytes:,} bytes of NumPy array, not of a Tensor")
             else:
                 arrays[id(array)] = array
         for array in arrays.values():
