@@ -197,6 +197,14 @@ def test_a_layer_that_forward_creates_on_each_call_is_refused(extra, use_graph):
         net.fit(X, Y, batch_size=2, use_graph=use_graph)
 
 
+@pytest.mark.parametrize("use_graph", [False, True])
+def test_a_parameter_that_forward_creates_and_drops_is_pointed_out(use_graph):
+    net = Custom()
+    net.extra = lambda net, x: x * Parameter(2.0)
+    with pytest.warns(UserWarning, match="Custom created a Parameter that nothing holds"):
+        net.fit(X, Y, batch_size=2, use_graph=use_graph)
+
+
 @pytest.mark.parametrize(
     "extra",
     [

@@ -12,6 +12,7 @@ from singa_lite.autograd.operator import Grads
 from singa_lite.autograd.rules import input_gradients
 from singa_lite.autograd.tape import Call, Edge, Leaf, Node, nodes_behind
 from singa_lite.autograd.tensor import Tensor, as_tensor
+from singa_lite.callers import warn
 from singa_lite.errors import GradientError, ShapeError
 from singa_lite.graph.trace import watch
 
@@ -221,7 +222,13 @@ def retain(tensor: Tensor, edge: Edge) -> None:
 
 def _trainable(node: Node) -> Tensor | None:
     """The leaf at `node`, unless it has been freed or frozen since the forward pass."""
-    leaf = node.tensor() if isinstance(node, Leaf) else None
+    if not isinstance(node, Leaf):
+        return None
+    if (leaf := node.tensor()) is None and node.maker:
+        warn(
+            f"{node.maker} created a Parameter that nothing holds, so it will never train. Create "
+            "it once, in __init__ or initialize, and assign it to an attribute."
+        )
     return leaf if leaf is not None and leaf.requires_grad else None
 
 

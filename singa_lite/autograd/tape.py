@@ -65,11 +65,13 @@ class Node:
 class Leaf(Node):
     """The end of the line: a tensor that no operator made."""
 
-    __slots__ = ("tensor",)
+    __slots__ = ("maker", "tensor")
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__([])
         self.tensor = weakref.ref(tensor)
+        self.maker: str | None = None
+        """For a Parameter, the class of the layer that was running when it was created."""
 
 
 class Call(Node):

@@ -312,6 +312,8 @@ class Parameter(Tensor):
         **singas: Any,
     ) -> None:
         super().__init__(data, dtype, device, requires_grad, **singas)
+        if mode.layer is not None and isinstance(self.node, Leaf):
+            self.node.maker = type(mode.layer).__name__
 
 
 class FromArray(Tensor):
