@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -92,6 +93,23 @@ class TestAtEveryWidth:
 
         image, total = channels_last(floats(2, 17, 5, 9)), floats(2, 17, 5, 4)
         check(spread, image, floats(9, 2), rng.integers(4, size=(9, 2)), total)
+
+    @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64, np.uint8])
+    def test_running_totals_and_ranks(self, dtype):
+        def scanned(x, axis):
+            counts = {1, min(3, x.shape[axis]), x.shape[axis]}
+            ranks = [
+                backend.top_indices(x, axis=axis, count=count, largest=largest)
+                for count, largest in itertools.product(counts, (True, False))
+            ]
+            return backend.cumsum(x, axis=axis), *ranks
+
+        pool = [*SPECIAL, *floats(200)] if np.dtype(dtype).kind == "f" else range(0, 256, 7)
+        for shape, axis in itertools.product([(3, 65, 17), (1, 5, 128)], range(3)):
+            dense = rng.choice(pool, shape).astype(dtype)
+            for x in dense, channels_last(dense), dense[:, ::-1]:
+                with np.errstate(all="ignore"):
+                    assert_close(natively(partial(scanned, axis=axis), x), scanned(x, axis), 0)
 
     def test_matrix_products(self):
         for m, k, n in [*itertools.product(SIZES, repeat=3), (1100, 5, 130), (7, 4000, 20)]:
@@ -236,7 +254,9 @@ def test_each_function_on_ordinary_and_special_values(name, dtype):
 
 
 @pytest.mark.usefixtures("every_width")
-@pytest.mark.parametrize("name", ["expm1", "log1p", "sin", "cos", "power"])
+@pytest.mark.parametrize(
+    "name", ["expm1", "log1p", "sin", "cos", "tan", "arctan", "arcsin", "arccos", "power"]
+)
 def test_approximations_hold_over_all_of_float32(name):
     anything = rng.integers(1 << 32, size=200_000, dtype=np.uint32).view(np.float32)
     near_zeros_of_waves = np.float32(rng.integers(1 << 23, size=50_000) * (np.pi / 2))

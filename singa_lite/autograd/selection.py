@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from singa_lite import backend, dtypes
-from singa_lite.autograd.indexing import CheckBounds, Gather, Scatter, Slice
+from singa_lite.autograd.indexing import CheckBounds, Gather, Scatter
 from singa_lite.autograd.logic import where
 from singa_lite.autograd.operator import Builtin, Composite, Grads
 from singa_lite.autograd.sizes import Arange
@@ -112,15 +112,7 @@ class TopIndices(Builtin):
 
     def forward(self, x: Array) -> Array:
         axis = backend.normalize_axis(self.axis, x.ndim)
-        length = x.shape[axis]
-        if not 0 <= self.k <= length:
-            raise ShapeError(f"needs k from 0 to {length} for {x.shape}.")
-        if self.largest:  # Negating would fail on unsigned integers.
-            flip = Slice((-1,), (-length - 1,), (axis,), (-1,)).forward
-            order = backend.subtract(length - 1, flip(backend.argsort(flip(x), axis=axis)))
-        else:
-            order = backend.argsort(x, axis=axis)
-        return Slice((0,), (int(self.k),), (axis,), (1,)).forward(order)
+        return backend.top_indices(x, axis=axis, count=int(self.k), largest=bool(self.largest))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from singa_lite.backend.symbol import Array, NumpyArray
 from singa_lite.dtypes import extremes, float32, float64, int64, is_float
 from singa_lite.errors import ShapeError
 
-__all__ = ["Reduction", "argmax", "argsort", "cumsum", "max", "min", "prod", "sum"]
+__all__ = ["Reduction", "argmax", "cumsum", "max", "min", "prod", "sum", "top_indices"]
 
 
 class Reduction(Primitive):
@@ -48,9 +48,20 @@ def argmax(x: Array, *, axis: int) -> Spec:
     return Spec(_reduced(x, axes=(axis,)).shape, int64)
 
 
-@primitive(lambda x, axis: np.argsort(x, axis, kind="stable"))
-def argsort(x: Array, *, axis: int) -> Spec:
-    return Spec(x.shape, int64)
+def _top_indices(x: NumpyArray, *, axis: int, count: int, largest: bool) -> Any:
+    if largest:  # Negating would fail on unsigned integers.
+        order = x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, stable=True), axis)
+    else:
+        order = np.argsort(x, axis, stable=True)
+    return order.take(np.arange(count), axis)
+
+
+@primitive(_top_indices)
+def top_indices(x: Array, *, axis: int, count: int, largest: bool) -> Spec:
+    """Where the `count` largest or smallest lie, in order. Of equals, the first comes first."""
+    if not 0 <= count <= x.shape[axis]:
+        raise ShapeError(f"needs k from 0 to {x.shape[axis]} for {x.shape}.")
+    return Spec((*x.shape[:axis], count, *x.shape[axis + 1 :]), int64)
 
 
 @primitive(np.cumsum)

@@ -10,7 +10,7 @@ from singa_lite import backend
 from singa_lite.backend import NumpyArray
 from singa_lite.graph.fusion import Group, Schedule
 from singa_lite.graph.layout import unfolded
-from singa_lite.graph.planners import planner_of
+from singa_lite.graph.planners import planned
 from singa_lite.graph.value import HOST_CALL, HOST_RESULT, Value
 from singa_lite.native import copies, loops, products
 from singa_lite.native.epilogues import Epilogue
@@ -164,12 +164,12 @@ class Lowering:
         name, xs = value.primitive.name, self._places(value.inputs)
         y, extra = (then.product, {"then": then}) if then else (self.views[value], {})
         on_host = HostStep(lambda *arrays: [value.compute(arrays)], xs, [y], f"{name} (NumPy)")
-        if (planner := planner_of(value.primitive, value.dtype)) is None:
+        if (launches := planned(value.primitive, y, xs, value.settings | extra)) is None:
             return [on_host]
         can_fail = value.primitive in (backend.check_bounds, backend.take, backend.scatter)
         return [
             replace(launch, label=launch.label or name, explain=on_host if can_fail else None)
-            for launch in planner(y, *xs, **value.settings, **extra)
+            for launch in launches
             if math.prod(launch.grid)
         ]
 

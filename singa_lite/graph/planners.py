@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from singa_lite import backend
@@ -9,13 +10,15 @@ from singa_lite.backend import Primitive
 from singa_lite.dtypes import DType
 from singa_lite.graph.layout import channels_last, filters_last, unfolded, with_axes
 from singa_lite.graph.passes.convolutions import FEW_CHANNELS, suits_winograd
-from singa_lite.native import convolution, copies, indexing, products, winograd
+from singa_lite.native import convolution, copies, indexing, products, scans, winograd
 from singa_lite.native.epilogues import Epilogue
 from singa_lite.native.launch import Launch
 from singa_lite.native.values import supports
 from singa_lite.native.views import View, evenly_spaced
 
-Planner = Callable[..., list[Launch]]
+Planned = list[Launch] | None
+"""None if only NumPy will do."""
+Planner = Callable[..., Planned]
 _PLANNERS: dict[Primitive, tuple[Callable[[DType], bool], Planner]] = {}
 
 
@@ -25,14 +28,17 @@ def _plans(
     return lambda planner: _PLANNERS.setdefault(primitive, (accepts, planner))[1]
 
 
-def planner_of(primitive: Primitive, dtype: DType) -> Planner | None:
-    """Takes the result's view, the inputs' views and the settings. None if only NumPy will do."""
+def planned(primitive: Primitive, y: View, xs: Sequence[View], settings: dict[str, Any]) -> Planned:
     accepts, planner = _PLANNERS.get(primitive, (_is_real, None))
-    return planner if accepts(dtype) else None
+    return planner(y, *xs, **settings) if planner and accepts(y.dtype) else None
 
 
 def _is_real(dtype: DType) -> bool:
     return dtype.char in "fd"
+
+
+def _is_number(dtype: DType) -> bool:
+    return supports(dtype) and dtype.kind != "b"
 
 
 def _reshaped(x: View, shape: Sequence[int], launches: list[Launch]) -> View:
@@ -107,7 +113,7 @@ def _plan_take(y: View, x: View, indices: View, axis: int) -> list[Launch]:
     return launches + _into(target, shape, lambda out: indexing.take(source, flat, out))
 
 
-@_plans(backend.scatter, lambda dtype: supports(dtype) and dtype.kind != "b")
+@_plans(backend.scatter, _is_number)
 def _plan_scatter(
     y: View, x: View, indices: View, updates: View, axis: int, add: bool
 ) -> list[Launch]:
@@ -128,6 +134,25 @@ def _into(y: View, shape: Sequence[int], write: Callable[[View], list[Launch]]) 
         return write(target)
     between = View.new(shape, y.dtype)
     return write(between) + _reshape(y, between)
+
+
+def _scan(y: View, x: View, axis: int, walk: Callable[[View, View], list[Launch]]) -> list[Launch]:
+    launches: list[Launch] = []
+    source = _three_axes(x, y.order, axis, 1, launches)
+    shape = (source.shape[0], y.shape[axis], source.shape[2])
+    return launches + _into(y.transpose(*y.order), shape, partial(walk, source))
+
+
+@_plans(backend.cumsum, _is_number)
+def _plan_cumsum(y: View, x: View, axis: int) -> list[Launch]:
+    return _scan(y, x, axis, scans.cumsum)
+
+
+@_plans(backend.top_indices)
+def _plan_top_indices(y: View, x: View, axis: int, count: int, largest: bool) -> Planned:
+    if count > scans.MOST_RANKED or not _is_number(x.dtype):
+        return None
+    return _scan(y, x, axis, partial(scans.top_indices, largest=largest))
 
 
 @_plans(backend.matmul, _is_real)

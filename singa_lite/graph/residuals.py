@@ -17,6 +17,8 @@ def repays_storing(value: Value) -> bool:
     """For compiled code, in which elementwise work is cheaper to do again than to store."""
     if value.primitive in (backend.matmul, backend.conv):
         return value.size <= _MOST_GROWTH * sum(x.size for x in value.inputs)
+    if value.primitive in (backend.top_indices, backend.argmax):
+        return True
     is_reduction = isinstance(value.primitive, backend.Reduction)
     return is_reduction and value.size * _MOST_GROWTH <= value.inputs[0].size
 

@@ -132,6 +132,25 @@ def cos(x: Value) -> Value:
     return _wave("cos", x, 0.5)
 
 
+def tan(x: Value) -> Value:
+    return sin(x) / cos(x)  # type: ignore[no-any-return]
+
+
+def arctan(x: Value) -> Value:
+    k, is_steep = x.k, abs(x) > 1
+    t = k.where(is_steep, 1 / abs(x), abs(x))
+    angle = t * polynomial(t * t, lambda u: math.atan(u**0.5) / u**0.5, 0, 1, 9)
+    return k.intrinsic("copysign", k.where(is_steep, math.pi / 2 - angle, angle), x)
+
+
+def arcsin(x: Value) -> Value:
+    return arctan(x / x.k.intrinsic("sqrt", (1 - x) * (1 + x)))
+
+
+def arccos(x: Value) -> Value:
+    return 2 * arctan(x.k.intrinsic("sqrt", (1 - x) / (1 + x)))  # type: ignore[no-any-return]
+
+
 def tanh(x: Value) -> Value:
     near = x * polynomial(x * x, lambda u: math.tanh(u**0.5) / u**0.5, 0, 0.4, 5)
     far = x.k.intrinsic("copysign", 1 - 2 / (exp(2 * abs(x)) + 1), x)

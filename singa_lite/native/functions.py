@@ -31,19 +31,22 @@ def _shift(shift: Callable[[Value, Value], Value], x: Value, count: Value) -> Va
     return x.k.where((count >= 0) & (count <= last), shift(x, count & last), emptied)
 
 
-def _vectorized(name: str, *xs: Value) -> Value:
-    if xs[0].dtype != float32:
-        return c_function("pow" if name == "power" else name, *xs)
-    return getattr(approximations, name)(*xs)  # type: ignore[no-any-return]
+def _transcendental(name: str, *xs: Value) -> Value:
+    if xs[0].dtype == float32 and name not in _LANE_BY_LANE:
+        return getattr(approximations, name)(*xs)  # type: ignore[no-any-return]
+    return c_function("pow" if name == "power" else name.replace("arc", "a"), *xs)
 
 
 def _intrinsic(name: str, x: Value) -> Value:
     return x.k.intrinsic(name, x)
 
 
-_VECTORIZED = ["exp", "expm1", "log", "log1p", "power", "sin", "cos", "tanh", "erf"]
-_FROM_C = ["tan", "sinh", "cosh"]
-_INVERSES = ["sin", "cos", "tan", "sinh", "cosh", "tanh"]
+_LANE_BY_LANE = ["sinh", "cosh", "arcsinh", "arccosh", "arctanh"]
+_TRANSCENDENTAL = {
+    **dict.fromkeys(["exp", "expm1", "log", "log1p", "tanh", "erf", "arctan"], 4),
+    **dict.fromkeys(["power", "sin", "cos", "tan", "arcsin", "arccos"], 12),
+    **dict.fromkeys(_LANE_BY_LANE, 32),
+}
 
 ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "add": operator.add,
@@ -63,17 +66,11 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "where": lambda condition, a, b: condition.k.where(condition, a, b),
     "absolute": abs,
     **{function.__name__: function for function in (maximum, minimum, sign)},
-    **{name: partial(_vectorized, name) for name in _VECTORIZED},
+    **{name: partial(_transcendental, name) for name in _TRANSCENDENTAL},
     **{name: partial(_intrinsic, name) for name in ("sqrt", "floor", "ceil", "rint")},
-    **{name: partial(c_function, name) for name in _FROM_C},
-    **{f"arc{name}": partial(c_function, f"a{name}") for name in _INVERSES},
 }
 
-COSTS = {
-    **dict.fromkeys([*_VECTORIZED, "sqrt"], 4),
-    **dict.fromkeys(["power", "sin", "cos"], 12),
-    **dict.fromkeys([*_FROM_C, *[f"arc{name}" for name in _INVERSES]], 32),
-}
+COSTS = {**_TRANSCENDENTAL, "sqrt": 4}
 """Roughly how many of the other functions each of these is worth."""
 
 REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], Callable[[DType], Any]]] = {
