@@ -14,7 +14,7 @@ from singa_lite.autograd.modes import Apply, observing
 
 # The composites that peers have operators of their own for. Others are recorded as their parts.
 _WHOLE = {
-    "Attention", "AveragePool", "BatchNorm", "Flatten", "GRU", "Gemm", "GlobalAveragePool",
+    "Attention", "AveragePool", "BatchNorm", "Elu", "Flatten", "GRU", "Gemm", "GlobalAveragePool",
     "GroupNorm", "InstanceNorm", "LSTM", "LayerNorm", "ReLU6", "Resize", "SoftmaxCrossEntropy",
 }  # fmt: skip
 

@@ -56,6 +56,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Gemm": lambda x, w, b=None, **_: F.linear(x, w.T, b),
     "ReLU": F.relu,
     "CheckBounds": lambda ids, **_: ids,
+    "Elu": F.elu,
     "Gelu": F.gelu,
     "ReLU6": F.relu6,
     "Conv": _conv,

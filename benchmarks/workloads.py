@@ -136,6 +136,7 @@ WIDE = {
     "conv-7x7": twice(lambda: layer.Conv2d(48, 7, stride=2, padding=3), (8, 3, 128, 128)),
     "conv-dilated": twice(lambda: layer.Conv2d(96, 3, dilation=2, padding=2), (4, 96, 33, 33)),
     "conv-grouped": twice(lambda: layer.Conv2d(128, 3, group=32, padding=1), (8, 128, 28, 28)),
+    "conv-3-filters": twice(lambda: layer.Conv2d(3, 5, padding=2), (4, 40, 90, 90)),
     "conv-depthwise-7x7": twice(lambda: layer.Conv2d(96, 7, group=96, padding=3), (8, 96, 28, 28)),
     "conv-1d": twice(lambda: layer.Conv1d(80, 5, padding=2), (8, 80, 1000)),
     "conv-3d": twice(lambda: layer.Conv3d(24, 3, padding=1), (2, 24, 16, 24, 24)),
@@ -149,6 +150,7 @@ WIDE = {
     "batch-norm": twice(layer.BatchNorm2d, (16, 50, 41, 41)),
     "group-norm": twice(lambda: layer.GroupNorm(8), (8, 96, 40, 40)),
     "instance-norm": twice(layer.InstanceNorm, (4, 40, 70, 70)),
+    "elu": twice(layer.ELU, (16, 50, 41, 41)),
     "linear-batch1": Workload(lambda: models.MLP(CLASSES, [1000, 1000]), (1, 1000)),
     "embedding": Workload(
         lambda: on_sequences(layer.Embedding(100_000, 96)), (64, 50), "SGD", 100_000
