@@ -126,8 +126,9 @@ class Pass:
         """Between two items, the caller's own code runs in the caller's own mode."""
         walk = self._walk()
         while True:
-            outside, mode.recording = mode.recording, self.create_graph
+            outside = mode.recording
             try:
+                mode.recording = self.create_graph
                 found = next(walk, None)
             finally:
                 mode.recording = outside

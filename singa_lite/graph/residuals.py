@@ -9,8 +9,8 @@ from singa_lite.backend import spec_of
 from singa_lite.graph.trace import Trace
 from singa_lite.graph.value import CONSTANT, INPUT, Value, ancestors
 
-_MOST_GROWTH = 4
-"""A product that outgrows its operands by more, as long attention's scores do, is not kept."""
+_MOST_GROWTH, _LEAST_SHRINKING = 2, 4
+"""A product that outgrows its operands further, as long attention's scores do, is not kept."""
 
 
 def repays_storing(value: Value) -> bool:
@@ -20,7 +20,7 @@ def repays_storing(value: Value) -> bool:
     if value.primitive in (backend.top_indices, backend.argmax):
         return True
     is_reduction = isinstance(value.primitive, backend.Reduction)
-    return is_reduction and value.size * _MOST_GROWTH <= value.inputs[0].size
+    return is_reduction and value.size * _LEAST_SHRINKING <= value.inputs[0].size
 
 
 @dataclass(frozen=True)
