@@ -60,7 +60,7 @@ class Signature:
 
     def outline(self, op: Operator, xs: Sequence[Array | None], ys: Sequence[Array]) -> None:
         """Note what the tape needs to know of a call that took `xs` and gave `ys`."""
-        ys = ys[: len(ys) - len(self.residuals.values)]
+        ys = ys[: len(ys) - len(self.residuals.bundles)]
         self.inputs = [None if x is None else Unkept(x.shape, x.dtype) for x in xs]
         self.outputs: list[Array] = [Unkept(y.shape, y.dtype) for y in ys]
         self.keeps_outputs, *keeps = _kept_parameters(type(op).backward, op.keeps)

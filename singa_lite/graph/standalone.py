@@ -75,9 +75,8 @@ def traced(
     if trace.obstacle or trace.reads or trace.ran_host_code or not trace.is_numeric():
         return None
     work = sum(map(_work, _computed(results, trace)))
-    is_worth = repays_storing if work >= LARGE else lambda value: _work(value) > 0
-    residuals = Residuals.behind([x for x in needed if isinstance(x, Value)], given, is_worth)
-    results += residuals.values
+    residuals = Residuals.behind([x for x in needed if isinstance(x, Value)], given, _is_worth)
+    results += residuals.arrays()
     if work < LARGE:
         values = _computed(results, trace)
         nbytes = sum(x.size * x.dtype.itemsize for x in values if x.primitive is CONSTANT)
@@ -96,6 +95,10 @@ def traced(
 def _computed(results: Sequence[Any], trace: Trace) -> list[Value]:
     wanted = [y for y in results if isinstance(y, Value)] + trace.effects
     return [x for x in ancestors(wanted) if x.primitive is not INPUT]
+
+
+def _is_worth(value: Value) -> bool:
+    return _work(value) > 0 and (value.size < LARGE or repays_storing(value))
 
 
 def _work(value: Value) -> int:
