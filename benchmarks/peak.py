@@ -3,14 +3,14 @@
 import time
 
 from singa_lite import get_num_threads
+from singa_lite.cpu.kernels.tiles import Tile, tile_product
+from singa_lite.cpu.language import target
+from singa_lite.cpu.language.kernel import Buffer, Kernel, Lanes
+from singa_lite.cpu.plan import Segment
+from singa_lite.cpu.runtime.arena import Arena
+from singa_lite.cpu.runtime.launch import Launch
+from singa_lite.cpu.runtime.views import View
 from singa_lite.dtypes import float32
-from singa_lite.graph.arena import Arena
-from singa_lite.graph.plan import Segment
-from singa_lite.native import target
-from singa_lite.native.language import Buffer, Kernel, Lanes
-from singa_lite.native.launch import Launch
-from singa_lite.native.tiles import Tile, tile_product
-from singa_lite.native.views import View
 
 _DEPTH = 1_000_000
 

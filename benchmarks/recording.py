@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.program import Call, Program
 from benchmarks.workloads import Workload, loss_of
 from singa_lite import Parameter, Tensor, autograd
-from singa_lite.autograd.modes import Apply, observing
+from singa_lite.core.context import Apply, observing
 
 # The composites that peers have operators of their own for. Others are recorded as their parts.
 _WHOLE = {

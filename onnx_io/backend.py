@@ -9,8 +9,8 @@ from onnx import helper
 from onnx.backend import base
 
 from onnx_io.errors import ModelError
-from onnx_io.importing.runner import Runner
-from onnx_io.importing.sources import read
+from onnx_io.files.reading import read
+from onnx_io.interpreter.variants import Runner
 from singa_lite import Tensor, autograd
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]

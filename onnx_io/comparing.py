@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from onnx_io.protos.contents import Contents
+from onnx_io.files.contents import Contents
 from onnx_io.protos.graphs import all_nodes
 from singa_lite.backend import NumpyArray
 from singa_lite.dtypes import is_float

@@ -17,7 +17,7 @@ import numpy as np
 
 from singa_lite import Tensor
 from singa_lite.autograd import Operator, Size
-from singa_lite.autograd.modes import mode
+from singa_lite.core.context import mode
 
 if TYPE_CHECKING:
     from onnx_io.exporting.builder import Builder

@@ -16,9 +16,9 @@ from singa_lite import (
     tensor,
 )
 from singa_lite.autograd import Parameter, Tensor
-from singa_lite.autograd.randomness import seed
-from singa_lite.jit import jit
-from singa_lite.native.pool import get_num_threads, set_num_threads
+from singa_lite.cpu import get_num_threads, set_num_threads
+from singa_lite.ops.random import seed
+from singa_lite.transforms.jit import jit
 
 # In a checkout this folder hides the installed one, which is where `models` lives.
 __path__ = pkgutil.extend_path(__path__, __name__)

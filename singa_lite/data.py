@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from singa_lite import world as worlds
 from singa_lite.autograd import Tensor
-from singa_lite.autograd.randomness import generator
 from singa_lite.backend import NumpyArray
+from singa_lite.distributed import world as worlds
+from singa_lite.distributed.world import World
 from singa_lite.errors import ArgumentError, ShapeError
-from singa_lite.world import World
+from singa_lite.ops.random import generator
 
 __all__ = ["DataLoader"]
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from singa_lite import tensor
 from singa_lite.autograd import Tensor, no_grad
-from singa_lite.autograd.randomness import generator
 from singa_lite.backend import Shape
 from singa_lite.errors import ArgumentError, ShapeError
+from singa_lite.ops.random import generator
 
 __all__ = [
     "constant", "eye", "fans", "glorot_normal", "glorot_uniform", "he_normal", "he_uniform",

@@ -8,16 +8,16 @@ import numpy as np
 
 from singa_lite import layer
 from singa_lite.autograd import Tensor
-from singa_lite.autograd.modes import mode, switched
 from singa_lite.backend import NumpyArray
+from singa_lite.core.context import mode, switched
 from singa_lite.errors import ArgumentError, StateError
-from singa_lite.graph.trace import watch
-from singa_lite.jit import Compiled, jit
+from singa_lite.ir.trace import watch
 from singa_lite.layer import first_call
 from singa_lite.layer.base import Layer, listed_array
 from singa_lite.opt import DistOpt, Optimizer
 from singa_lite.training import checkpoint, loops, summary
 from singa_lite.training.remembered import Remembered
+from singa_lite.transforms.jit import Compiled, jit
 
 __all__ = ["Model", "Sequential"]
 

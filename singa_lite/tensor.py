@@ -8,9 +8,8 @@ from numpy.typing import DTypeLike
 
 from singa_lite import dtypes
 from singa_lite.autograd import Arange, Parameter, RandomUniform, Tensor, as_tensor
-from singa_lite.autograd.randomness import standard_normal
-from singa_lite.autograd.tensor import sizes_of
 from singa_lite.backend import NumpyArray
+from singa_lite.core.tensor import sizes_of
 from singa_lite.device import Device
 from singa_lite.dtypes import (
     bool_,
@@ -23,6 +22,7 @@ from singa_lite.dtypes import (
     int64,
     uint8,
 )
+from singa_lite.ops.random import standard_normal
 
 __all__ = [
     "Parameter", "Tensor", "arange", "bool_", "eye", "float16", "float32", "float64", "from_dlpack",

@@ -113,10 +113,8 @@ def is_inside(thing, module):
 
 
 def starred(package):
-    families = [x for x in vars(package).values() if inspect.ismodule(x)]
-    inside = [x for x in families if x.__name__.startswith(f"{package.__name__}.")]
-    names = [name for family in inside for name in getattr(family, "__all__", ())]
-    return [name for name in dict.fromkeys(names) if hasattr(package, name)]
+    families = re.findall(r"from (\S+) import \*", inspect.getsource(package))
+    return [name for family in families for name in importlib.import_module(family).__all__]
 
 
 def methods(cls):

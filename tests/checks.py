@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 
 from singa_lite import autograd
-from singa_lite.autograd.checking import gradients_of as gradients_of
+from singa_lite.debug.gradcheck import gradients_of as gradients_of
 
 
 def as_list(result):

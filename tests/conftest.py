@@ -1,7 +1,7 @@
 import pytest
 
 import singa_lite
-from onnx_io.importing.handover import HandedOver
+from onnx_io.fallback.node import HandedOver
 
 
 @pytest.fixture(autouse=True)

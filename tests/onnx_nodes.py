@@ -7,7 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import singa_lite
-from onnx_io.importing.program import Program
+from onnx_io.interpreter.graph import Program
 from singa_lite import Tensor
 from tests.checks import assert_close, check_gradient
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import onnx
 
-from onnx_io.importing.functions import has_body
+from onnx_io.rewrites.functions import has_body
 from onnx_io.table import READERS, qualified
 
 PAGE = Path(__file__).parents[1] / "docs" / "onnx-operators.md"

@@ -22,7 +22,7 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_samples_of_a_page_run(page, tmp_path):
     """In a process of its own, since samples register operators and start MPI."""
-    command = [sys.executable, "-W", "error", __file__, page]
+    command = [sys.executable, "-P", "-W", "error", __file__, page]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

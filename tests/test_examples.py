@@ -11,7 +11,7 @@ from PIL import Image
 import onnx_io
 import singa_lite
 from singa_lite import layer
-from tests.test_distributed import launch
+from tests.distributed.test_distributed import launch
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 

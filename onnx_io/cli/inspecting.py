@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 
 from onnx_io.cli.report import Report
-from onnx_io.importing.flow import Flow
-from onnx_io.importing.inputs import shape_text
-from onnx_io.importing.program import Survey, survey
-from onnx_io.importing.sources import blamed_on, read
+from onnx_io.files.reading import blamed_on, read
 from onnx_io.importing.weights import Role, is_uniform, roles_of, separate_equal_weights
+from onnx_io.interpreter.graph import Survey, survey
+from onnx_io.interpreter.inputs import shape_text
+from onnx_io.protos.flow import Flow
 from onnx_io.protos.graphs import all_nodes, dims_of, dtype_of, free_inputs, opset_of
 from onnx_io.table import qualified
 from singa_lite.backend import NumpyArray

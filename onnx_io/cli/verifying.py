@@ -11,13 +11,13 @@ import onnx
 from onnx_io.cli.report import Report
 from onnx_io.comparing import difference, is_random, rounds_activations, tolerance_for
 from onnx_io.errors import InputError, ModelError
-from onnx_io.importing.blocks import describe
-from onnx_io.importing.runner import Runner
-from onnx_io.importing.sources import blamed_on, read
-from onnx_io.protos.contents import Contents
-from onnx_io.protos.stored import is_constant
-from onnx_io.runtime import OnnxruntimeError, onnxruntime_for
-from onnx_io.saving import in_readable_version, serialized
+from onnx_io.fallback.session import OnnxruntimeError, onnxruntime_for
+from onnx_io.files.contents import Contents
+from onnx_io.files.reading import blamed_on, read
+from onnx_io.files.stored import is_constant
+from onnx_io.files.writing import in_readable_version, serialized
+from onnx_io.interpreter.blocks import describe
+from onnx_io.interpreter.variants import Runner
 from singa_lite import Tensor, autograd
 
 _NODE_TOLERANCE = 1e-3

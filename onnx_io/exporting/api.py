@@ -16,11 +16,11 @@ from onnx_io.exporting.function import Function
 from onnx_io.exporting.inference import set_inference_mode
 from onnx_io.exporting.recorder import Recorder, as_exported
 from onnx_io.exporting.signature import DynamicAxes, Probe, Signature
+from onnx_io.files.contents import Contents
+from onnx_io.files.writing import fits_in_one_file, in_readable_version, write
 from onnx_io.importing import ImportedModel
-from onnx_io.importing.functions import type_of
-from onnx_io.protos.contents import Contents
 from onnx_io.protos.graphs import dims_of, opset_of
-from onnx_io.saving import fits_in_one_file, in_readable_version, write
+from onnx_io.rewrites.functions import type_of
 from singa_lite import Tensor, autograd
 
 OLDEST_OPSET = 13

@@ -9,7 +9,7 @@ from onnx import helper
 from onnx_io.exporting.axes import NAMELESS
 from onnx_io.exporting.recorder import Recorder
 from onnx_io.exporting.signature import Signature
-from onnx_io.protos.contents import Contents
+from onnx_io.files.contents import Contents
 from onnx_io.protos.graphs import all_nodes, keep_only, needed_nodes, rename
 from singa_lite import Tensor
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from onnx_io.protos.graphs import Dims
 from singa_lite import autograd
-from singa_lite.autograd.operator import Inputs
 from singa_lite.callers import SourceLine, users_line
+from singa_lite.core.operator import Inputs
 
 NAMELESS = "?"
 """Starts the name that the recorder gives a varying size which is no input's axis."""

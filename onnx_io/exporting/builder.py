@@ -11,8 +11,8 @@ from onnx import helper, numpy_helper
 
 from onnx_io.comparing import is_random
 from onnx_io.errors import ExportError
+from onnx_io.files.contents import is_large
 from onnx_io.protos.attributes import attribute_value
-from onnx_io.protos.contents import is_large
 from onnx_io.protos.graphs import Dims, Names, dims_of
 from onnx_io.table import WRITERS, Writer, at_opset
 from singa_lite import Tensor, autograd

@@ -11,12 +11,12 @@ from onnx_io.comparing import difference, rounds_activations, tolerance_for
 from onnx_io.errors import ExportError, ModelError
 from onnx_io.exporting.recorder import Recorder
 from onnx_io.exporting.signature import Probe, Signature
+from onnx_io.fallback.session import OnnxruntimeError, Run, onnxruntime_for
+from onnx_io.files.contents import Contents
+from onnx_io.files.writing import serialized
 from onnx_io.importing import load
-from onnx_io.importing.runner import Runner
-from onnx_io.protos.contents import Contents
+from onnx_io.interpreter.variants import Runner
 from onnx_io.protos.graphs import all_nodes, opset_of
-from onnx_io.runtime import OnnxruntimeError, Run, onnxruntime_for
-from onnx_io.saving import serialized
 from singa_lite import autograd
 
 _MOST_PROBE_BYTES = 2**23

@@ -11,13 +11,13 @@ import onnx
 
 from onnx_io.errors import ExportError
 from onnx_io.exporting.recorder import as_exported
-from onnx_io.importing.runner import ImportedGraph, Runner
+from onnx_io.interpreter.variants import ImportedGraph, Runner
 from singa_lite import Parameter, Tensor, autograd, layer
-from singa_lite.autograd.modes import Apply, observing, switched
-from singa_lite.autograd.operator import Inputs, Outputs
-from singa_lite.autograd.randomness import generator
 from singa_lite.backend import NumpyArray
-from singa_lite.jit import trees
+from singa_lite.core.context import Apply, observing, switched
+from singa_lite.core.operator import Inputs, Outputs
+from singa_lite.ops.random import generator
+from singa_lite.transforms.jit import trees
 
 
 class Function:

@@ -11,10 +11,10 @@ from onnx_io.exporting.axes import NAMELESS, AxisSize, Comparison, stated_dims, 
 from onnx_io.exporting.builder import Builder
 from onnx_io.protos.graphs import Dims, names_read
 from singa_lite import Parameter, Tensor, autograd, layer
-from singa_lite.autograd.modes import Apply, mode, observing, switched
-from singa_lite.autograd.operator import Inputs, Outputs
 from singa_lite.backend import Shape
 from singa_lite.callers import SourceLine, users_line
+from singa_lite.core.context import Apply, mode, observing, switched
+from singa_lite.core.operator import Inputs, Outputs
 
 
 class Recorder:

@@ -6,8 +6,9 @@ from onnx import helper, inliner, version_converter
 from onnx_io.errors import ExportError
 from onnx_io.exporting.builder import Builder
 from onnx_io.exporting.inference import set_inference_mode
-from onnx_io.importing.runner import ImportedGraph
-from onnx_io.protos.contents import Contents
+from onnx_io.files.contents import Contents
+from onnx_io.files.stored import decoded, stored_tensors, unstore
+from onnx_io.interpreter.variants import ImportedGraph
 from onnx_io.protos.graphs import (
     Dims,
     all_nodes,
@@ -21,7 +22,6 @@ from onnx_io.protos.graphs import (
     rename,
     stored_names,
 )
-from onnx_io.protos.stored import decoded, stored_tensors, unstore
 from onnx_io.table import writes
 
 

@@ -4,12 +4,12 @@ from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
 from onnx_io.errors import ModelError
-from onnx_io.importing.cutting import cut
-from onnx_io.importing.dequantizing import dequantized
-from onnx_io.importing.flow import Flow
+from onnx_io.files.reading import Source, blamed_on, read
 from onnx_io.importing.model import ImportedModel
-from onnx_io.importing.sources import Source, blamed_on, read
 from onnx_io.importing.weights import Role, roles_of, separate_equal_weights
+from onnx_io.protos.flow import Flow
+from onnx_io.rewrites.cutting import cut
+from onnx_io.rewrites.dequantizing import dequantized
 
 Patterns = str | Sequence[str]
 

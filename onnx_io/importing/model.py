@@ -5,15 +5,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from onnx_io.importing.blocks import SWITCHED
-from onnx_io.importing.flow import Flow
-from onnx_io.importing.runner import ImportedGraph, Runner
+from onnx_io.files.contents import Contents
 from onnx_io.importing.weights import PRODUCTS, Role
-from onnx_io.protos.contents import Contents
+from onnx_io.interpreter.blocks import SWITCHED
+from onnx_io.interpreter.variants import ImportedGraph, Runner
+from onnx_io.protos.flow import Flow
 from singa_lite import Parameter, Tensor, autograd, layer, model
-from singa_lite.autograd.modes import mode, switched
 from singa_lite.backend import NumpyArray
-from singa_lite.graph.trace import untraced
+from singa_lite.core.context import mode, switched
+from singa_lite.ir.trace import untraced
 
 
 class ImportedModel(model.Model):

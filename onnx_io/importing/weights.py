@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from onnx_io.importing.flow import INITIAL_STATES, Flow, Use, is_setting
-from onnx_io.protos.contents import Contents
+from onnx_io.files.contents import Contents
+from onnx_io.protos.flow import INITIAL_STATES, Flow, Use, is_setting
 from onnx_io.protos.graphs import all_graphs, all_nodes, keep_only, names_in, readers_of
 from singa_lite.backend import NumpyArray
 from singa_lite.dtypes import is_float

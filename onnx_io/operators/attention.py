@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from onnx_io.table import Mapping, Node, add, reads, writes
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
-from singa_lite.autograd.attention import restricted
+from singa_lite.ops.attention import restricted
 
 if TYPE_CHECKING:
     from onnx_io.exporting.builder import Builder

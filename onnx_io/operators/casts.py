@@ -16,7 +16,7 @@ from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
 from singa_lite.backend import NumpyArray
 from singa_lite.dtypes import DType
-from singa_lite.graph.trace import host_call
+from singa_lite.ir.trace import host_call
 
 if TYPE_CHECKING:
     from onnx_io.exporting.builder import Builder

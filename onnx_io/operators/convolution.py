@@ -7,8 +7,8 @@ from onnx_io.errors import ModelError
 from onnx_io.table import Mapping, Node, add, integers, reads
 from singa_lite import Tensor
 from singa_lite import autograd as ag
-from singa_lite.autograd.sliding import Sliding
 from singa_lite.backend import Shape, Window
+from singa_lite.ops.windows import Sliding
 
 add(
     Mapping(ag.MatMul, "MatMul"),

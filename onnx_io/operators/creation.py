@@ -12,6 +12,7 @@ from onnx_io.table import Mapping, Node, add, integers, number, reads
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
 from singa_lite.backend import Shape
+from singa_lite.ops.random import box_muller
 
 add(Mapping(ag.Arange, "Range", as_inputs={"start": 0, "limit": 1, "delta": 2}))
 
@@ -64,7 +65,7 @@ def read_uniform(node: Node, like: Tensor | None = None) -> Tensor:
 @reads("RandomNormal", "RandomNormalLike")
 def read_normal(node: Node, like: Tensor | None = None) -> Tensor:
     shape, dtype = _shape_and_dtype(node, like)
-    standard = ag.randomness.box_muller(uniform(node, (2, *shape)))
+    standard = box_muller(uniform(node, (2, *shape)))
     return (standard * float(node["scale"]) + float(node["mean"])).astype(dtype)
 
 

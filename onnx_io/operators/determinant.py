@@ -5,7 +5,7 @@ from onnx_io.operators.axes import filled, positions
 from onnx_io.table import Node, reads
 from singa_lite import Tensor
 from singa_lite import autograd as ag
-from singa_lite.autograd.normalization import widened
+from singa_lite.ops.normalization import widened
 
 
 @reads("Det")

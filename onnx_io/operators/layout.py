@@ -158,6 +158,12 @@ def _reflected(x: Tensor, op: ag.Pad) -> Tensor:
     return x
 
 
+@writes(ag.Check)
+def write_check(builder: Builder, op: ag.Check, x: str, holds: str) -> str:
+    """ONNX has no way to raise an error."""
+    return x
+
+
 @writes(ag.CheckBounds)
 def write_check_bounds(builder: Builder, op: ag.CheckBounds, indices: str) -> Any:
     indices = builder.apply(ag.Cast(np.dtype(np.int64)), indices)

@@ -8,7 +8,7 @@ from onnx_io.operators.microsoft import DOMAIN, first, or_else, plus
 from onnx_io.table import Node, number, reads
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
-from singa_lite.autograd.attention import restricted
+from singa_lite.ops.attention import restricted
 
 
 @reads("RotaryEmbedding", domain=DOMAIN)

@@ -11,7 +11,7 @@ import numpy as np
 from onnx_io.table import Mapping, Node, add, reads, writes
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
-from singa_lite.autograd.normalization import widened
+from singa_lite.ops.normalization import widened
 
 if TYPE_CHECKING:
     from onnx_io.exporting.builder import Builder

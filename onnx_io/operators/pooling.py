@@ -10,7 +10,7 @@ from onnx_io.operators.reductions import lp_norm
 from onnx_io.table import Mapping, Node, add, integers, reads
 from singa_lite import Tensor
 from singa_lite import autograd as ag
-from singa_lite.autograd.sliding import settings_of
+from singa_lite.ops.windows import settings_of
 
 add(
     Mapping(ag.MaxPool, "MaxPool"),

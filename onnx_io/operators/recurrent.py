@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from onnx_io.table import Node, reads, writes
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
-from singa_lite.autograd.recurrent import Recurrence
+from singa_lite.ops.recurrent import Recurrence
 
 if TYPE_CHECKING:
     from onnx_io.exporting.builder import Builder

@@ -10,9 +10,9 @@ from onnx_io.operators.axes import padded
 from onnx_io.table import Mapping, Node, add, integers, number, reads, writes
 from singa_lite import Tensor, backend, dtypes
 from singa_lite import autograd as ag
-from singa_lite.autograd.normalization import widened
-from singa_lite.autograd.reductions import Reduce
 from singa_lite.backend import Shape
+from singa_lite.ops.normalization import widened
+from singa_lite.ops.reductions import Reduce
 
 if TYPE_CHECKING:
     from onnx_io.exporting.builder import Builder

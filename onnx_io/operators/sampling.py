@@ -10,7 +10,7 @@ from onnx_io.operators.convolution import window_of
 from onnx_io.table import Node, reads
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
-from singa_lite.autograd.normalization import widened
+from singa_lite.ops.normalization import widened
 
 Taps = list[tuple[Tensor, Tensor]]
 """Along one axis, the pixels that each point reads, and their weights."""

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from singa_lite.backend.array import AbstractArray, Array, NumpyArray
 from singa_lite.backend.primitive import Primitive, Shape, Spec, common_dtype
-from singa_lite.backend.symbol import Array, NumpyArray, Symbol
 from singa_lite.dtypes import DType, bool_, is_float, is_integer
 from singa_lite.errors import DTypeError, ShapeError
 
@@ -51,7 +51,7 @@ class Elementwise(Primitive):
         return super().__call__(*operands, **settings)
 
 
-_ARRAYS = (np.ndarray, Symbol)
+_ARRAYS = (np.ndarray, AbstractArray)
 
 
 def _function(numpy: Callable[..., Any], accepts: str, result: DType | None = None) -> Elementwise:

@@ -4,38 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from singa_lite.backend.array import Array, NumpyArray
 from singa_lite.backend.primitive import Spec, common_dtype, primitive
-from singa_lite.backend.symbol import Array, NumpyArray
-from singa_lite.dtypes import int64, is_integer
-from singa_lite.errors import BoundsError, DTypeError, ShapeError
+from singa_lite.errors import ShapeError
 
-__all__ = ["check_bounds", "scatter", "scatter_reduce", "take"]
-
-
-def _check_bounds(indices: NumpyArray, *, low: int, high: int, subject: str) -> NumpyArray:
-    if not indices.size:
-        return indices.astype(int64)
-    lowest = np.minimum.reduce(indices, None)
-    if lowest < low or np.maximum.reduce(indices, None) >= high:
-        outside = indices[(indices < low) | (indices >= high)]
-        raise BoundsError(f"{subject} from {low} to {high - 1}, but got {outside[0]}.")
-    indices = indices.astype(int64)
-    return np.where(indices < 0, indices + high, indices) if lowest < 0 else indices
-
-
-@primitive(_check_bounds)
-def check_bounds(indices: Array, *, low: int, high: int, subject: str) -> Spec:
-    """The indices as int64, negative ones counted back from `high`; or a BoundsError.
-
-    `subject` starts the message, as in "Gather needs indices": a compiled step raises it long
-    after the operator has returned.
-    """
-    if not is_integer(indices.dtype):
-        raise DTypeError(f"needs integer indices, but got {indices.dtype}.")
-    return Spec(indices.shape, int64)
-
-
-check_bounds.can_fail = True
+__all__ = ["scatter", "scatter_reduce", "take"]
 
 
 @primitive(lambda x, indices, axis: np.take(x, indices, axis))

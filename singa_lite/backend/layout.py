@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from singa_lite.backend.array import Array, NumpyArray
 from singa_lite.backend.primitive import Shape, Spec, common_dtype, normalize_axis, primitive
-from singa_lite.backend.symbol import Array, NumpyArray
 from singa_lite.errors import ShapeError
 
 __all__ = [

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from singa_lite.backend.symbol import Array, Symbol
+from singa_lite.backend.array import PRIMITIVES, AbstractArray, Array
 from singa_lite.dtypes import DType
 from singa_lite.errors import DTypeError, ShapeError
 
@@ -50,14 +50,15 @@ class Primitive:
 
     def __init__(self, name: str, rule: Callable[..., Spec], numpy: Callable[..., Any]) -> None:
         self.name, self.rule, self.numpy = name, rule, numpy
+        PRIMITIVES[name] = self
 
     def __call__(self, *arrays: Any, **settings: Any) -> Array:
         spec = self.rule(*arrays, **settings)
         if (check := _check.get()) and self.name != "unfold":  # Windows overlap, and take no room.
             check(*spec)
         for array in arrays:
-            if isinstance(array, Symbol):
-                return array.record(self, arrays, settings, spec)
+            if isinstance(array, AbstractArray):
+                return array.answer(self, arrays, settings, spec)
         return np.asarray(self.numpy(*arrays, **settings), spec.dtype)
 
     def __repr__(self) -> str:

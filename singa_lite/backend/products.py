@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from singa_lite.backend.array import Array, NumpyArray
 from singa_lite.backend.elementwise import broadcast_shapes
 from singa_lite.backend.layout import crop, pad, reshape
 from singa_lite.backend.primitive import Shape, Spec, common_dtype, primitive
-from singa_lite.backend.symbol import Array, NumpyArray
 from singa_lite.backend.windows import Window, fold, unfold
 from singa_lite.dtypes import is_float
 from singa_lite.errors import DTypeError, ShapeError

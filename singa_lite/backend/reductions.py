@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from singa_lite.backend.array import Array, NumpyArray
 from singa_lite.backend.primitive import Primitive, Shape, Spec, primitive
-from singa_lite.backend.symbol import Array, NumpyArray
 from singa_lite.dtypes import extremes, float32, float64, int64, is_float
 from singa_lite.errors import ShapeError
 

@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from singa_lite.backend.array import Array, NumpyArray
 from singa_lite.backend.primitive import Shape, Spec, primitive
-from singa_lite.backend.symbol import Array, NumpyArray
 from singa_lite.errors import ShapeError
 
 __all__ = ["Window", "fold", "unfold"]

@@ -5,11 +5,11 @@ from typing import Any
 
 from singa_lite import autograd
 from singa_lite.autograd import Tensor
-from singa_lite.autograd.attention import restricted
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.layer.base import Layer
 from singa_lite.layer.linear import Linear
 from singa_lite.layer.normalization import LayerNorm
+from singa_lite.ops.attention import restricted
 
 __all__ = [
     "MultiHeadAttention", "MultiheadAttention", "TransformerDecoderLayer",

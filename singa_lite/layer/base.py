@@ -13,10 +13,10 @@ import numpy as np
 
 from singa_lite import dtypes
 from singa_lite.autograd import Parameter, Tensor
-from singa_lite.autograd.modes import mode
-from singa_lite.autograd.tensor import SCALARS, FromArray
+from singa_lite.core.context import mode
+from singa_lite.core.tensor import SCALARS, FromArray
 from singa_lite.errors import ArgumentError, StateError
-from singa_lite.graph.trace import watch
+from singa_lite.ir.trace import watch
 from singa_lite.layer import first_call, hooks, named_tensors
 
 __all__ = ["Layer"]

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from singa_lite.autograd import Parameter, Tensor
-from singa_lite.autograd.modes import mode, switched
-from singa_lite.autograd.tape import Leaf, nodes_behind
 from singa_lite.callers import warn
+from singa_lite.core.context import mode, switched
+from singa_lite.core.tape import Leaf, nodes_behind
 from singa_lite.errors import GradientError, ShapeError, StateError
-from singa_lite.graph.trace import Trace, untraced
+from singa_lite.ir.trace import Trace, untraced
 from singa_lite.layer.named_tensors import give_name
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
-from singa_lite.graph.trace import obstruct
+from singa_lite.ir.trace import obstruct
 
 if TYPE_CHECKING:
     from singa_lite.layer.base import Layer

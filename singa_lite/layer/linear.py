@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from singa_lite import autograd, initializer, tensor
 from singa_lite.autograd import Parameter, Tensor
-from singa_lite.autograd.modes import mode
+from singa_lite.core.context import mode
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.layer.base import Layer, parameter_like
 from singa_lite.layer.low_rank import LowRank

@@ -5,7 +5,7 @@ from typing import Any
 
 from singa_lite import initializer, tensor
 from singa_lite.autograd import Parameter, Tensor, no_grad
-from singa_lite.autograd.modes import switched
+from singa_lite.core.context import switched
 from singa_lite.errors import ArgumentError, StateError
 from singa_lite.layer.base import Layer, matching, parameter_like
 from singa_lite.layer.named_tensors import name_members

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from singa_lite import autograd, tensor
 from singa_lite.autograd import Tensor
-from singa_lite.autograd.tensor import sizes_of
 from singa_lite.backend import Shape
+from singa_lite.core.tensor import sizes_of
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.layer.base import Layer, parameter_like
 

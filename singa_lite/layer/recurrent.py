@@ -4,9 +4,9 @@ from typing import Any, ClassVar
 
 from singa_lite import autograd, initializer
 from singa_lite.autograd import Tensor
-from singa_lite.autograd.recurrent import Recurrence
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.layer.base import Layer, parameter_like
+from singa_lite.ops.recurrent import Recurrence
 
 __all__ = ["GRU", "LSTM", "RNN"]
 

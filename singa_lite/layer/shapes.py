@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from singa_lite import autograd
 from singa_lite.autograd import Tensor
-from singa_lite.autograd.padding import PadMode
 from singa_lite.layer.base import Layer
+from singa_lite.ops.padding import PadMode
 
 __all__ = ["Add", "Cat", "Flatten", "Identity", "Pad", "PixelShuffle", "Reshape", "Upsample"]
 

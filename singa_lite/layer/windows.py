@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from singa_lite.autograd.tensor import sizes_of
 from singa_lite.backend import Shape
+from singa_lite.core.tensor import sizes_of
 from singa_lite.errors import ArgumentError
 
 Sizes = int | Sequence[int]

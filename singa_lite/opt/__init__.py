@@ -1,7 +1,7 @@
 """Optimizers and their schedules."""
 
 from singa_lite.opt.base import *
-from singa_lite.opt.distributed import *
+from singa_lite.opt.data_parallel import *
 from singa_lite.opt.norms import *
 from singa_lite.opt.rules import *
 from singa_lite.opt.schedules import *

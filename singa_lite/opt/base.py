@@ -11,17 +11,17 @@ from numpy.typing import DTypeLike
 
 from singa_lite import autograd, dtypes
 from singa_lite.autograd import Parameter, Tensor, no_grad
-from singa_lite.autograd.engine import accumulating
-from singa_lite.autograd.modes import mode
+from singa_lite.core.backward import accumulating
+from singa_lite.core.context import mode
+from singa_lite.core.eager_replay import LARGE
 from singa_lite.errors import ArgumentError, GradientError, ShapeError, StateError
-from singa_lite.graph.standalone import LARGE
-from singa_lite.graph.trace import active, untraced, watch
-from singa_lite.jit import Compiled
+from singa_lite.ir.trace import active, untraced, watch
 from singa_lite.layer import Layer
 from singa_lite.opt import norms
 from singa_lite.opt.groups import Group, Params, Rate, Rated, names_of
 from singa_lite.opt.schedules import DecayScheduler
 from singa_lite.opt.state import Memory, Slots
+from singa_lite.transforms.jit import Compiled
 
 __all__ = ["Optimizer"]
 

@@ -7,7 +7,7 @@ from typing import Any
 from singa_lite import dtypes
 from singa_lite.autograd import Tensor
 from singa_lite.errors import ArgumentError
-from singa_lite.graph.trace import untraced
+from singa_lite.ir.trace import untraced
 from singa_lite.layer import Layer
 from singa_lite.layer.first_call import adopt
 

@@ -7,12 +7,16 @@ from contextvars import ContextVar
 
 from singa_lite import autograd, dtypes
 from singa_lite.autograd import Tensor, no_grad
+from singa_lite.errors import NonFiniteError
 from singa_lite.opt.groups import Tensors, names_of
 
 __all__ = ["clip_grad_norm"]
 
-NOT_FINITE = "is not finite"
 _checking = ContextVar("checking", default=False)
+
+
+class NotFiniteStep(NonFiniteError):
+    """An optimizer refused a loss or a gradient."""
 
 
 def widened(x: Tensor) -> Tensor:
@@ -40,11 +44,7 @@ def clip_grad_norm(params: Tensors, max_norm: float) -> Tensor:
 
 @contextmanager
 def finite_steps_only() -> Iterator[None]:
-    """Make optimizers raise, before they change anything, where a step would spoil the weights.
-
-    The error is a BoundsError that says `NOT_FINITE`: that is the check a compiled step can make
-    without returning to Python.
-    """
+    """Make optimizers raise NotFiniteStep where a step would spoil the weights."""
     token = _checking.set(True)
     try:
         yield
@@ -64,5 +64,4 @@ def check_gradients(gradients: Collection[Tensor]) -> None:
 
 
 def _require_finite(subject: str, x: Tensor) -> None:
-    failed = ~(x.abs() < math.inf)
-    autograd.CheckBounds(0, 1, f"{subject} {NOT_FINITE}")(failed.astype(dtypes.int64))
+    autograd.Check(NotFiniteStep, f"{subject} became NaN or infinite")(x, x.abs() < math.inf)

@@ -7,7 +7,7 @@ from typing import Any
 from singa_lite import autograd, dtypes
 from singa_lite.autograd import Tensor
 from singa_lite.errors import ArgumentError
-from singa_lite.graph.trace import watch
+from singa_lite.ir.trace import watch
 
 __all__ = [
     "Constant", "CosineDecay", "DecayScheduler", "ExponentialDecay", "LinearDecay", "StepDecay",

@@ -7,7 +7,7 @@ import numpy as np
 
 from singa_lite import dtypes, tensor
 from singa_lite.autograd import Tensor
-from singa_lite.graph.trace import untraced
+from singa_lite.ir.trace import untraced
 from singa_lite.layer import Layer
 
 __all__ = ["Slots"]

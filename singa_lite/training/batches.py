@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from singa_lite.data import DataLoader, count_rows, leaves, map_leaves
+from singa_lite.distributed.world import World
 from singa_lite.errors import ArgumentError
 from singa_lite.layer import Layer
-from singa_lite.world import World
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

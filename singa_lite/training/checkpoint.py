@@ -18,10 +18,10 @@ import safetensors.numpy
 
 from singa_lite import dtypes, files
 from singa_lite.autograd import Tensor
-from singa_lite.autograd.randomness import Generator, generator
 from singa_lite.backend import NumpyArray
 from singa_lite.errors import ArgumentError, CheckpointError, StateError
 from singa_lite.layer import first_call
+from singa_lite.ops.random import Generator, generator
 from singa_lite.opt import DistOpt, Optimizer
 from singa_lite.training.undo import layers_of, undone_on_error
 

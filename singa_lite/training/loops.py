@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from singa_lite.autograd import no_grad
-from singa_lite.callbacks import Callback
 from singa_lite.data import leaves, map_leaves
+from singa_lite.distributed.world import ALONE
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.training import steps
 from singa_lite.training.batches import (
@@ -22,12 +22,12 @@ from singa_lite.training.batches import (
     split_off,
     without_target,
 )
+from singa_lite.training.callbacks import Callback
 from singa_lite.training.history import History
 from singa_lite.training.progress import Progress
 from singa_lite.training.run import EpochFunction, Path, Run, measure
 from singa_lite.training.steps import Logs, Loss, Metrics, Objective
 from singa_lite.training.undo import in_mode
-from singa_lite.world import ALONE
 
 if TYPE_CHECKING:
     from singa_lite.model import AnyOptimizer, Model

@@ -12,24 +12,23 @@ import numpy as np
 from singa_lite import dtypes
 from singa_lite.autograd import Parameter
 from singa_lite.backend import NumpyArray
-from singa_lite.callbacks import Callback
 from singa_lite.data import DataLoader
+from singa_lite.distributed.world import ALONE, World
 from singa_lite.errors import (
     ArgumentError,
-    BoundsError,
     DistributedError,
     NonFiniteError,
     StateError,
 )
 from singa_lite.opt import Optimizer
-from singa_lite.opt.norms import NOT_FINITE
+from singa_lite.opt.norms import NotFiniteStep
 from singa_lite.training import checkpoint
 from singa_lite.training.batches import shares_of
+from singa_lite.training.callbacks import Callback
 from singa_lite.training.history import History
 from singa_lite.training.progress import Progress
 from singa_lite.training.steps import Logs, Means, Objective
 from singa_lite.training.undo import in_mode
-from singa_lite.world import ALONE, World
 
 if TYPE_CHECKING:
     from singa_lite.model import Model
@@ -93,12 +92,9 @@ class Run:
             self.world.weight = weight
             try:
                 logs = step(batch)
-            except BoundsError as error:
-                subject, marker, _ = str(error).partition(NOT_FINITE)
-                if not marker:
-                    raise
+            except NotFiniteStep as error:
                 raise NonFiniteError(
-                    f"{subject}became NaN or infinite in batch {number + 1} of epoch "
+                    f"{error} in batch {number + 1} of epoch "
                     f"{self.epoch + 1}. The model keeps the weights from before that batch. Look "
                     "for NaN in the data, lower the learning rate, or find the operator with "
                     "autograd.detect_anomaly()."

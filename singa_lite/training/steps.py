@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from singa_lite import metrics as known_metrics
 from singa_lite.autograd import Tensor
-from singa_lite.autograd.modes import switched
+from singa_lite.core.context import switched
 from singa_lite.data import map_leaves
+from singa_lite.distributed.world import World
 from singa_lite.errors import ArgumentError, ShapeError
-from singa_lite.graph.trace import watch
-from singa_lite.jit.compiled import Compiled, jit
+from singa_lite.ir.trace import watch
 from singa_lite.layer import Layer
 from singa_lite.opt.norms import finite_steps_only
+from singa_lite.training import metrics as known_metrics
 from singa_lite.training.batches import arguments_of, split_target
 from singa_lite.training.undo import undone_on_error
-from singa_lite.world import World
+from singa_lite.transforms.jit.compiled import Compiled, jit
 
 if TYPE_CHECKING:
     from singa_lite.model import Model

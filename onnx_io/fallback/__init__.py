@@ -1,0 +1,1 @@
+"""Running in onnxruntime the nodes that we have no operator for."""

@@ -1,0 +1,91 @@
+"""Running a model in onnxruntime, in a process apart.
+
+On some malformed nodes onnxruntime aborts, reads past its buffers or never returns. There, that
+costs an error, and Ctrl-C stops anything.
+"""
+
+import atexit
+import itertools
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from onnx_io import limits
+from onnx_io.errors import ModelError
+from onnx_io.fallback import server
+
+Run = Callable[[Mapping[str, Any]], Sequence[Any]]
+"""From the inputs by name to all the outputs."""
+
+
+class OnnxruntimeError(Exception):
+    """What onnxruntime said of a model or of its inputs."""
+
+
+def onnxruntime_for(model: bytes | str, is_one_node: bool = False) -> Run:
+    """A whole model runs as its nodes are written, and one node within the limit on memory."""
+    run = partial(_run, next(_numbers), model, is_one_node)
+    run(None)
+    return run
+
+
+def _run(number: int, model: bytes | str, is_one_node: bool, inputs: Any) -> Any:
+    """With None for the inputs, it only loads the model."""
+    child = _servers.setdefault(os.getpid(), _Server())  # A fork gets one of its own.
+    cap = limits.MAX_TENSOR_BYTES if is_one_node else None
+    inputs = inputs if inputs is None else dict(inputs)
+    with child.lock:
+        outcome, result = child.ask(number, None, cap, inputs)
+        if outcome == server.UNKNOWN:
+            outcome, result = child.ask(number, model, cap, inputs)
+    if outcome == server.FAILED:
+        raise OnnxruntimeError(result)
+    return result
+
+
+class _Server:
+    """The process, which starts when it is first asked and again after it has ended."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.process: Any = None
+
+    def ask(self, *request: Any) -> Any:
+        if self.process is None or self.process.poll() is not None:
+            self.stop()
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", server.__file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            )
+        try:
+            server.send(request, self.process.stdin)
+            return pickle.load(self.process.stdout)
+        except BaseException as error:  # Even after a Ctrl-C, half a message may be on its way.
+            self.stop()
+            if isinstance(error, OSError | EOFError | pickle.UnpicklingError):
+                raise ModelError("onnxruntime crashed, most likely on a malformed node.") from None
+            raise
+
+    def stop(self) -> None:
+        process, self.process = self.process, None
+        if process is not None:
+            with suppress(OSError), process:
+                process.kill()
+
+
+_numbers = itertools.count()
+_servers: dict[int, _Server] = {}
+
+
+@atexit.register
+def _stop_at_exit() -> None:
+    _servers.get(os.getpid(), _Server()).stop()

@@ -1,0 +1,1 @@
+"""Evaluating an ONNX graph on our operators."""

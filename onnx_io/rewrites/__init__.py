@@ -1,0 +1,1 @@
+"""Functions from one ONNX graph to another."""

@@ -1,0 +1,1 @@
+"""Tensor, Operator, the tape, the backward pass, hooks, and eager mode's cache."""

@@ -1,0 +1,363 @@
+"""The Tensor class: an array, its place on the tape, and the ways in and out of it."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from singa_lite import autograd, dtypes
+from singa_lite import device as devices
+from singa_lite.backend import Array, NumpyArray, Shape, cast
+from singa_lite.core import views
+from singa_lite.core.context import mode
+from singa_lite.core.methods import Shorthands
+from singa_lite.core.tape import Call, Edge, Handle, Leaf, Node
+from singa_lite.errors import ArgumentError, DTypeError, GradientError, ShapeError
+from singa_lite.ir.trace import Cell, active, watch
+
+__all__ = ["Parameter", "Tensor", "as_tensor"]
+
+Axes = int | Sequence[int] | None
+
+
+class Tensor(Cell, Shorthands):
+    """An n-dimensional array that can record how it was computed.
+
+    `data` is copied. An array keeps its dtype, and Python floats become float32.
+    """
+
+    __slots__ = ("_grad", "_requires_grad", "edge", "name", "node", "origin")
+    __array_ufunc__ = None  # Makes `array + tensor` reach `__radd__`.
+
+    def __init__(
+        self,
+        data: Any = None,
+        dtype: DTypeLike | None = None,
+        device: devices.Device | str | None = None,
+        requires_grad: bool = False,
+        **singas: Any,
+    ) -> None:
+        if singas or data is None or isinstance(dtype, devices.Device):
+            raise ArgumentError(
+                "Write Tensor(data, dtype, device, requires_grad), where `data` holds the values. "
+                "For SINGA's Tensor(shape), use tensor.zeros(shape). For its stores_grad=True, "
+                "use Parameter(data)."
+            )
+        devices.require(device)
+        self._hold(_to_array(data, dtype), None)
+        self.requires_grad = requires_grad
+
+    @classmethod
+    def wrap(cls, array: Array, edge: Edge | None = None) -> Self:
+        """A tensor on `array` itself, which nobody may change afterwards."""
+        tensor = cls.__new__(cls)
+        tensor._hold(array, edge)
+        return tensor
+
+    def _hold(self, array: Array, edge: Edge | None) -> None:
+        Cell.__init__(self, array)
+        self.edge = edge
+        """Where this tensor's gradient goes, if it needs one."""
+        self.node: Node | None = edge[0] if edge else None
+        """The edge's node, which a frozen leaf keeps for the sake of its hooks."""
+        self._requires_grad = edge is not None
+        self._grad: Tensor | None = None
+        self.name: str | None = None
+        self.origin: views.Origin | None = None
+
+    @property
+    def shape(self) -> Shape:
+        """The size of each axis."""
+        return self.held.shape if mode.exported_shape is None else mode.exported_shape(self)
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        """The NumPy dtype of the elements."""
+        return self.held.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.held.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def device(self) -> devices.Device:
+        """The CPU."""
+        return devices.CPU
+
+    def to_device(self, device: devices.Device | str) -> Self:
+        """This tensor, if `device` is the CPU."""
+        devices.require(device)
+        return self
+
+    def numpy(self) -> NumpyArray:
+        """A copy of the values, which later training leaves alone."""
+        mode.value_reads += 1
+        if mode.exported_read:
+            mode.exported_read(self)
+        outside_any_trace = active.trace is None and self.owner is None
+        return np.array(self.held if outside_any_trace else self.array, order="C")
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        if self.held.size != 1:
+            raise ShapeError(f"A Python number needs one element, but the shape is {self.shape}.")
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        """The values as nested lists."""
+        return self.numpy().tolist()
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether gradients flow to this tensor. It can be set on a leaf."""
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted and not dtypes.is_float(self.dtype):
+            raise DTypeError(f"Only floats have gradients, but this tensor is {self.dtype}.")
+        if not wanted and not self.is_leaf:
+            raise GradientError("Only a leaf can be frozen. For a result, use detach().")
+        if wanted and self.node is None:
+            self.node = Leaf(self)
+        self._requires_grad = bool(wanted)
+        self.edge = (self.edge or (self.node, 0)) if wanted and self.node else None
+
+    @property
+    def creator(self) -> Call | None:
+        """The operator call that made this tensor, or None for a leaf."""
+        node, position = self.edge or (None, 0)
+        return autograd.maker_of(node, position) if isinstance(node, Call) else None
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether no recorded operator made this tensor."""
+        return not isinstance(self.node, Call)
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The sum of the gradients that `backward` has brought to this leaf."""
+        if active.trace is not None:
+            active.trace.watch(self)
+        return self._grad
+
+    @grad.setter
+    def grad(self, gradient: Any) -> None:
+        if active.trace is not None:
+            active.trace.watch(self)
+        if gradient is not None:
+            gradient = as_tensor(gradient).astype(self.dtype)
+            if gradient.held.shape != self.held.shape:
+                raise ShapeError(f"The gradient must be {self.shape}, but got {gradient.shape}.")
+        self._grad = gradient
+
+    def backward(
+        self, gradient: Any = None, retain_graph: bool | None = None, create_graph: bool = False
+    ) -> None:
+        """Add this tensor's gradient to the `.grad` of every leaf that it depends on."""
+        autograd.accumulate_gradients([self], [gradient], retain_graph, create_graph)
+
+    def detach(self) -> Tensor:
+        """The same values, with no gradient."""
+        return views.detached(self)
+
+    @property
+    def data(self) -> Tensor:
+        """`detach()`. Assigning to it overwrites the values."""
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        self.detach().assign(as_tensor(value).detach())
+
+    def register_hook(self, function: Callable[[Any], Tensor | None]) -> Handle:
+        """Call `function(gradient)` on each backward pass. It may return a replacement."""
+        node, position = self._hookable()
+        return node.add_hook(position, function)
+
+    def register_post_accumulate_grad_hook(self, function: Callable[[Tensor], None]) -> Handle:
+        """Call `function(leaf)` once its `.grad` is complete, with recording off."""
+        if not self.is_leaf:
+            raise GradientError("Only a leaf accumulates a gradient. Use register_hook.")
+        return self._hookable()[0].add_hook("accumulated", function)
+
+    def retain_grad(self) -> None:
+        """Fill `.grad` although this tensor is not a leaf."""
+        edge = self._hookable()
+        if not self.is_leaf:
+            autograd.retain(self, edge)
+
+    def _hookable(self) -> Edge:
+        if self.edge is None:
+            raise GradientError("This tensor needs no gradient, so none would ever reach it.")
+        return self.edge
+
+    def assign(self, value: Any) -> Self:
+        """Overwrite the values in place, keeping the shape and dtype."""
+        source = as_tensor(value, like=self.dtype)
+        if mode.recording and (self._requires_grad or source._requires_grad):
+            raise GradientError(
+                "An in-place write cannot be recorded for gradients. Write `y = y + ...` to make "
+                "a new tensor, or update it under autograd.no_grad()."
+            )
+        if dtypes.is_float(source.dtype) and not dtypes.is_float(self.dtype):
+            raise DTypeError(f"Cannot write {source.dtype} values into a {self.dtype} tensor.")
+        source = source.astype(self.dtype)
+        if source.held.shape != self.held.shape:
+            source = autograd.BroadcastTo(self.shape)(source)
+        self.array = source.array
+        views.write_back(self)
+        return self
+
+    def __getitem__(self, index: Any) -> Tensor:
+        if not autograd.is_basic(index):
+            return autograd.subscript(self, index)
+        return views.view(
+            self, lambda x: autograd.subscript(x, index), lambda x, part: x.__setitem__(index, part)
+        )
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.assign(autograd.replace_at(views.refreshed(self), index, value))
+
+    def astype(self, dtype: DTypeLike) -> Tensor:
+        """The values in another dtype."""
+        return self if self.held.dtype == dtype else autograd.Cast(np.dtype(dtype))(self)
+
+    __hash__ = Cell.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return autograd.equal(self, other) if isinstance(other, _COMPARABLE) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return ~autograd.equal(self, other) if isinstance(other, _COMPARABLE) else NotImplemented
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("A 0-d tensor has no length.")
+        length: Any = self.shape[0]
+        if type(length) is not int:  # Python strips a Size of its source on the way out of len().
+            length.given_by_len = True
+        return int(length)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __contains__(self, value: object) -> bool:
+        return bool((self == value).any())
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
+    def __index__(self) -> int:
+        return self.numpy().__index__()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NumpyArray:
+        if copy is False:
+            raise ValueError("A tensor never shares its memory. Leave out copy=False.")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        if copy is False:
+            raise BufferError("A tensor never shares its memory. Leave out copy=False.")
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        arguments = (self.numpy(), None, None, self._requires_grad)
+        return type(self), arguments, (None, {"name": self.name})
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        start = f"{type(self).__name__}("
+        values = np.array2string(self.numpy(), separator=", ", prefix=start)
+        gradient = ", requires_grad=True" if self._requires_grad else ""
+        return f"{start}{values}, dtype={self.dtype}{gradient})"
+
+
+class Parameter(Tensor):
+    """A tensor that optimizers train. Set `requires_grad = False` to freeze it."""
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        data: Any = None,
+        dtype: DTypeLike | None = None,
+        device: devices.Device | str | None = None,
+        requires_grad: bool = True,
+        **singas: Any,
+    ) -> None:
+        super().__init__(data, dtype, device, requires_grad, **singas)
+        if mode.layer is not None and isinstance(self.node, Leaf):
+            self.node.maker = type(mode.layer).__name__
+
+
+class FromArray(Tensor):
+    """An array that was passed to a compiled function. Layers cast it as they would the array."""
+
+    __slots__ = ()
+
+
+SCALARS = (int, float, np.number, np.bool_)
+_COMPARABLE = (Tensor, np.ndarray, list, tuple, *SCALARS)
+
+
+def as_tensor(value: Any, like: dtypes.DType | None = None) -> Tensor:
+    """`value` as a Tensor. A scalar takes the dtype `like`, as far as its kind allows."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, autograd.Size) and mode.exported_shape:
+        return value.tensor.astype(dtypes.promote_scalar(like or dtypes.int64, value))
+    if like is not None and isinstance(value, SCALARS):
+        with np.errstate(over="ignore"):
+            return Tensor.wrap(np.asarray(value, dtypes.promote_scalar(like, value)))
+    return Tensor(list(value) if isinstance(value, tuple) else value)
+
+
+def sizes_of(arguments: Sequence[Any]) -> Shape:
+    """Accept both `f(2, 3)` and `f((2, 3))`."""
+    if len(arguments) == 1 and not isinstance(arguments[0], SCALARS):
+        arguments = arguments[0]
+    return tuple(n if isinstance(n, int) else operator.index(n) for n in arguments)
+
+
+def _to_array(data: Any, dtype: DTypeLike | None) -> Array:
+    if isinstance(data, Tensor):
+        return data.array if dtype is None else cast(data.array, dtype=np.dtype(dtype))
+    if isinstance(data, tuple) and data and all(isinstance(n, int) for n in data):
+        raise ShapeError(
+            f"Tensor takes values, but {data} looks like a shape. Use tensor.zeros({data}) for "
+            f"that shape, or the list {list(data)} for those values."
+        )
+    if isinstance(data, np.ndarray):
+        watch(data)
+    array = np.array(data, dtype)
+    if dtype is None and isinstance(data, list | tuple | float) and type(data) is not np.float64:
+        array = array.astype(dtypes.float32) if array.dtype == dtypes.float64 else array
+    if array.dtype.kind in "OUSc" and not isinstance(data, np.ndarray):
+        raise DTypeError(f"Tensor needs real numbers, but got {type(data).__name__} {data!r:.60}.")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

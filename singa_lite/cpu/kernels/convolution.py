@@ -1,0 +1,85 @@
+"""Direct convolution and its two adjoints, as products over a view of the image's patches.
+
+`patches` is (N, C, *positions, *kernel), w is (M, C / groups, *kernel), y is (N, M, *positions).
+"""
+
+from singa_lite.cpu.kernels.epilogues import Epilogue
+from singa_lite.cpu.kernels.products import contract, contract_into
+from singa_lite.cpu.runtime.launch import Launch
+from singa_lite.cpu.runtime.views import View, coalesce, joined
+
+_ENOUGH_BANDS = 8
+
+
+def _grouped(patches: View, w: View, y: View) -> tuple[View, View, View, range, range]:
+    """The three with a group axis before their channels; then the position and the tap axes."""
+    groups, rank = patches.shape[1] // max(w.shape[1], 1) or 1, w.ndim - 2
+    views = patches.split(1, groups), w.split(0, groups), y.split(1, groups)
+    return *views, range(3, 3 + rank), range(-rank, 0)
+
+
+def forward(patches: View, w: View, y: View, then: Epilogue | None) -> list[Launch]:
+    patches, w, y, positions, taps = _grouped(patches, w, y)
+    return contract(
+        patches.transpose(1, 0, *positions, *taps, 2),
+        w.transpose(0, *taps, 2, 1),
+        y.transpose(1, 0, *positions, 2),
+        batch_rank=1,
+        then=then,
+    )
+
+
+def weight_gradient(patches: View, w: View, y: View) -> list[Launch]:
+    patches, w, y, positions, taps = _grouped(patches, w, y)
+    return contract(
+        patches.transpose(1, *taps, 2, 0, *positions),
+        y.transpose(1, 0, *positions, 2),
+        w.transpose(0, *taps, 2, 1),
+        batch_rank=1,
+    )
+
+
+def input_gradient(patches: View, w: View, y: View) -> list[Launch]:
+    """Add each position's y @ w into its patch, so that no stride wastes products on zeros.
+
+    Patches overlap, so threads share out images. Where those are few, they share out bands of
+    rows: first the even ones, which do not touch each other, and then the odd ones.
+    """
+    images, rows, rank = y.shape[0], y.shape[2], w.ndim - 2
+    overlap = (w.shape[2] - 1) * patches.strides[2 + rank] // patches.strides[2]
+    height = max(rows * images // (2 * _ENOUGH_BANDS), overlap, 1)
+    if images >= _ENOUGH_BANDS or rows < 4 * height:
+        return _add_patches(patches.split(2, 1), w, y.split(2, 1))
+    count, launches = rows // height, []
+    for chosen, bands, size in [
+        (range(count * height), range(0, count, 2), count),
+        (range(count * height), range(1, count, 2), count),
+        (range(count * height, rows), range(1), 1),
+    ]:
+        x_part, y_part = (v.along(2, chosen).split(2, size).along(2, bands) for v in (patches, y))
+        launches += _add_patches(x_part, w, y_part)
+    return launches
+
+
+def _add_patches(patches: View, w: View, y: View) -> list[Launch]:
+    """The first axis of positions has been split into bands and the rows of each."""
+    patches, w, y, _, taps = _grouped(patches, w, y)
+    positions = range(4, y.ndim)
+    x_merged, w_merged = coalesce([x.transpose(-1, 2) for x in (patches, w)], range(2))
+    if w.shape[2] % 16 == 0 or x_merged.ndim != 1:
+        return contract_into(
+            y.transpose(1, 0, 3, *positions, 2),
+            w.transpose(0, *taps, 1, 2),
+            patches.transpose(1, 0, 3, *positions, *taps, 2),
+            tap_rank=len(taps),
+            columns_overlap=False,
+        )
+    # Few channels would leave lanes empty, so the last axis of taps joins them. The rows of a tile
+    # then go down the image: side by side they would overlap, and wait for each other's stores.
+    return contract_into(
+        y.transpose(1, 0, 3, *positions[::-1], 2),
+        joined(w.transpose(0, *taps[:-1], 1), w_merged),
+        joined(patches.transpose(1, 0, 3, *positions[::-1], *taps[:-1]), x_merged),
+        tap_rank=len(taps) - 1,
+        columns_overlap=True,
+    )

@@ -1,0 +1,81 @@
+"""Asking memory for what a product reads next, a few cache lines before each stretch of steps.
+
+The hardware sees only short runs, and does not look far enough ahead. An operand is fetched along
+diagonals, which meet each of its lines once whichever of its two axes is contiguous.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from singa_lite.cpu.kernels.tiles import STRETCH, Tile
+from singa_lite.cpu.language.kernel import Buffer, Index, Kernel
+from singa_lite.cpu.language.values import Value
+
+
+class Span(NamedTuple):
+    start: Value
+    stop: Value
+
+
+@dataclass
+class Lookahead:
+    """For tiles that go down `rows` over the steps of `depth`, and then over those `following`."""
+
+    k: Kernel
+    tile: Tile
+    rows: Span
+    depth: Span
+    following: Span
+    requests: list[Callable[[Value], None]] = field(default_factory=list)
+
+    def of_a(self, a: Buffer, rows: Buffer, depths: Buffer, top: Value) -> None:
+        """A tile's worth of rows from `top`. Past the last row come the first, further on."""
+        k, (first, last), (begin, end) = self.k, self.rows, self.depth
+        deeper, starts = depths[self.following.start] - depths[begin], []
+        for row in (top + i for i in range(self.tile.rows)):
+            wraps = row >= last
+            row = k.min(k.where(wraps, row - last + first, row), last - 1)
+            starts.append((a.shifted(rows[row] + k.where(wraps, deeper, 0)), row % STRETCH))
+
+        def request(step: Value) -> None:
+            for start, diagonal in starts:
+                start.shifted(depths[k.min(begin + step + diagonal, end - 1)]).prefetch()
+
+        self.requests.append(request)
+
+    def of_b(self, b: Buffer, depths: Buffer, left: Value) -> None:
+        """The following part of the panel that starts at column `left`, over all the tiles."""
+        steps = self._in_shares(self.following, self.rows.stop - self.rows.start)
+
+        def request(_: Value) -> None:
+            for step in steps():
+                for column in range(0, self.tile.width, STRETCH):
+                    b.shifted(depths[step]).at(left + column + step % STRETCH).prefetch()
+
+        self.requests.append(request)
+
+    def of_c(self, corners: Sequence[Buffer], rows: Buffer, top: Value) -> None:
+        """The tile at row `top` of each of the arrays that lie as the result does."""
+        wanted = Span(top, self.k.min(top + self.tile.rows, self.rows.stop))
+        chosen = self._in_shares(wanted, self.depth.stop - self.depth.start)
+
+        def request(_: Value) -> None:
+            for row in chosen():
+                for corner in corners:
+                    for column in range(0, self.tile.width, STRETCH):
+                        corner.shifted(rows[row] + column).prefetch()
+
+        self.requests.append(request)
+
+    def _in_shares(self, span: Span, time: Index) -> Callable[[], Iterator[Value]]:
+        """Each call goes through some more of `span`: the less `time` there is, the more."""
+        k = self.k
+        done, share = k.variable(span.start), k.value(STRETCH * self.tile.rows) // time + 1
+
+        def some_more() -> Iterator[Value]:
+            start = done.value
+            done.value = k.min(start + share, span.stop)
+            return k.range(start, done.value)
+
+        return some_more

@@ -1,0 +1,232 @@
+"""The kernels. `tiles` is how many lie down and across, then the top and the left padding."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from operator import mul
+from typing import Any
+
+import numpy as np
+
+from singa_lite.cpu.kernels.epilogues import Form
+from singa_lite.cpu.kernels.tiles import Tile, tile_product
+from singa_lite.cpu.kernels.winograd.transforms import FILTER, PATCH, TILE, Places, back, forward
+from singa_lite.cpu.language.kernel import Buffer, Index, Kernel, Lanes
+from singa_lite.cpu.language.values import Value
+from singa_lite.dtypes import float32
+
+BLOCK = 64
+"""How many channels, and how many filters, go through the products together."""
+FEW_TILES, TILES_PER_PRODUCT = 36, 32
+"""The most that one item of a convolution takes, and that a weight gradient takes at a time."""
+READY_PITCH = BLOCK * BLOCK + 16
+
+
+class _Writer:
+    """The pieces that the kernels share."""
+
+    def __init__(self, k: Kernel, tile: Tile, ragged: bool) -> None:
+        self.k, self.tile, self.ragged = k, tile, ragged
+        self.zeros, self.discarded = (k.scratch((BLOCK,), float32) for _ in range(2))
+        for at in k.vectors(0, BLOCK, tile.lanes, ragged=False):
+            self.zeros[at] = 0
+
+    def planes(self, rows: int) -> Buffer:
+        """(36, rows, BLOCK). The planes are a line out of step, or they would share cache sets."""
+        pitch = rows * BLOCK + 16
+        start = self.k.scratch((36, pitch), float32)
+        return Buffer(self.k, start.address, float32, (36, rows, BLOCK), (pitch, BLOCK, 1))
+
+    def vectors(self, count: Value) -> Iterator[tuple[Lanes, Lanes]]:
+        """Over `count` channels: the index for an image or the weights, and the one for scratch."""
+        lanes = self.tile.lanes
+        for i in self.k.range(0, count, lanes):
+            whole = Lanes(i, lanes)
+            yield self.k.first_lanes(i, lanes, count - i) if self.ragged else whole, whole
+
+    @staticmethod
+    def corner(tiles: Sequence[Value], number: Value) -> tuple[Value, Value, Value]:
+        """The sample, row and column at which tile `number` starts."""
+        down, across, top, left = tiles
+        row, column = number // across % down, number % across
+        return number // (down * across), row * 4 - top, column * 4 - left
+
+    def pixels(
+        self, image: Buffer, tiles: Sequence[Value], number: Value, size: int, outside: Buffer
+    ) -> list[list[Buffer]]:
+        """The size x size pixels of tile `number`. `outside` stands for those off the image."""
+        n, top, left = self.corner(tiles, number)
+        sample = image.at(n)
+
+        def pixel(row: Value, column: Value) -> Buffer:
+            inside = (row >= 0) & (row < image.shape[1]) & (column >= 0) & (column < image.shape[2])
+            return sample.at(row, column).or_else(inside, outside)
+
+        return [[pixel(top + i, left + j) for j in range(size)] for i in range(size)]
+
+    def read_tiles(
+        self, image: Buffer, tiles: Sequence[Value], first: Value, count: Value, width: Value,
+        matrix: np.ndarray, to: Buffer,
+    ) -> None:  # fmt: skip
+        for t in self.k.range(count):
+            pixels = self.pixels(image, tiles, first + t, matrix.shape[1], self.zeros)
+            for at, slot in self.vectors(width):
+                for i, j, value in forward(matrix, pixels, at):
+                    to[6 * i + j, t, slot] = value
+
+    def read_filters(self, w: Buffer, first: Value, depth: Value, width: Value, to: Buffer) -> None:
+        for channel in self.k.range(depth):
+            taps = [[w.at(i, j, first + channel) for j in range(3)] for i in range(3)]
+            for at, slot in self.vectors(width):
+                for i, j, value in forward(FILTER, taps, at):
+                    to[6 * i + j, channel, slot] = value
+
+    def multiply(
+        self,
+        a: Buffer,
+        b: Buffer,
+        c: Buffer,
+        sizes: Sequence[Value],
+        adding: Value,
+        fetch: Callable[[Value, Value], None] | None = None,
+    ) -> None:
+        """c[e] = a[e] @ b[e] for all 36 planes, or += when `adding`.
+
+        Whole register tiles are computed, so the edges of c may get anything. `fetch(e, count)`
+        runs at each step of the products, to bring in what is needed next.
+        """
+        k, tile, (height, depth, width) = self.k, self.tile, sizes
+        count = k.variable(0)
+
+        def number(row: int, p: Value) -> Value:
+            return a[e, top + row, p]
+
+        def vector(p: Value, v: int) -> Value:
+            if fetch and v == 0:
+                fetch(e, count.value)
+                count.value += 1
+            return b[e, p, tile.places()[v] + left]
+
+        for e in k.range(36):
+            count.value = 0
+            for left in k.range(0, width, tile.width):
+                for top in k.range(0, height, tile.rows):
+                    sums = tile_product(k, tile, float32, depth, number, vector)
+                    for wanted in True, False:
+                        with k.when(adding.equals(wanted)):
+                            for i, v in itertools.product(range(tile.rows), range(tile.vectors)):
+                                at = e, top + i, tile.places()[v] + left
+                                c[at] = c[at] + sums[i][v] if wanted else sums[i][v]
+
+    def write(
+        self, planes: Buffer, row: Value, width: Value, matrix: np.ndarray, to: Places
+    ) -> None:
+        sources = [[planes.at(6 * i + j, row) for j in range(6)] for i in range(6)]
+        for at, slot in self.vectors(width):
+            for i, j, value in back(matrix, sources, slot):
+                to[i][j][at] = value
+
+
+def _block(k: Kernel, number: Index, total: Value, size: Index = BLOCK) -> tuple[Any, Value]:
+    """Where block `number` starts, and how much of it there is."""
+    return number * size, k.min(size, total - number * size)
+
+
+def transform_filters(k: Kernel, w: Buffer, ready: Buffer, *, tile: Tile, ragged: bool) -> None:
+    writer = _Writer(k, tile, ragged)
+    for panel, block in k.parallel():
+        channel, depth = _block(k, block, w.shape[2])
+        start, width = _block(k, panel, w.shape[3])
+        writer.read_filters(w.shifted(start), channel, depth, width, _ready(ready, panel, block))
+
+
+def _ready(ready: Buffer, panel: Value, block: Value) -> Buffer:
+    start = ready.at(panel, block)
+    return Buffer(start.k, start.address, float32, (36, BLOCK, BLOCK), (READY_PITCH, BLOCK, 1))
+
+
+def convolve(
+    k: Kernel,
+    x: Buffer,
+    w: Buffer,
+    y: Buffer,
+    tiles: list[Value],
+    per_item: Value,
+    operands: list[Buffer],
+    *,
+    tile: Tile,
+    ragged: bool,
+    ready: bool,
+    epilogue: Form | None,
+) -> None:
+    """With `ready`, w holds transformed filters. Otherwise each item transforms its own."""
+    writer = _Writer(k, tile, ragged)
+    patches, products = (writer.planes(FEW_TILES + tile.rows) for _ in range(2))
+    filters, step = (w, BLOCK) if ready else (writer.planes(BLOCK // 2), BLOCK // 2)
+    unshifted, parked = [*tiles[:2], *[k.value(0)] * 2], k.scratch((4, 4, BLOCK), float32)
+    parked_pixels = [[parked.at(i, j) for j in range(4)] for i in range(4)]
+
+    def fetch(e: Value, count: Value) -> None:
+        if ready:
+            filters.at(e + 1).shifted(count * 16).prefetch()
+        else:  # With each plane, a share of the next block's taps: four lines for each channel.
+            line = e % 4 * step + count % step
+            tap = w.at(e // 12, e // 4 % 3, channel + step + line // 4)
+            tap.shifted(start + line % 4 * 16).prefetch()
+
+    for number, panel in k.parallel():
+        first, count = _block(k, number, x.shape[0] * tiles[0] * tiles[1], per_item)
+        start, width = _block(k, panel, y.shape[3])
+        for channel in k.range(0, x.shape[3], step):
+            depth = k.min(step, x.shape[3] - channel)
+            writer.read_tiles(x.shifted(channel), tiles, first, count, depth, PATCH, patches)
+            if ready:
+                filters = _ready(w, panel, channel // step)
+            else:
+                writer.read_filters(w.shifted(start), channel, depth, width, filters)
+            writer.multiply(patches, filters, products, (count, depth, width), channel > 0, fetch)
+        for t in k.range(count):
+            if epilogue is None:
+                pixels = writer.pixels(y.shifted(start), unshifted, first + t, 4, writer.discarded)
+                writer.write(products, t, width, TILE, pixels)
+                continue
+            writer.write(products, t, width, TILE, parked_pixels)
+            sample, top, left = writer.corner(unshifted, first + t)
+            for i in k.range(k.min(4, y.shape[1] - top)):
+                for j in k.range(k.min(4, y.shape[2] - left)):
+                    row = sum(map(mul, (sample, top + i, left + j), y.strides))
+                    for at, slot in writer.vectors(width):
+                        epilogue.apply(operands, row, [(at + start, parked[i, j, slot])])
+
+
+def weight_gradient(
+    k: Kernel,
+    x: Buffer,
+    w: Buffer,
+    y: Buffer,
+    tiles: list[Value],
+    per_part: Value,
+    *,
+    tile: Tile,
+    ragged: bool,
+) -> None:
+    """w[part] = G' [the sum over that part's tiles of (B' x B) * (A y A')] G."""
+    writer = _Writer(k, tile, ragged)
+    patches, gradients, totals = (
+        writer.planes(n) for n in (TILES_PER_PRODUCT, TILES_PER_PRODUCT, BLOCK + tile.rows)
+    )
+    by_channel = Buffer(k, patches.address, float32, (), (patches.strides[0], 1, BLOCK))
+    unshifted = [*tiles[:2], *[k.value(0)] * 2]
+    for part, block, panel in k.parallel():
+        begin, length = _block(k, part, x.shape[0] * tiles[0] * tiles[1], per_part)
+        channel, height = _block(k, block, x.shape[3])
+        start, width = _block(k, panel, y.shape[3])
+        for first in k.range(begin, begin + length, TILES_PER_PRODUCT):
+            count = k.min(TILES_PER_PRODUCT, begin + length - first)
+            writer.read_tiles(x.shifted(channel), tiles, first, count, height, PATCH, patches)
+            writer.read_tiles(y.shifted(start), unshifted, first, count, width, TILE, gradients)
+            writer.multiply(by_channel, gradients, totals, (height, count, width), first > begin)
+        for row in k.range(height):
+            taps = [
+                [w.at(part, i, j, channel + row).shifted(start) for j in range(3)] for i in range(3)
+            ]
+            writer.write(totals, row, width, FILTER, taps)

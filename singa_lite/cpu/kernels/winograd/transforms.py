@@ -1,0 +1,68 @@
+"""The small matrices that take patches, filters and tiles to six points and back."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from singa_lite.cpu.language.kernel import Buffer, Lanes
+from singa_lite.cpu.language.values import Value, fma
+
+Places = Sequence[Sequence[Buffer]]
+Transform = Callable[[Sequence[Value]], list[Value]]
+
+_POINTS = np.array([0, 0.625, -0.625, 1.5, -1.5])
+"""With infinity. They round less than the usual 0, 1, -1, 2, -2."""
+
+
+def _evaluation(terms: int) -> np.ndarray:
+    """Takes a polynomial's coefficients to its values at the points."""
+    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+
+_INTERPOLATION = np.linalg.inv(_evaluation(6)).T.round(12)
+_SCALES = np.array([row[row.nonzero()[0][-1]] for row in _INTERPOLATION])[:, None]
+PATCH, FILTER, TILE = _INTERPOLATION / _SCALES, _evaluation(3) * _SCALES, _evaluation(4)
+
+
+def _dot(weights: Sequence[float], xs: Sequence[Value]) -> Value:
+    terms = sorted([(w, x) for w, x in zip(weights, xs) if w], key=lambda term: term[0] != 1)
+    total: Value = terms[0][1] * terms[0][0]
+    for weight, x in terms[1:]:
+        total = fma(x, weight, total)
+    return total
+
+
+def _to_points(matrix: np.ndarray, xs: Sequence[Value]) -> list[Value]:
+    """matrix @ xs. The rows for opposite points differ only in the sign of alternate terms."""
+    ys = [_dot(matrix[0], xs)]
+    for plus, minus in matrix[1:3], matrix[3:5]:
+        same, opposite = _dot((plus + minus) / 2, xs), _dot((plus - minus) / 2, xs)
+        ys += [same + opposite, same - opposite]
+    return [*ys, _dot(matrix[5], xs)]
+
+
+def _from_points(matrix: np.ndarray, xs: Sequence[Value]) -> list[Value]:
+    """The transpose of `_to_points`."""
+    pairs = [[xs[i] + xs[i + 1] for i in (1, 3)], [xs[i] - xs[i + 1] for i in (1, 3)]]
+    return [
+        _dot(column[[0, 1, 3, 5]], [xs[0], *pairs[power % 2], xs[5]])
+        for power, column in enumerate(matrix.T)
+    ]
+
+
+def _both_ways(apply: Transform, places: Places, at: Lanes) -> Iterator[tuple[int, int, Value]]:
+    """Down the columns and then along the rows, giving each (row, column, value)."""
+    columns = [apply([place[at] for place in column]) for column in zip(*places)]
+    for i, row in enumerate(zip(*columns)):
+        yield from ((i, j, value) for j, value in enumerate(apply(row)))
+
+
+def forward(matrix: np.ndarray, places: Places, at: Lanes) -> Iterator[tuple[int, int, Value]]:
+    """matrix @ places @ matrix.T, which is 6x6."""
+    return _both_ways(partial(_to_points, matrix), places, at)
+
+
+def back(matrix: np.ndarray, places: Places, at: Lanes) -> Iterator[tuple[int, int, Value]]:
+    """matrix.T @ places @ matrix, for 6x6 places."""
+    return _both_ways(partial(_from_points, matrix), places, at)

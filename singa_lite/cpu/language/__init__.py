@@ -1,0 +1,1 @@
+"""The kernel language: Python functions that emit LLVM IR as they run."""

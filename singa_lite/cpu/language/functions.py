@@ -1,0 +1,99 @@
+"""The elementwise primitives in the kernel language, by name, with NumPy's treatment of NaN."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from singa_lite.cpu.language import approximations
+from singa_lite.cpu.language import target as targets
+from singa_lite.cpu.language.approximations import c_function
+from singa_lite.cpu.language.values import Value, supports
+from singa_lite.dtypes import DType, extremes, float16, float32, is_half
+
+
+def maximum(a: Value, b: Value) -> Value:
+    return a.k.where((a > b) | a.differs(a), a, b)
+
+
+def minimum(a: Value, b: Value) -> Value:
+    return a.k.where((a < b) | a.differs(a), a, b)
+
+
+def sign(x: Value) -> Value:
+    return x.k.where(x.differs(x), x, (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype))
+
+
+def _shift(shift: Callable[[Value, Value], Value], x: Value, count: Value) -> Value:
+    """LLVM leaves a shift by the whole width undefined; NumPy shifts everything out."""
+    last = 8 * x.dtype.itemsize - 1
+    emptied = shift(shift(x, x.k.value(last, x.dtype)), x.k.value(1, x.dtype))
+    return x.k.where((count >= 0) & (count <= last), shift(x, count & last), emptied)
+
+
+def _transcendental(name: str, *xs: Value) -> Value:
+    if xs[0].dtype == float32 and name not in _LANE_BY_LANE:
+        return getattr(approximations, name)(*xs)  # type: ignore[no-any-return]
+    return c_function("pow" if name == "power" else name.replace("arc", "a"), *xs)
+
+
+def _intrinsic(name: str, x: Value) -> Value:
+    return x.k.intrinsic(name, x)
+
+
+_LANE_BY_LANE = ["sinh", "cosh", "arcsinh", "arccosh", "arctanh"]
+_TRANSCENDENTAL = {
+    **dict.fromkeys(["exp", "expm1", "log", "log1p", "tanh", "erf", "arctan"], 4),
+    **dict.fromkeys(["power", "sin", "cos", "tan", "arcsin", "arccos"], 12),
+    **dict.fromkeys(_LANE_BY_LANE, 32),
+}
+
+ELEMENTWISE: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "equal": Value.equals,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "invert": operator.invert,
+    "left_shift": partial(_shift, operator.lshift),
+    "right_shift": partial(_shift, operator.rshift),
+    "where": lambda condition, a, b: condition.k.where(condition, a, b),
+    "absolute": abs,
+    **{function.__name__: function for function in (maximum, minimum, sign)},
+    **{name: partial(_transcendental, name) for name in _TRANSCENDENTAL},
+    **{name: partial(_intrinsic, name) for name in ("sqrt", "floor", "ceil", "rint")},
+}
+
+COSTS = {**_TRANSCENDENTAL, "sqrt": 4}
+"""Roughly how many of the other functions each of these is worth."""
+
+REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], Callable[[DType], Any]]] = {
+    "sum": (operator.add, lambda dtype: 0),
+    "prod": (operator.mul, lambda dtype: 1),
+    "max": (maximum, lambda dtype: extremes(dtype)[0]),
+    "min": (minimum, lambda dtype: extremes(dtype)[1]),
+}
+"""How each combines two values, and the value that leaves the other unchanged."""
+
+
+def implements(name: str, *dtypes: DType) -> bool:
+    if name == "cast" and float32 in dtypes and any(map(is_half, dtypes)):
+        return float16 not in dtypes or "-f16c" not in targets.current().features
+    known = name in ELEMENTWISE or name in REDUCTIONS or name == "cast"
+    return known and all(map(supports, dtypes)) and (name != "power" or dtypes[0].kind == "f")
+
+
+def transposed(rows: list[Value]) -> list[Value]:
+    """The columns of a square block. Each round interleaves the top half with the bottom half."""
+    n, half = len(rows), len(rows) // 2
+    zipped = [i // 2 + n * (i % 2) for i in range(2 * n)]
+    for _ in range(n.bit_length() - 1):
+        pairs = zip(rows[:half], rows[half:])
+        rows = [a.shuffled(part, b) for a, b in pairs for part in (zipped[:n], zipped[n:])]
+    return rows

@@ -1,0 +1,157 @@
+"""Deciding which elementwise and reduction primitives share a loop, and in what order all run."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from singa_lite import backend
+from singa_lite.backend import Shape
+from singa_lite.cpu.kernels import loops
+from singa_lite.cpu.language import functions
+from singa_lite.cpu.lowering.layout import Layout
+from singa_lite.cpu.lowering.ordering import ordered
+from singa_lite.cpu.runtime.views import Block
+from singa_lite.ir.value import CONSTANT, INPUT, Value
+
+_MOST_INLINED, _MOST_PER_GROUP, _MOST_REPEATED = 48, 160, 8
+_CACHED_ELEMENTS = 1 << 15
+
+
+@dataclass(eq=False)
+class Group:
+    """One loop over the shape of `domain`. It computes `roots`, reducing along `axes`."""
+
+    domain: Value
+    axes: Shape = ()
+    roots: list[Value] = field(default_factory=list)
+    size: int = 0
+    repeated: list[Value] = field(default_factory=list)
+    """Roots of earlier groups that this one computes again, from what it loads anyway."""
+
+
+def is_reduction(value: Value) -> bool:
+    return isinstance(value.primitive, backend.Reduction)
+
+
+def _fusable(value: Value) -> bool:
+    name = "sum" if value.primitive is backend.fold else value.primitive.name
+    return functions.implements(name, *[x.dtype for x in (*value.inputs, value)])
+
+
+def _domain(value: Value) -> Value:
+    """The value whose elements the loop for `value` goes through."""
+    return value if isinstance(value.primitive, backend.Elementwise) else value.inputs[0]
+
+
+class Schedule:
+    """`steps` holds groups, and the values that run alone, in order.
+
+    A value is inlined where it has one user, or is cheaper to compute again than to store. The
+    others are roots. A root joins an earlier group if that saves a trip through memory.
+    """
+
+    def __init__(self, layout: Layout, updates: Mapping[Value, Value]) -> None:
+        self.layout, self.updated = layout, {new: old for old, new in updates.items()}
+        self._last_check = -1
+        self.steps: list[Group | Value] = []
+        self.inlined: set[Value] = set()
+        self.stored = set(layout.ends)
+        """Values that something outside their own group reads."""
+        self._leaves: dict[Value, list[Value]] = {}
+        self._cost: dict[Value, int] = {}
+        self.position: dict[Value, int] = {}
+        self.readers: dict[Block, set[int]] = defaultdict(set)
+        """The positions of the steps that read each block."""
+        self._last_reader: dict[Block, int] = {}
+        for value in ordered(layout, self.updated, _fusable):
+            self._add(value)
+        for step in self.steps:
+            if isinstance(step, Group):
+                self._repeat_cheap_leaves(step)
+
+    def _repeat_cheap_leaves(self, group: Group) -> None:
+        leaves = dict.fromkeys(leaf for root in group.roots for leaf in self._leaves[root])
+        for leaf in leaves:
+            if leaf in group.roots or leaf not in self._leaves or _domain(leaf) is not leaf:
+                continue
+            at_hand = [
+                x in leaves or (x.size < leaf.size and x in self.stored) for x in self._leaves[leaf]
+            ]
+            large = leaf.shape == group.domain.shape and leaf.size > _CACHED_ELEMENTS
+            if large and all(at_hand) and self._cost[leaf] <= _MOST_REPEATED:
+                group.repeated.append(leaf)
+
+    def _add(self, value: Value) -> None:
+        if value.primitive in (INPUT, CONSTANT):
+            self.position[value] = -1
+        elif not _fusable(value):
+            self.stored.update(value.inputs)
+            if value not in self.layout.aliases:
+                for x in value.inputs:
+                    self.readers[self.layout.views[x].block].add(len(self.steps))
+                self._last_check = len(self.steps) if value.primitive.can_fail else self._last_check
+                self.steps.append(value)
+            alias = value in self.layout.aliases
+            self.position[value] = self.position[value.inputs[0]] if alias else len(self.steps) - 1
+        else:
+            inner = [x for x in dict.fromkeys(value.inputs) if x in self.inlined]
+            outer = [x for x in value.inputs if x not in self.inlined]
+            self._leaves[value] = list(dict.fromkeys(sum((self._leaves[x] for x in inner), outer)))
+            own = functions.COSTS.get(value.primitive.name, 1)
+            self._cost[value] = own + sum(self._cost[x] for x in inner)
+            if self._should_inline(value):
+                self.inlined.add(value)
+            else:
+                self._add_root(value)
+
+    def _should_inline(self, value: Value) -> bool:
+        users, cost = self.layout.users[value], self._cost[value]
+        if _domain(value) is not value or value in self.layout.ends or cost > _MOST_INLINED:
+            return False
+        if not all(_fusable(user) and _domain(user).shape == value.shape for user in users):
+            return False
+        streams = sum(leaf.size == value.size for leaf in self._leaves[value])
+        return len(users) == 1 or (streams <= 1 and cost <= _MOST_REPEATED)
+
+    def _add_root(self, root: Value) -> None:
+        leaves, domain = self._leaves[root], _domain(root)
+        ready = max(self.position[leaf] for leaf in leaves)
+        if root in self.updated:  # Ahead of a check or a read, it could not overwrite the state.
+            reads = self.readers[self.layout.views[self.updated[root]].block]
+            ready = max(ready, self._last_check, *reads)
+        streams = [self.layout.views[x].block for x in leaves if x.size == domain.size > 1]
+        candidates = [ready, *[self._last_reader.get(block, -1) for block in streams]]
+        position = next((i for i in candidates if i >= max(ready, 0) and self._fits(root, i)), None)
+        if position is None:
+            position = len(self.steps)
+            self.steps.append(Group(domain))
+        group = self.steps[position]
+        assert isinstance(group, Group)
+        group.roots.append(root)
+        group.size += self._cost[root]
+        if is_reduction(root):
+            group.axes = root.settings["axes"]
+        self.position[root] = position
+        for leaf in leaves:
+            self.readers[self.layout.views[leaf].block].add(position)
+        self._last_reader |= dict.fromkeys(streams, position)
+        self.stored.update(leaf for leaf in leaves if self.position[leaf] != position)
+
+    def _fits(self, root: Value, position: int) -> bool:
+        group = self.steps[position]
+        if not isinstance(group, Group) or group.size + self._cost[root] > _MOST_PER_GROUP:
+            return False
+        if backend.fold in (root.primitive, group.roots[0].primitive):
+            return False
+        inside = [leaf for leaf in self._leaves[root] if self.position[leaf] == position]
+        if not set(inside) <= set(group.roots):
+            return False  # A view of a root reads other elements than the loop has at hand.
+        if is_reduction(root) and group.axes not in ((), root.settings["axes"]):
+            return False
+        shape, like = group.domain.shape, self.layout.views[group.domain]
+        reduced = tuple(1 if axis in group.axes else n for axis, n in enumerate(shape))
+        needs_totals = any(leaf.shape != shape for leaf in inside)
+        if needs_totals and not loops.sweeps_at_once(like, group.axes):
+            return False
+        on_totals = needs_totals and root.shape == reduced and _domain(root) is root
+        return _domain(root).shape == shape or on_totals

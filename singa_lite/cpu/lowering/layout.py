@@ -1,0 +1,242 @@
+"""Where each value lies in memory. Users see NCHW; images are stored channels-last."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from operator import mul
+
+from singa_lite import backend
+from singa_lite.backend import Shape, Window
+from singa_lite.cpu.runtime.views import View
+from singa_lite.ir.value import CONSTANT, HOST_RESULT, INPUT, Graph, Value, users_of
+
+_IMAGES = (backend.conv, backend.conv_transpose)
+_DEEPEST_NESTING = 32
+_CHEAP_TO_COPY = 1 << 13
+_ENOUGH_CHANNELS = 3
+"""To fill more of a vector than the taps of a window would."""
+
+
+def channels_last(rank: int) -> Shape:
+    return (0, *range(2, rank), 1)
+
+
+def filters_last(rank: int) -> Shape:
+    return (*range(2, rank), 1, 0)
+
+
+def unfolded(image: View, window: Window) -> View:
+    shape = (*image.shape[:2], *window.output_size(image.shape[2:]), *window.kernel)
+    return image.strided(shape, window.unfolded_strides(image.strides))
+
+
+def with_axes(order: Sequence[int], axis: int, count: int) -> list[int]:
+    """`order`, after `axis` has been replaced by `count` axes."""
+    spans = [range(a, a + count) if a == axis else [a + (count - 1) * (a > axis)] for a in order]
+    return [a for span in spans for a in span]
+
+
+def _samples(value: Value) -> bool:
+    """Whether it reads chosen pixels of an image."""
+    if value.primitive is backend.take:
+        return bool(value.inputs[0].ndim > 3 and value.settings["axis"] > 1)
+    return value.primitive is backend.unfold
+
+
+def _region_in(whole: Value, part: Value) -> backend.Region | None:
+    """Where `part` lies in `whole`, if it lies there once and without gaps."""
+    if whole.primitive is backend.embed:
+        region: backend.Region = whole.settings["region"]
+        return region if all(r.step == 1 for r in region) else None
+    if whole.primitive is not backend.concatenate or whole.inputs.count(part) > 1:
+        return None
+    axis = whole.settings["axis"]
+    start = sum(x.shape[axis] for x in whole.inputs[: whole.inputs.index(part)])
+    spans = [range(start, start + n) if a == axis else range(n) for a, n in enumerate(part.shape)]
+    # An axis of size 1 has no place in the order, so it cannot tell where the whole's belongs.
+    return tuple(spans) if part.shape[axis] > 1 or axis == 0 else None
+
+
+def _merged_by(user: Value, value: Value) -> Shape | None:
+    if user.primitive is backend.scatter and user.inputs[2] is value:
+        axis = user.settings["axis"]
+        return (*user.shape[:axis], user.inputs[1].size, *user.shape[axis + 1 :])
+    return user.shape if user.primitive is backend.reshape else None
+
+
+def _reshaped_order(order: Sequence[int], old: Shape, new: Shape, wanted: Shape) -> list[int]:
+    """An order for `wanted`, which is either shape of a reshape, given the `order` of the old one.
+
+    The axes that the reshape mixes lie together, where the innermost of them lay.
+    """
+    cuts = {*accumulate(old, mul)} & {*accumulate(new, mul)}
+
+    def groups(shape: Shape) -> list[int]:
+        return [*accumulate((n * (n in cuts) for n in accumulate(shape, mul, initial=1)), max)]
+
+    places = {groups(old)[axis]: place for place, axis in enumerate(order) if old[axis] > 1}
+    return sorted(range(len(wanted)), key=lambda axis: places.get(groups(wanted)[axis], -1))
+
+
+class Layout:
+    """`views` gives every value a place, whether or not fusion leaves it to be stored there.
+
+    Inputs lie as `expected`, except that state and small filters take the order that suits them.
+    """
+
+    def __init__(self, graph: Graph, expected: Sequence[View], state: Sequence[Value]) -> None:
+        self.values = graph.values()
+        self.users, self.ends = users_of(self.values), graph.ends()
+        self._inputs = dict(zip(graph.inputs, expected))
+        for weight in {*state, *[x for x in graph.inputs if x.size <= _CHEAP_TO_COPY]}:
+            if any(u.primitive in _IMAGES and u.inputs[1] is weight for u in self.users[weight]):
+                self._inputs[weight] = View.new(
+                    weight.shape, weight.dtype, filters_last(weight.ndim)
+                )
+        self._assign()
+        # State that lies as its update does can be overwritten in place.
+        self._inputs |= {old: self.views[new].like() for old, new in graph.updates.items()}
+        if not all(self._inputs[old].same_places(self.views[old]) for old in graph.updates):
+            self._assign()
+
+    def _assign(self) -> None:
+        self.views: dict[Value, View] = {}
+        self.aliases: set[Value] = set()
+        """Values that are another view of their input, and so cost nothing."""
+        self._nesting = 0
+        self._firm: set[Value] = set()
+        """Values whose order comes from a kernel that cares, and is worth following."""
+        for value in self.values:
+            if value in self.views:
+                continue
+            if value.primitive is INPUT:
+                self.views[value] = view = self._inputs[value]
+                if view.order != View.new(view.shape, view.dtype).order:
+                    self._firm.add(value)
+            elif value.primitive is CONSTANT:
+                self.views[value] = View.constant(value.settings["array"])
+            elif value.primitive is backend.check:  # It has a step to run, but stores nothing.
+                self.views[value] = self.views[value.inputs[0]]
+            elif (alias := self._alias(value)) is not None:
+                self.views[value] = alias
+                self.aliases.add(value)
+                self._follow(value, value.inputs[0])
+            else:
+                self._place(value, self._ready_to_merge(value, self._order(value)))
+
+    def _alias(self, value: Value) -> View | None:
+        if not value.inputs:
+            return None
+        source = self.views[value.inputs[0]]
+        match value.primitive:
+            case backend.embed if value.settings["region"] == tuple(map(range, value.shape)):
+                return source if source.strides[1:2] == (1,) else None
+            case backend.reshape:
+                return source.reshape(value.shape)
+            case backend.transpose:
+                return source.transpose(*value.settings["axes"])
+            case backend.broadcast_to:
+                return source.broadcast_to(value.shape)
+            case backend.slice:
+                return source.slice(value.settings["region"])
+            case backend.unfold:
+                return unfolded(source, value.settings["window"])
+        return None
+
+    def _place(self, value: Value, order: Sequence[int]) -> None:
+        """A value that is about to be padded or joined is written straight into the larger one."""
+        sampled = value.primitive is backend.embed and any(map(_samples, self.users[value]))
+        if (sampled or value.primitive is backend.fold) and value.shape[1] >= _ENOUGH_CHANNELS:
+            order = channels_last(value.ndim)
+            self._firm.add(value)
+        view = View.new(value.shape, value.dtype, order)
+        for user in self.users[value] if value not in self.ends else ():
+            if (region := _region_in(user, value)) is None or self._nesting > _DEEPEST_NESTING:
+                continue
+            if user not in self.views:
+                self._firm.update([user] if value in self._firm else [])
+                self._nesting += 1
+                self._place(user, order)
+                self._nesting -= 1
+            inside = self.views[user].slice(region)
+            if inside.order == view.order:
+                view = inside
+                break
+        self.views[value] = view
+
+    def _ready_to_merge(self, value: Value, order: Sequence[int]) -> Sequence[int]:
+        """Axes that a user will merge lie side by side, if the innermost one can stay so."""
+        for user in self.users[value] if isinstance(value.primitive, backend.Elementwise) else ():
+            if shape := _merged_by(user, value):
+                merged = _reshaped_order(order, value.shape, shape, value.shape)
+                return merged if merged[-1:] == list(order[-1:]) else order
+        return order
+
+    def _follow(self, value: Value, source: Value) -> Shape:
+        if source in self._firm:
+            self._firm.add(value)
+        return self.views[source].order
+
+    def _order(self, value: Value) -> Sequence[int]:
+        order: Sequence[int]
+        primitive, rank = value.primitive, value.ndim
+        if primitive in (*_IMAGES, backend.conv_weight_gradient, backend.matmul):
+            self._firm.add(value)
+            if primitive is backend.matmul:
+                return self._order_for_reshape(value)
+            return channels_last(rank) if primitive in _IMAGES else filters_last(rank)
+        if primitive is HOST_RESULT and any(
+            user.primitive is backend.transpose for user in self.users[value]
+        ):
+            self._firm.add(value)  # The host chose this order, as DistOpt does for filters.
+        if isinstance(primitive, backend.Elementwise | backend.Reduction):
+            return self._order_of_largest(value, value.inputs)
+        match primitive:
+            case backend.embed | backend.concatenate:
+                return self._order_of_largest(value, value.inputs)
+            case backend.scatter if value.inputs[2] in self._firm and value.inputs[1].ndim > 1:
+                axis, added = value.settings["axis"], value.inputs[1].ndim - 1
+                order = self._follow(value, value.inputs[2])
+                return [a - added * (a > axis) for a in order if not axis < a <= axis + added]
+            case backend.scatter:
+                return self._order_of_largest(value, value.inputs[::2])
+            case backend.reshape if (x := value.inputs[0]) in self._firm:
+                source = self.views[x].order
+                order = _reshaped_order(source, x.shape, value.shape, value.shape)
+                if value.shape[order[-1]] == x.shape[source[-1]]:  # The copy keeps its vectors.
+                    self._firm.add(value)
+                    return order
+            case backend.fold:
+                return [axis for axis in self._follow(value, value.inputs[0]) if axis < rank]
+            case backend.take if value.inputs[1].ndim:
+                order = self._order_of_largest(value.inputs[0], value.inputs[:1])
+                self._follow(value, value.inputs[0])
+                return with_axes(order, value.settings["axis"], value.inputs[1].ndim)
+        return range(rank)
+
+    def _order_for_reshape(self, product: Value) -> Sequence[int]:
+        """Attention heads are transposed and then merged, which is free if they lie so already."""
+        perm, value = list(range(product.ndim)), product
+        while len(users := self.users[value]) == 1:
+            (value,) = users
+            if value.primitive is backend.transpose:
+                perm = [perm[axis] for axis in value.settings["axes"]]
+            elif value.primitive is backend.reshape and perm[-1] >= product.ndim - 2:
+                return perm
+            elif not isinstance(value.primitive, backend.Elementwise) or value.ndim != len(perm):
+                break
+        return range(product.ndim)
+
+    def _order_of_largest(self, value: Value, candidates: Sequence[Value]) -> Sequence[int]:
+        """Follow the operand that it would cost most to read across the grain."""
+
+        def spans(x: Value) -> int:
+            view = self.views[x]
+            return sum(n > 1 and stride != 0 for n, stride in zip(view.shape, view.strides))
+
+        def is_telling(x: Value) -> bool:
+            """An operand that is broadcast says little, unless it is an image's."""
+            whole = spans(x) >= sum(n > 1 for n in value.shape)
+            return x.ndim == value.ndim and (whole or (x in self._firm and spans(x) > 2))
+
+        telling = sorted(filter(is_telling, candidates), key=lambda x: x not in self._firm)
+        return self._follow(value, telling[0]) if telling else range(value.ndim)

@@ -1,0 +1,108 @@
+"""Respell convolutions in the forms that kernels take."""
+
+from dataclasses import replace
+
+from singa_lite import backend
+from singa_lite.backend import Array, Window
+from singa_lite.cpu.kernels import winograd
+from singa_lite.cpu.language import target
+from singa_lite.cpu.lowering.passes import depthwise
+from singa_lite.cpu.lowering.passes.images import patches, placed
+from singa_lite.cpu.runtime.views import View
+from singa_lite.dtypes import float32
+from singa_lite.ir.passes.rewrite import Rewrite
+from singa_lite.ir.value import Value
+
+FEW_CHANNELS = 12
+
+
+def suits_winograd(w: Array | View, y: Array | View, window: Window, groups: int) -> bool:
+    plain = (window.kernel, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
+    return plain and groups == 1 and y.dtype == float32 and winograd.pays_off(y.shape, w.shape[1])
+
+
+def rule(value: Value, rewrite: Rewrite) -> Array | None:
+    """Make padding a step of its own, which the producer of the image can then absorb."""
+    primitive, inputs, settings = value.primitive, rewrite.inputs(value), value.settings
+    a, b = inputs[0], inputs[-1]
+    if primitive is backend.unfold:
+        return patches(a, settings["window"])
+    if primitive is backend.take and a.ndim > 3 and settings["axis"] > 1:
+        return primitive(placed(a), b, **settings)
+    if primitive is backend.conv:
+        if opposite := _opposite_for_few_filters(a, value, **settings):
+            return _added_into_patches(a, _flipped(b, 1), value, opposite, 1)
+        return _conv(a, b, value, **settings)
+    if primitive is backend.conv_transpose:
+        return _conv_transpose(a, b, value, settings["window"], settings["groups"])
+    if primitive is backend.conv_weight_gradient:
+        if opposite := _opposite_for_few_filters(a, b, **settings):
+            patched = backend.pad(b, opposite.array_pads)
+            swapped = primitive(patched, a, window=opposite.unpadded(), groups=1)
+            return _flipped(swapped, 1)
+        return _weight_gradient(a, b, value, **settings)
+    return None
+
+
+def _opposite(window: Window) -> Window | None:
+    """The window that, with flipped weights, takes a convolution's output back to its input."""
+    pads = tuple(span - 1 - pad for span, pad in zip(window.spans * 2, window.pads))
+    return replace(window, pads=pads) if set(window.strides) == {1} and min(pads) >= 0 else None
+
+
+def _opposite_for_few_filters(x: Array, y: Array, window: Window, groups: int) -> Window | None:
+    """Vectors run along the filters. Where those are few, x and y had better change places."""
+    filters, channels, row = y.shape[1], x.shape[1], window.kernel[-1]
+    has_rows = groups == 1 and row > 1 and window.dilations[-1] == 1
+    pays_off = has_rows and 2 * filters <= min(channels, target.current().lanes(x.dtype))
+    return _opposite(window) if pays_off and x.size * filters < 2 * y.size * channels else None
+
+
+def _is_depthwise(w: Array, groups: int) -> bool:
+    return groups > 1 and w.shape[:2] == (groups, 1)
+
+
+def _conv(x: Array, w: Array, y: Value, window: Window, groups: int) -> Array:
+    if not suits_winograd(w, y, window, groups):  # That pads for itself.
+        x, window = backend.pad(x, window.array_pads), window.unpadded()
+    if _is_depthwise(w, groups):
+        return depthwise.conv(x, w, window)
+    return backend.conv(x, w, window=window, groups=groups)
+
+
+def _weight_gradient(x: Array, y: Array, w: Value, window: Window, groups: int) -> Array:
+    if not suits_winograd(w, y, window, groups):
+        x, window = backend.pad(x, window.array_pads), window.unpadded()
+    if _is_depthwise(w, groups):
+        return depthwise.weight_gradient(x, y, window)
+    return backend.conv_weight_gradient(x, y, window=window, groups=groups)
+
+
+def _conv_transpose(y: Array, w: Array, x: Value, window: Window, groups: int) -> Array:
+    """Without strides it is a convolution with flipped weights, and adds nothing into patches."""
+    # Adding into patches fills vectors better where the image has very few channels.
+    fills_vectors = groups > 1 or x.shape[1] >= FEW_CHANNELS
+    wastes_nothing = fills_vectors and x.shape[2:] == y.shape[2:]
+    worthwhile = wastes_nothing or suits_winograd(w, y, window, groups)
+    if worthwhile and (opposite := _opposite(window)):
+        return _conv(y, _flipped(w, groups), x, opposite, groups)
+    return _added_into_patches(y, w, x, window, groups)
+
+
+def _added_into_patches(y: Array, w: Array, x: Value, window: Window, groups: int) -> Array:
+    bare = window.unpadded()
+    size = window.padded_size(x.shape[2:])
+    if _is_depthwise(w, groups):
+        padded = depthwise.conv_transpose(y, w, bare, size)
+    else:
+        padded = backend.conv_transpose(y, w, window=bare, groups=groups, size=size)
+    return backend.crop(padded, window.array_pads)
+
+
+def _flipped(w: Array, groups: int) -> Array:
+    """With the taps reversed, and each group's filters and channels changing places."""
+    filters, channels, *kernel = w.shape
+    w = backend.reshape(w, shape=(groups, filters // groups, channels, *kernel))
+    w = backend.transpose(w, axes=(0, 2, 1, *range(3, w.ndim)))
+    w = backend.reshape(w, shape=(groups * channels, filters // groups, *kernel))
+    return backend.slice(w, region=(*map(range, w.shape[:2]), *[range(n)[::-1] for n in kernel]))

@@ -1,0 +1,16 @@
+"""Views of images, which the rewrites of convolution share."""
+
+from singa_lite import backend
+from singa_lite.backend import Array, Window
+from singa_lite.ir.passes.simplify import made_by
+
+
+def patches(x: Array, window: Window) -> Array:
+    return backend.unfold(placed(x), window=window)
+
+
+def placed(x: Array) -> Array:
+    """An image that has a place of its own can be given the layout that sampling it wants."""
+    if made_by(x, backend.embed):
+        return x
+    return backend.embed(x, shape=x.shape, region=tuple(map(range, x.shape)), fill=0)

@@ -1,0 +1,193 @@
+"""The primitives that have kernels of their own, and how each is planned."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from singa_lite import backend
+from singa_lite.backend import Primitive
+from singa_lite.cpu.kernels import convolution, copies, indexing, products, scans, winograd
+from singa_lite.cpu.kernels.epilogues import Epilogue
+from singa_lite.cpu.language.values import supports
+from singa_lite.cpu.lowering.layout import channels_last, filters_last, unfolded, with_axes
+from singa_lite.cpu.lowering.passes.convolutions import FEW_CHANNELS, suits_winograd
+from singa_lite.cpu.runtime.launch import Launch
+from singa_lite.cpu.runtime.views import View, evenly_spaced
+from singa_lite.dtypes import DType
+
+Planned = list[Launch] | None
+"""None if only NumPy will do."""
+Planner = Callable[..., Planned]
+_PLANNERS: dict[Primitive, tuple[Callable[[DType], bool], Planner]] = {}
+
+
+def _plans(
+    primitive: Primitive, accepts: Callable[[DType], bool] = lambda dtype: True
+) -> Callable[[Planner], Planner]:
+    return lambda planner: _PLANNERS.setdefault(primitive, (accepts, planner))[1]
+
+
+def planned(primitive: Primitive, y: View, xs: Sequence[View], settings: dict[str, Any]) -> Planned:
+    accepts, planner = _PLANNERS.get(primitive, (_is_real, None))
+    return planner(y, *xs, **settings) if planner and accepts(y.dtype) else None
+
+
+def _is_real(dtype: DType) -> bool:
+    return dtype.char in "fd"
+
+
+def _is_number(dtype: DType) -> bool:
+    return supports(dtype) and dtype.kind != "b"
+
+
+def _reshaped(x: View, shape: Sequence[int], launches: list[Launch]) -> View:
+    """x as `shape`, by way of a copy if it has to be."""
+    view = x.reshape(shape)
+    if view is None:
+        view = View.new(shape, x.dtype)
+        launches += _reshape(view, x)
+    return view
+
+
+@_plans(backend.reshape)
+def _plan_reshape(y: View, x: View, shape: Any) -> list[Launch]:
+    return _reshape(y, x)
+
+
+def _reshape(y: View, x: View) -> list[Launch]:
+    if (target := y.reshape(x.shape)) is not None:
+        return copies.copy(x, target)
+    between = View.new(y.shape, y.dtype)
+    return _reshape(between, x) + copies.copy(between, y)
+
+
+@_plans(backend.concatenate)
+def _plan_concatenate(y: View, *xs: View, axis: int) -> list[Launch]:
+    launches, start = [], 0
+    for run in evenly_spaced([x for x in xs if x.size]):
+        count, length = run.shape[0], run.shape[1 + axis]
+        parts = y.along(axis, range(start, start := start + count * length)).split(axis, count)
+        others = [a for a in range(parts.ndim) if a != axis]
+        launches += copies.copy(run, parts.transpose(axis, *others))
+    return launches
+
+
+@_plans(backend.embed)
+def _plan_embed(y: View, x: View, shape: Any, region: backend.Region, fill: float) -> list[Launch]:
+    inside = y.slice(region)
+    copying = copies.copy(x, inside)
+    if any(r.step != 1 for r in region):
+        return copies.fill(y, fill) + copying
+    for axis in y.order:
+        for border in range(region[axis].start), range(region[axis].stop, y.shape[axis]):
+            copying += copies.fill(y.along(axis, border), fill)
+        y = y.along(axis, region[axis])
+    return copying
+
+
+@_plans(backend.check)
+def _plan_check(y: View, x: View, holds: View, *details: View, **settings: Any) -> list[Launch]:
+    launches: list[Launch] = []
+    flat = _reshaped(holds, [holds.size], launches)
+    return launches + indexing.check(flat)
+
+
+def _three_axes(
+    x: View, order: Sequence[int], axis: int, count: int, launches: list[Launch]
+) -> View:
+    """x as (before, along, after), where `along` is the `count` axes that replace `axis`."""
+    x = x.transpose(*with_axes(order, axis, count))
+    start = list(order).index(axis)
+    spans = x.shape[:start], x.shape[start : start + count], x.shape[start + count :]
+    return _reshaped(x, [*map(math.prod, spans)], launches)
+
+
+@_plans(backend.take, supports)
+def _plan_take(y: View, x: View, indices: View, axis: int) -> list[Launch]:
+    launches: list[Launch] = []
+    source = _three_axes(x, x.order, axis, 1, launches)
+    flat = _reshaped(indices, [indices.size], launches)
+    target = y.transpose(*with_axes(x.order, axis, indices.ndim))
+    shape = (source.shape[0], indices.size, source.shape[2])
+    return launches + _into(target, shape, lambda out: indexing.take(source, flat, out))
+
+
+@_plans(backend.scatter, _is_number)
+def _plan_scatter(
+    y: View, x: View, indices: View, updates: View, axis: int, add: bool
+) -> list[Launch]:
+    launches: list[Launch] = []
+    source = _three_axes(updates, y.order, axis, indices.ndim, launches)
+    flat = _reshaped(indices, [indices.size], launches)
+
+    def write(out: View) -> list[Launch]:
+        return _reshape(out, x.transpose(*y.order)) + indexing.scatter(out, flat, source, add)
+
+    shape = (source.shape[0], y.shape[axis], source.shape[2])
+    return launches + _into(y.transpose(*y.order), shape, write)
+
+
+def _into(y: View, shape: Sequence[int], write: Callable[[View], list[Launch]]) -> list[Launch]:
+    """`write` y as `shape`, by way of a copy if it has to be."""
+    if (target := y.reshape(shape)) is not None:
+        return write(target)
+    between = View.new(shape, y.dtype)
+    return write(between) + _reshape(y, between)
+
+
+def _scan(y: View, x: View, axis: int, walk: Callable[[View, View], list[Launch]]) -> list[Launch]:
+    launches: list[Launch] = []
+    source = _three_axes(x, y.order, axis, 1, launches)
+    shape = (source.shape[0], y.shape[axis], source.shape[2])
+    return launches + _into(y.transpose(*y.order), shape, partial(walk, source))
+
+
+@_plans(backend.cumsum, _is_number)
+def _plan_cumsum(y: View, x: View, axis: int) -> list[Launch]:
+    return _scan(y, x, axis, scans.cumsum)
+
+
+@_plans(backend.top_indices)
+def _plan_top_indices(y: View, x: View, axis: int, count: int, largest: bool) -> Planned:
+    if count > scans.MOST_RANKED or not _is_number(x.dtype):
+        return None
+    return _scan(y, x, axis, partial(scans.top_indices, largest=largest))
+
+
+@_plans(backend.matmul, _is_real)
+def _plan_matmul(y: View, a: View, b: View, then: Epilogue | None = None) -> list[Launch]:
+    return products.matmul(a, b, y, then)
+
+
+@_plans(backend.conv, _is_real)
+def _plan_conv(
+    y: View, x: View, w: View, window: backend.Window, groups: int, then: Epilogue | None = None
+) -> list[Launch]:
+    if not suits_winograd(w, y, window, groups):
+        return convolution.forward(unfolded(x, window), w, y, then)
+    launches: list[Launch] = []
+    x = copies.contiguous_along(x, channels_last(4), launches)
+    w = copies.contiguous_along(w, filters_last(4), launches)
+    return launches + winograd.convolve(x, w, y, window.pads[0], window.pads[1], then)
+
+
+@_plans(backend.conv_transpose, _is_real)
+def _plan_conv_transpose(
+    x: View, y: View, w: View, window: backend.Window, groups: int, size: Any
+) -> list[Launch]:
+    launches, dense = copies.fill(x, 0), View.new(w.shape, w.dtype, filters_last(w.ndim))
+    if w.shape[1] < FEW_CHANNELS and not w.same_places(dense):  # So that taps can join them.
+        launches, w = launches + copies.copy(w, dense), dense
+    return launches + convolution.input_gradient(unfolded(x, window), w, y)
+
+
+@_plans(backend.conv_weight_gradient, _is_real)
+def _plan_weight_gradient(
+    w: View, x: View, y: View, window: backend.Window, groups: int
+) -> list[Launch]:
+    if not suits_winograd(w, y, window, groups):
+        return convolution.weight_gradient(unfolded(x, window), w, y)
+    launches: list[Launch] = []
+    x, y = (copies.contiguous_along(image, channels_last(4), launches) for image in (x, y))
+    return launches + winograd.weight_gradient(x, w, y, *window.pads[:2])

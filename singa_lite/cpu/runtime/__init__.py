@@ -1,0 +1,1 @@
+"""Running kernels: memory, the code cache and the thread pool."""

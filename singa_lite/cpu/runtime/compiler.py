@@ -1,0 +1,114 @@
+"""From a function of the kernel language to code that can be called, by way of a cache on disk."""
+
+import hashlib
+import itertools
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from threading import RLock
+from typing import Any
+
+from singa_lite.cpu.language.kernel import Function
+from singa_lite.cpu.language.target import Target
+
+_lock = RLock()  # LLVM's objects are not safe to share between threads.
+_library_numbers = itertools.count()
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+class Code:
+    """A loaded function. `address` is good for as long as this object lives."""
+
+    def __init__(self, name: str, key: str, target: Target, build: Callable[[], Function]) -> None:
+        from llvmlite import binding
+
+        with _lock:
+            image = _cached(repr((target, key)), lambda: object_code(build()))
+            builder = binding.JITLibraryBuilder().add_object_img(image).add_current_process()
+            self._library = builder.export_symbol(name).link(_linker(), str(next(_library_numbers)))
+        self.address: int = self._library[name]
+
+
+def object_code(function: Function) -> bytes:
+    from llvmlite import binding
+
+    machine = _machine(function.target)
+    module = binding.parse_assembly(function.source())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    tuning = binding.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+    passes = binding.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))
+
+
+@cache
+def _machine(target: Target) -> Any:
+    from llvmlite import binding
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    # The linker on Windows makes no stubs, so there any address may be far away.
+    far = "windows" in target.triple
+    return binding.Target.from_triple(target.triple).create_target_machine(
+        target.cpu,
+        target.features,
+        reloc="pic",
+        codemodel="jitdefault" if far else "small",
+        jit=far,
+    )
+
+
+@cache
+def _linker() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding.create_lljit_compiler(use_jit_link=sys.platform != "win32")
+
+
+def cache_folder() -> Path:
+    import platformdirs
+
+    return Path(os.environ.get("SINGA_LITE_CACHE") or platformdirs.user_cache_dir("singa_lite"))
+
+
+@cache
+def _generator_digest() -> bytes:
+    """Changes with anything that could change the code for a key."""
+    import llvmlite
+
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    # Kernels reach into Python's objects, whose layout differs from one Python to the next.
+    versions = repr((llvmlite.__version__, sys.version, object.__basicsize__))
+    return hashlib.sha256(b"".join([versions.encode(), *sources])).digest()
+
+
+def _cached(key: str, make: Callable[[], bytes]) -> bytes:
+    """A file holds a checksum of its name and code, then the code. The cache is only a shortcut:
+    whatever is wrong with it, the code is made afresh."""
+    name = hashlib.sha256(_generator_digest() + key.encode()).hexdigest()
+    path = cache_folder() / "kernels" / name
+
+    def checksum(image: bytes) -> bytes:
+        return hashlib.sha256(name.encode() + image).digest()
+
+    with suppress(OSError), path.open("rb") as file:
+        expected, image = file.read(_DIGEST_BYTES), file.read()
+        # Never run what another user left. Windows has no numbers, and guards the folder itself.
+        ours = sys.platform == "win32" or os.fstat(file.fileno()).st_uid == os.getuid()
+        if ours and expected == checksum(image):
+            return image
+    image = make()
+    with suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+            draft.write(checksum(image) + image)
+        os.replace(draft.name, path)
+    return image

@@ -1,0 +1,240 @@
+"""The thread pool, and the native loop that runs a table of launches on it.
+
+A launch is cut into chunks, and each thread is dealt a consecutive share, so that it meets data
+that its cache still holds. A thread that runs out takes chunks from the others, so one that is
+descheduled delays nobody for long. No result depends on who ran which chunk.
+"""
+
+import ctypes
+import math
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from singa_lite.cpu.language import target as targets
+from singa_lite.cpu.language.kernel import SCRATCH_BYTES, Buffer, Function, Index
+from singa_lite.cpu.language.values import Value
+from singa_lite.cpu.runtime.compiler import Code
+from singa_lite.cpu.runtime.launch import Launch
+from singa_lite.cpu.runtime.views import aligned_bytes
+from singa_lite.dtypes import int64
+from singa_lite.errors import ArgumentError
+
+# A row of the table of launches. A chunk is a whole number of grains.
+FUNCTION, WORDS, ITEMS, GRAIN, GRAINS, MOST_CHUNKS = range(6)
+ROW_WORDS = 6
+
+# The words that threads share, those of different writers on different cache lines.
+_LINE = 16
+_EPOCH, _ROW, _ARRAYS, _CHUNKS, _THREADS = range(5)
+_DONE, _FAILED = _LINE, _LINE + 1
+_BUSY = 2 * _LINE
+_SHARES = 3 * _LINE
+"""From here, a line per thread. Its word holds (end of the share << 32) + its next chunk."""
+
+_CYCLES_PER_CHUNK = 5_000
+_CHUNKS_PER_THREAD = 8
+_SPINS_PER_YIELD = 256
+_IDLE_YIELDS = 200
+"""After this many a worker with nothing to do goes to sleep, which is within a few ms."""
+
+
+def table_row(launch: Launch, code: Code, words_address: int) -> list[int]:
+    items = math.prod(launch.grid)
+    grains = -(-items // launch.grain)
+    chunks = max(min(grains, int(launch.cycles // _CYCLES_PER_CHUNK)), 1)
+    return [code.address, words_address, items, launch.grain, grains, chunks]
+
+
+class _Shared:
+    """Atomic access to the shared words, from the kernel language."""
+
+    def __init__(self, k: Function, address: Value) -> None:
+        self.k, self.words = k, k.pointer(address)
+
+    def _at(self, i: Index) -> str:
+        return f"ptr {self.words.shifted(i).address}"
+
+    def __getitem__(self, i: Index) -> Value:
+        return self.k.emit(f"load atomic i64, {self._at(i)} acquire, align 8", int64)
+
+    def __setitem__(self, i: Index, value: Index) -> None:
+        self.k.do(f"store atomic {self.k.value(value)}, {self._at(i)} release, align 8")
+
+    def add(self, i: Index, amount: Index) -> Value:
+        return self.k.emit(f"atomicrmw add {self._at(i)}, {self.k.value(amount)} acq_rel", int64)
+
+
+def _call(
+    k: Function, row: Buffer, arrays: Value, scratch: Value, begin: Index, end: Index
+) -> Value:
+    return k.call_address(row[FUNCTION], row[WORDS], arrays, scratch, begin, end)
+
+
+def _take_chunks(k: Function, shared: _Shared, thread: Index, scratch: Value) -> None:
+    """Run chunks until none is left, starting with this thread's own share."""
+
+    def is_open(ticket: Value) -> Any:
+        return (ticket & 0xFFFFFFFF) < (ticket >> 32)
+
+    threads, finished = shared[_THREADS], k.variable(0)
+    for offset in k.range(threads):
+        share = _SHARES + (offset + thread) % threads * _LINE
+        with k.repeat() as go_on_while:
+            go_on_while(is_open(shared[share]))
+            ticket = shared.add(share, 1)
+            go_on_while(is_open(ticket))
+            # The launch cannot end before this chunk is reported, so these words are its own.
+            row, chunks, chunk = k.pointer(shared[_ROW]), shared[_CHUNKS], ticket & 0xFFFFFFFF
+            begin, end = (row[GRAINS] * i // chunks * row[GRAIN] for i in (chunk, chunk + 1))
+            failed = _call(k, row, shared[_ARRAYS], scratch, begin, k.min(end, row[ITEMS]))
+            with k.when(failed > 0):
+                shared[_FAILED] = 1
+            finished.value += 1
+    with k.when(finished.value > 0):
+        shared.add(_DONE, finished.value)
+
+
+def _wait_while(k: Function, condition: Callable[[Value], Value]) -> None:
+    """Spin, giving up the core now and then in case the thread we wait for has none."""
+    spins = k.variable(0)
+    with k.repeat() as go_on_while:
+        go_on_while(condition(spins.value // _SPINS_PER_YIELD))
+        spins.value += 1
+        if k.target.triple.startswith("x86"):
+            k.call("llvm.x86.sse2.pause", "void")
+        with k.when((spins.value % _SPINS_PER_YIELD).equals(0)):
+            k.call("SwitchToThread" if "windows" in k.target.triple else "sched_yield", "i32")
+
+
+def _run(
+    k: Function, table: Value, count: Value, arrays: Value, scratch: Value, pool: Value
+) -> None:
+    """Run `count` rows. The result is 0, or 1 + the number of the row that failed."""
+    shared = _Shared(k, pool)
+    for number in k.range(count):
+        row = k.pointer(table).shifted(number * ROW_WORDS)
+        alone, failed = pool.equals(0) | row[MOST_CHUNKS].equals(1), k.variable(0)
+        with k.when(alone):
+            failed.value = _call(k, row, arrays, scratch, 0, row[ITEMS])
+        with k.when(~alone):
+            threads = shared[_THREADS]
+            chunks = k.min(row[MOST_CHUNKS], threads * _CHUNKS_PER_THREAD)
+            chunks = k.where(chunks > threads, chunks - chunks % threads, chunks)
+            shared[_ROW], shared[_ARRAYS] = table + number * (8 * ROW_WORDS), arrays
+            shared[_CHUNKS], shared[_DONE], shared[_FAILED] = chunks, 0, 0
+            for i in k.range(threads):
+                first, end = ((chunks * j + threads - 1) // threads for j in (i, i + 1))
+                shared[_SHARES + i * _LINE] = (end << 32) + first
+            shared[_EPOCH] += 1
+            _take_chunks(k, shared, 0, scratch)
+            _wait_while(k, lambda _, chunks=chunks: shared[_DONE] < chunks)  # type: ignore[misc]
+            failed.value = shared[_FAILED]
+        with k.when(failed.value > 0):
+            k.leave(number + 1)
+
+
+def _work(k: Function, pool: Value, thread: Value, scratch: Value) -> None:
+    """Help with each launch as it comes, and return once none has come for a while."""
+    shared = _Shared(k, pool)
+    with k.repeat() as go_on_while:
+        epoch = shared[_EPOCH]
+        _take_chunks(k, shared, thread, scratch)
+        _wait_while(
+            k,
+            lambda yields: (
+                shared[_EPOCH].equals(epoch) & ((yields < _IDLE_YIELDS) | (shared[_BUSY] > 0))
+            ),
+        )
+        go_on_while(shared[_EPOCH].differs(epoch))
+
+
+@cache
+def _native(body: Callable[..., None]) -> Any:
+    count, target = body.__code__.co_argcount - 1, targets.host()
+
+    def build() -> Function:
+        k = Function("entry", count, target)
+        body(k, *k.parameters)
+        return k
+
+    code = Code("entry", body.__name__, target, build)
+    # A worker may still be running this when the interpreter exits, so it is never unloaded.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(code))
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * count)(code.address)
+
+
+class Pool:
+    """`threads - 1` workers. The caller of `run` is the other one."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads, self.closed, self.process = threads, False, os.getpid()
+        self.memory = aligned_bytes(8 * (_SHARES + threads * _LINE))
+        self.shared = self.memory.data.cast("q")
+        self.memory[:], self.shared[_THREADS] = 0, threads
+        self.address = self.memory.ctypes.data
+        self.lock = threading.Lock()
+        self.sleepers: list[threading.Event] = []
+        for thread in range(1, threads):
+            arguments = (thread, _native(_work))
+            threading.Thread(target=self._serve, args=arguments, daemon=True).start()
+
+    def _serve(self, thread: int, work: Any) -> None:
+        scratch, alarm = aligned_bytes(SCRATCH_BYTES), threading.Event()
+        while not self.closed:
+            alarm.clear()
+            self.sleepers.append(alarm)
+            if not self.shared[_BUSY] and not self.closed:
+                alarm.wait()
+            work(self.address, thread, scratch.ctypes.data)
+
+    def wake(self) -> None:
+        while self.sleepers:
+            self.sleepers.pop().set()
+
+    def close(self) -> None:
+        self.closed = True
+        self.wake()
+
+
+_pool: Pool | None = None
+_wanted_threads: int | None = None
+
+
+def get_num_threads() -> int:
+    """How many threads kernels use: by default, one for each core that this process may use."""
+    if _wanted_threads is not None:
+        return _wanted_threads
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def set_num_threads(count: int) -> None:
+    """Use `count` threads, the caller's included. Results do not depend on it."""
+    global _pool, _wanted_threads
+    if count < 1:
+        raise ArgumentError(f"set_num_threads needs at least 1, but got {count}.")
+    if _pool is not None and _pool.process == os.getpid():
+        _pool.close()
+    _pool, _wanted_threads = None, int(count)
+
+
+def run(table: int, count: int, arrays: tuple[Any, ...], scratch: int, parallel: bool) -> int:
+    """Run the rows at address `table`. The result is 0, or 1 + the number of one that failed."""
+    global _pool
+    native: Callable[..., int] = _native(_run)
+    if parallel:
+        pool = _pool
+        if pool is None or pool.process != os.getpid():  # A fork leaves the workers behind.
+            pool = _pool = Pool(get_num_threads())
+        # While another Python thread has the workers, this one is a core's worth of work itself.
+        if pool.threads > 1 and not pool.lock.locked():
+            with pool.lock:
+                try:
+                    pool.shared[_BUSY] = 1
+                    pool.wake()
+                    return native(table, count, id(arrays), scratch, pool.address)
+                finally:
+                    pool.shared[_BUSY] = 0
+    return native(table, count, id(arrays), scratch, 0)

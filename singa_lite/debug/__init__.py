@@ -1,0 +1,1 @@
+"""Tools that watch or check a computation: gradcheck, the profiler, anomaly mode, pictures."""

@@ -1,0 +1,71 @@
+"""The seam between graphs and whatever runs them.
+
+A device is an array type that answers the primitives: NumPy's array, or a subclass of
+`AbstractArray`. It may also `register` a compiler. Without one, its graphs run a primitive at a
+time.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from singa_lite.backend import Array
+from singa_lite.ir.value import Graph
+
+
+class State(Protocol):
+    """Holds an array that a graph may update. Unless `lent`, it may be overwritten in place."""
+
+    held: Array
+    lent: bool
+
+
+class Executable(Protocol):
+    nbytes: int
+    """The size of the constants that it holds."""
+
+    def run(self, arguments: Sequence[Array], state: Sequence[State] = (), /) -> Sequence[Array]:
+        """The graph's outputs. The state is updated if it succeeds, and left alone otherwise."""
+
+
+class Compiler(Protocol):
+    def __call__(
+        self, graph: Graph, examples: Sequence[Array], state_count: int, same_strides: bool
+    ) -> Executable: ...
+
+
+_COMPILERS: dict[type, Compiler] = {}
+
+
+def register(array_type: type, compiler: Compiler) -> None:
+    _COMPILERS[array_type] = compiler
+
+
+def compile_graph(
+    graph: Graph, examples: Sequence[Array], state_count: int = 0, same_strides: bool = False
+) -> Executable:
+    """`graph` for the device that holds `examples` of its inputs, which end with the state.
+
+    `same_strides` promises that later inputs lie in memory just as the examples do.
+    """
+    device = next((type(x) for x in examples if not isinstance(x, np.ndarray)), np.ndarray)
+    if device not in _COMPILERS or not graph.is_numeric():
+        return Interpreted(graph)
+    return _COMPILERS[device](graph, examples, state_count, same_strides)
+
+
+class Interpreted:
+    """Runs any graph on any device, by calling its primitives in order."""
+
+    nbytes = 0
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def run(self, arguments: Sequence[Array], state: Sequence[State] = ()) -> list[Array]:
+        graph = self.graph
+        known = graph.evaluate([*arguments, *[cell.held for cell in state]])
+        for cell, old in zip(state, graph.inputs[len(arguments) :]):
+            cell.held, cell.lent = known[graph.updates.get(old, old)], True
+        return [known[y] for y in graph.outputs]

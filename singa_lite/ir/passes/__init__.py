@@ -1,0 +1,50 @@
+"""Rewrites of a graph, a file each. A rule gives what replaces a value, or None to leave it."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from singa_lite.backend import Array, spec_of
+from singa_lite.ir.passes import shared_weights, simplify, slices
+from singa_lite.ir.passes.rewrite import Rewrite
+from singa_lite.ir.trace import Trace
+from singa_lite.ir.value import CONSTANT, HOST_CALL, HOST_RESULT, INPUT, Graph, Value
+
+Rule = Callable[[Value, Rewrite], Array | None]
+RULES: list[Rule] = [slices.rule, shared_weights.rule, simplify.rule]
+"""Those that every device gains from."""
+
+
+def rewritten(graph: Graph, rules: Sequence[Rule]) -> Graph:
+    """`graph` with the first rule that fits applied to each value.
+
+    It is traced again on the way, which folds constants and merges equal values.
+    """
+    trace, rewrite = Trace(), Rewrite(graph)
+    with np.errstate(all="ignore"):
+        for value in rewrite.values:
+            rewrite.new[value] = _replacement(trace, rewrite, value, rules)
+
+    def lifted(value: Value) -> Value:
+        return trace.lift(rewrite.new[value])
+
+    return Graph(
+        [*map(lifted, graph.inputs)],
+        [*map(lifted, graph.outputs)],
+        {lifted(old): lifted(updated) for old, updated in graph.updates.items()},
+        [*map(lifted, graph.effects)],
+    )
+
+
+def _replacement(trace: Trace, rewrite: Rewrite, value: Value, rules: Sequence[Rule]) -> Array:
+    if value.primitive is CONSTANT:
+        return value.compute([])
+    if value.primitive in (INPUT, HOST_CALL, HOST_RESULT):
+        lifted = tuple(trace.lift(rewrite.new[x]) for x in value.inputs)
+        return Value(trace, value.primitive, lifted, value.settings, spec_of(value))
+    if not value.size:
+        return np.empty(value.shape, value.dtype)
+    for rule in rules:
+        if (replacement := rule(value, rewrite)) is not None:
+            return replacement
+    return value.primitive(*rewrite.inputs(value), **value.settings)

@@ -1,0 +1,22 @@
+"""What a rule may ask about the graph."""
+
+import numpy as np
+
+from singa_lite.backend import Array
+from singa_lite.ir.value import Graph, Value, users_of
+
+
+class Rewrite:
+    """Rules look at the old graph's values, and build on `new`, which holds their replacements."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.values = graph.values()
+        self.new: dict[Value, Array] = {}
+        self._users, self._ends = users_of(self.values), graph.ends()
+
+    def inputs(self, value: Value) -> list[Array]:
+        return [self.new[x] if x.size else np.empty(x.shape, x.dtype) for x in value.inputs]
+
+    def only_users(self, value: Value) -> list[Value]:
+        """The values that read it; or none, if it is also one of the graph's results."""
+        return [] if value in self._ends else self._users[value]

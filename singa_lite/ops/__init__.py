@@ -1,0 +1,1 @@
+"""The operators, a file per family. Users reach them through `singa_lite.autograd`."""

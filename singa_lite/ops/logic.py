@@ -1,0 +1,115 @@
+"""Comparisons, bitwise logic and selection."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from singa_lite import backend
+from singa_lite.core.operator import Builtin, Grads, Inputs, Promoting, promoted
+from singa_lite.core.tensor import Tensor, as_tensor
+from singa_lite.dtypes import bool_, int64
+from singa_lite.errors import ArgumentError
+from singa_lite.ops.checks import CheckBounds
+
+__all__ = [
+    "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Equal", "Invert", "Less", "LessOrEqual", "Where",
+    "bitwise_and", "bitwise_or", "bitwise_xor", "equal", "greater", "greater_equal", "invert",
+    "less", "less_equal", "where",
+]  # fmt: skip
+
+
+class Equal(Promoting):
+    """a == b, as bools."""
+
+    forward = backend.equal
+
+
+class Less(Promoting):
+    """a < b, as bools."""
+
+    forward = backend.less
+
+
+class LessOrEqual(Promoting):
+    """a <= b, as bools."""
+
+    forward = backend.less_equal
+
+
+class BitwiseAnd(Promoting):
+    """a & b, on bools or integers."""
+
+    forward = backend.bitwise_and
+
+
+class BitwiseOr(Promoting):
+    """a | b, on bools or integers."""
+
+    forward = backend.bitwise_or
+
+
+class BitwiseXor(Promoting):
+    """a ^ b, on bools or integers."""
+
+    forward = backend.bitwise_xor
+
+
+class Invert(Builtin):
+    """~x, on bools or integers."""
+
+    forward = backend.invert
+
+
+class Where(Builtin):
+    """a where the condition holds, and b elsewhere."""
+
+    keeps = ("condition",)
+    forward = backend.where
+
+    def prepare(self, inputs: Sequence[Any]) -> Inputs:
+        return [as_tensor(inputs[0]), *promoted(inputs[1:])]
+
+    def backward(self, dy: Tensor, y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Grads:
+        return (
+            None,
+            self(condition, dy, 0) if a.requires_grad else None,
+            self(condition, 0, dy) if b.requires_grad else None,
+        )
+
+
+equal, less, less_equal = Equal(), Less(), LessOrEqual()
+bitwise_and, bitwise_or, bitwise_xor, invert = BitwiseAnd(), BitwiseOr(), BitwiseXor(), Invert()
+
+
+def greater(a: Any, b: Any) -> Tensor:
+    """a > b, as bools."""
+    return less(b, a)
+
+
+def greater_equal(a: Any, b: Any) -> Tensor:
+    """a >= b, as bools."""
+    return less_equal(b, a)
+
+
+def where(*operands: Any, condition: Any = None) -> Tensor:
+    """NumPy's `where(condition, a, b)`, or SINGA's `where(a, b, condition)`.
+
+    The first operand is the condition if it is bool. Otherwise the last is, and holds 0s and 1s.
+    """
+    if condition is not None:
+        return Where()(as_tensor(condition).astype(bool_), *operands)
+    if _is_bool(operands[0]):
+        return Where()(*operands)
+    a, b, mask = operands
+    if not _is_bool(mask):  # It may be NumPy's order, with a mask of numbers.
+        subject = "where needs a bool condition first (try `mask != 0`), or else a last one"
+        if not (mask := as_tensor(mask).detach()).ndim:
+            raise ArgumentError(f"{subject} with an axis.")
+        flags = Where()((mask == 0) | (mask == 1), mask, 2).astype(int64)
+        mask = CheckBounds(0, 2, subject)(flags) == 1
+    return Where()(mask, a, b)
+
+
+def _is_bool(value: Any) -> bool:
+    return bool((value if isinstance(value, Tensor) else np.asarray(value)).dtype == bool_)

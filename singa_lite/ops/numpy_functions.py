@@ -1,0 +1,79 @@
+"""NumPy's functions that other operators spell."""
+
+import math
+from typing import Any
+
+from singa_lite import backend, dtypes
+from singa_lite.core.tensor import Axes, Tensor, as_tensor, sizes_of
+from singa_lite.errors import ShapeError
+from singa_lite.ops.indexing import NonZero, Slice
+from singa_lite.ops.logic import where
+from singa_lite.ops.reductions import argmax
+from singa_lite.ops.sizes import Arange
+
+__all__ = ["argmin", "flip", "logsumexp", "nonzero", "std", "tril", "triu", "var"]
+
+
+def _listed(axis: Axes, x: Tensor) -> backend.Shape:
+    return backend.normalize_axes(None if axis is None else sizes_of([axis]), x.ndim)
+
+
+def var(x: Any, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
+    """The variance along `axis`, dividing by the count less `ddof`. PyTorch's has ddof=1."""
+    x = as_tensor(x)
+    centred = x - x.mean(axis, keepdims=True)
+    variance: Tensor = (centred * centred).mean(axis, keepdims)
+    count = math.prod(x.shape[a] for a in _listed(axis, x))
+    return variance * count / (count - ddof) if ddof else variance
+
+
+def std(x: Any, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
+    """The square root of `var`. Where that is 0, so is the gradient."""
+    variance = var(x, axis, keepdims, ddof)
+    return where(variance == 0, 0, variance.sqrt())
+
+
+def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """log(sum(exp(x))) along `axis`, without overflow."""
+    x = as_tensor(x)
+    largest = x.detach().max(axis, keepdims=True)
+    shift = where(abs(largest) == math.inf, 0, largest)
+    y: Tensor = (x - shift).exp().sum(axis, keepdims=True).log() + shift
+    axes = _listed(axis, x)
+    return y if keepdims or not axes else y.squeeze(axes)
+
+
+def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The position of the smallest element along `axis`, or in the flattened tensor for None."""
+    x = as_tensor(x).detach()
+    # Negating would leave 0 the lowest unsigned integer.
+    return argmax(-x if dtypes.is_float(x.dtype) else ~x, axis, keepdims)
+
+
+def nonzero(x: Any) -> Tensor:
+    """The (rank, count) positions of the elements that are not zero."""
+    return NonZero()(x)
+
+
+def flip(x: Any, axis: Axes = None) -> Tensor:
+    """x in reverse order along `axis`, or along all of them for None."""
+    axes = _listed(axis, as_tensor(x))
+    back = (-1,) * len(axes)
+    return Slice(back, (-(2**63) + 1,) * len(axes), axes, back)(x)
+
+
+def tril(x: Any, k: int = 0) -> Tensor:
+    """x (..., rows, columns) with zeros above its k-th diagonal."""
+    return _triangle(as_tensor(x), k, side=1)
+
+
+def triu(x: Any, k: int = 0) -> Tensor:
+    """x (..., rows, columns) with zeros below its k-th diagonal."""
+    return _triangle(as_tensor(x), k, side=-1)
+
+
+def _triangle(x: Tensor, k: int, side: int) -> Tensor:
+    if x.ndim < 2:
+        raise ShapeError(f"A triangle needs a matrix, but got {x.shape}.")
+    rows, columns = (Arange(0, n)() for n in x.shape[-2:])
+    return where((columns - rows.unsqueeze(1) - k) * side <= 0, x, False)

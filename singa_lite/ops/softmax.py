@@ -1,0 +1,62 @@
+"""Softmax and its logarithm."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from singa_lite import backend
+from singa_lite.backend import Array
+from singa_lite.core.operator import Floating, Grads
+from singa_lite.core.tensor import Tensor
+
+__all__ = ["LogSoftmax", "Softmax", "log_softmax", "softmax"]
+
+
+def _shifted(x: Array, axis: int) -> tuple[Array, backend.Shape]:
+    # float32 exp overflows past 88.7, and the shift cancels in the ratio.
+    axes = backend.normalize_axes(axis, x.ndim)
+    return x - backend.max(x, axes=axes), axes
+
+
+@dataclass(frozen=True)
+class Softmax(Floating):
+    """y = exp(x) / sum(exp(x)) along `axis`."""
+
+    axis: int = -1
+    keeps = ("y",)
+
+    def forward(self, x: Array) -> Array:
+        shifted, axes = _shifted(x, self.axis)
+        e = backend.exp(shifted)
+        return e / backend.sum(e, axes=axes)
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (y * (dy - (dy * y).sum(self.axis, keepdims=True)),)
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Floating):
+    """y = x - log(sum(exp(x))) along `axis`."""
+
+    axis: int = -1
+    keeps = ("y",)
+
+    def forward(self, x: Array) -> Array:
+        shifted, axes = _shifted(x, self.axis)
+        # Keeping the largest term, 1, out of the sum keeps log-probabilities near 0 accurate.
+        largest = backend.equal(shifted, 0)
+        ties = backend.sum(backend.cast(largest, dtype=x.dtype), axes=axes)
+        rest = backend.sum(backend.where(largest, 0, backend.exp(shifted)), axes=axes)
+        return shifted - backend.log1p(backend.subtract(ties, 1) + rest)
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy - y.exp() * dy.sum(self.axis, keepdims=True),)
+
+
+def softmax(x: Any, axis: int = 1) -> Tensor:
+    """Softmax along `axis`, which as in SINGA is the one after the batch unless given."""
+    return Softmax(axis)(x)
+
+
+def log_softmax(x: Any, axis: int = 1) -> Tensor:
+    """log(softmax(x, axis)), without its underflow."""
+    return LogSoftmax(axis)(x)

@@ -1,0 +1,125 @@
+"""Derivatives of a function at a point, with the arguments and results of PyTorch's.
+
+`inputs` is a Tensor or an array, or a tuple of them, and need not require gradients. The results
+are nested as the function's inputs and outputs are. Where there is no dependence they hold zeros.
+With `create_graph`, they can be differentiated again.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from singa_lite.core.backward import grad
+from singa_lite.core.context import switched
+from singa_lite.core.gradient_flow import identity
+from singa_lite.core.tensor import Tensor, as_tensor
+from singa_lite.errors import ShapeError
+from singa_lite.ops.shapes import stack
+
+__all__ = ["hessian", "jacobian", "jvp", "vjp"]
+
+Function = Callable[..., Any]
+
+
+@switched(recording=True)
+def vjp(function: Function, inputs: Any, v: Any = None, create_graph: bool = False) -> Any:
+    """`(outputs, v @ Jacobian)`. `v` is shaped like the outputs, the product like the inputs."""
+    xs, result = _evaluate(function, inputs, create_graph)
+    ys = _listed(result)
+    products = pull_back(ys, xs, _vectors(v, ys), create_graph)
+    return _nested(result, ys, create_graph), _nested(inputs, products, create_graph)
+
+
+@switched(recording=True)
+def jvp(function: Function, inputs: Any, v: Any = None, create_graph: bool = False) -> Any:
+    """`(outputs, Jacobian @ v)`. `v` is shaped like the inputs, the product like the outputs."""
+    xs, result = _evaluate(function, inputs, create_graph)
+    ys = _listed(result)
+    # u @ Jacobian is linear in u, so its own gradient along v is Jacobian @ v.
+    us = [Tensor(_zeros(y), requires_grad=y.requires_grad) for y in ys]
+    products = pull_back(pull_back(ys, xs, us, True), us, _vectors(v, xs), create_graph)
+    return _nested(result, ys, create_graph), _nested(result, products, create_graph)
+
+
+@switched(recording=True)
+def jacobian(function: Function, inputs: Any, create_graph: bool = False) -> Any:
+    """`result[i][j]` is d output i / d input j, of shape (*output.shape, *input.shape)."""
+    xs, result = _evaluate(function, inputs, create_graph)
+
+    def blocks(y: Tensor) -> Any:
+        rows = [pull_back([y], xs, [_unit(y, at)], create_graph) for at in np.ndindex(y.shape)]
+        columns = zip(*rows) if rows else [[]] * len(xs)
+        stacked = [stack(column) if column else _zeros(x, 0) for column, x in zip(columns, xs)]
+        shaped = [block.reshape((*y.shape, *x.shape)) for block, x in zip(stacked, xs)]
+        return _nested(inputs, shaped, create_graph)
+
+    return tuple(map(blocks, result)) if isinstance(result, tuple) else blocks(result)
+
+
+def hessian(function: Function, inputs: Any, create_graph: bool = False) -> Any:
+    """For a function with one element, `result[i][j]` has shape (*input i, *input j)."""
+
+    def gradient(*xs: Tensor) -> Any:
+        y = function(*xs)
+        if not isinstance(y, Tensor) or y.size != 1:
+            raise ShapeError("hessian needs a function that gives one Tensor with one element.")
+        return _nested(inputs, pull_back([y], xs, _vectors(None, [y]), True), True)
+
+    return jacobian(gradient, inputs, create_graph)
+
+
+def pull_back(
+    ys: Sequence[Tensor],
+    xs: Sequence[Tensor],
+    seeds: Sequence[Any],
+    create_graph: bool,
+    retain_graph: bool = True,
+) -> list[Tensor]:
+    """`grad`, with zeros for an x that no gradient reaches."""
+    live = [(y, seed) for y, seed in zip(ys, seeds) if y.requires_grad]
+    wanted = [x for x in xs if x.requires_grad]
+    roots, given = [y for y, _ in live], [seed for _, seed in live]
+    found = dict(zip(wanted, grad(roots, wanted, given, retain_graph, create_graph, True)))
+    return [_zeros(x) if found.get(x) is None else found[x] for x in xs]
+
+
+def _evaluate(function: Function, inputs: Any, create_graph: bool) -> tuple[list[Tensor], Any]:
+    """Each input gets a tensor of its own, so that one given twice counts as two."""
+    xs = [
+        identity(x) if create_graph and x.requires_grad else Tensor(x, requires_grad=True)
+        for x in _listed(inputs)
+    ]
+    result = function(*xs)
+    return xs, tuple(result) if isinstance(result, list) else result
+
+
+def _listed(values: Any) -> list[Tensor]:
+    several = isinstance(values, tuple) or (
+        isinstance(values, list) and any(isinstance(value, Tensor) for value in values)
+    )
+    return [as_tensor(value) for value in values] if several else [as_tensor(values)]
+
+
+def _nested(like: Any, tensors: Sequence[Tensor], create_graph: bool) -> Any:
+    results = tuple(tensors if create_graph else map(Tensor, tensors))
+    return results if isinstance(like, tuple) or len(results) > 1 else results[0]
+
+
+def _vectors(v: Any, like: Sequence[Tensor]) -> list[Tensor]:
+    if v is None and any(x.size != 1 for x in like):
+        raise ShapeError("`v` can be left out only for tensors with one element.")
+    vectors = [_zeros(x) + 1 for x in like] if v is None else _listed(v)
+    if (got := [x.shape for x in vectors]) != (wanted := [x.shape for x in like]):
+        raise ShapeError(f"`v` needs the shapes {wanted}, but got {got}.")
+    return vectors
+
+
+def _zeros(like: Tensor, *leading: int) -> Tensor:
+    return Tensor.wrap(np.zeros((*leading, *like.held.shape), like.dtype))
+
+
+def _unit(like: Tensor, at: tuple[int, ...]) -> Tensor:
+    array = np.zeros(like.shape, like.dtype)
+    array[at] = 1
+    return Tensor.wrap(array)

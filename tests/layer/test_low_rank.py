@@ -1,0 +1,77 @@
+"""LoRA."""
+
+import numpy as np
+import pytest
+
+import onnx_io
+import singa_lite
+from singa_lite import autograd, layer, models, opt
+from singa_lite.errors import ArgumentError, StateError
+from tests.checks import assert_close, run_in_onnxruntime
+
+X = np.random.default_rng(0).standard_normal((8, 5), np.float32)
+
+
+LABELS = np.arange(8) % 3
+
+
+@pytest.fixture
+def net():
+    singa_lite.seed(0)
+    made = models.MLP(3, (7, 6))
+    made.set_optimizer(opt.Adam(0.05))
+    made.compile([X])
+    return made
+
+
+def trainable(net):
+    return [name for name, parameter in net.get_params().items() if parameter.requires_grad]
+
+
+@pytest.mark.parametrize("imported", [False, True])
+def test_lora_trains_alone_and_merges_on_export(net, imported):
+    original = onnx_io.to_onnx(net.eval(), [X])
+    net = onnx_io.load(original) if imported else net
+    before, weights = net(X), {name: p.numpy() for name, p in net.get_params().items()}
+    assert layer.add_lora(net, "hidden", rank=2, alpha=4) == ["hidden.0.W", "hidden.1.W"]
+    assert_close(net(X), before)
+    assert sum(net.get_params()[name].size for name in trainable(net)) == 2 * (5 + 7 + 7 + 6)
+
+    optimizer = opt.Adam(0.05)
+
+    @singa_lite.jit
+    def step(x, labels):
+        optimizer(loss := autograd.softmax_cross_entropy(net(x), labels))
+        return loss
+
+    losses = [step(X, LABELS).item() for _ in range(30)]
+    assert losses[-1] < losses[0] / 2
+    assert_close([net.get_params()[name] for name in weights], list(weights.values()), 0)
+    merged, tuned = onnx_io.to_onnx(net, [X]), net(X)
+    assert [t.name for t in merged.graph.initializer] == [
+        t.name for t in original.graph.initializer
+    ]
+    assert_close(run_in_onnxruntime(merged, [X]), tuned)
+    layer.merge_lora(net)
+    assert net.get_params().keys() == weights.keys()
+    assert_close(net(X), tuned)
+
+
+def test_merging_leaves_a_layer_that_shared_the_weight_as_it_was():
+    net = layer.Sequential(layer.Linear(5), layer.Linear(5))
+    net(X)
+    net[1].W = net[0].W
+    layer.add_lora(net, "1")
+    net[1].adapters["W"].B.set_value(0.1)
+    tuned = net(X)
+    layer.merge_lora(net)
+    assert_close(net(X), tuned)
+
+
+def test_lora_refuses_to_do_nothing_or_to_lose_training(net):
+    with pytest.raises(ArgumentError, match="matches nothing"):
+        layer.add_lora(net, "query")
+    assert len(trainable(net)) == 6
+    layer.add_lora(net)
+    with pytest.raises(StateError, match="has LoRA already"):
+        layer.add_lora(net, "fc")

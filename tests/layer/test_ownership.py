@@ -1,0 +1,146 @@
+"""A layer holds every weight that it trains."""
+
+import numpy as np
+import pytest
+
+import singa_lite
+from singa_lite import Parameter, Tensor, autograd, layer, model, opt
+from singa_lite.errors import ArgumentError, GradientError, ShapeError, StateError
+from tests.checks import assert_close
+
+X, Y = np.random.default_rng(0).standard_normal((6, 4)).astype("f"), np.array([0, 1, 2, 1, 0, 2])
+
+
+class Net(model.Sequential):
+    def __init__(self, width=5):
+        singa_lite.seed(0)
+        super().__init__(layer.Linear(width), layer.BatchNorm(), layer.Dropout(), layer.Linear(3))
+        self.set_optimizer(opt.SGD(0.01, momentum=0.9))
+
+    def train_one_batch(self, x, y):
+        loss = autograd.softmax_cross_entropy(self.forward(x), y)
+        self.optimizer(loss)
+        return loss
+
+
+def test_a_list_after_the_input_stays_a_setting():
+    class Repeat(layer.Layer):
+        def forward(self, x, counts, mask):
+            return x.dtype, counts, mask.shape
+
+    assert Repeat()([0.5], [2, 3], [[True, False]]) == (np.float32, [2, 3], (1, 2))
+
+
+@pytest.mark.parametrize(
+    "grow",
+    [
+        lambda net: net.append(layer.Linear(2)),
+        lambda net: net.__setitem__(3, layer.Linear(2)),
+        lambda net: setattr(net[2], "spare", layer.Linear(2)),
+    ],
+)
+def test_a_new_head_is_not_left_out_of_the_parameters(grow):
+    net = Net()
+    net.compile([X])
+    grow(net)
+    with pytest.raises(StateError, match="first call"):
+        opt.SGD(params=net)
+    net.forward(X)
+    assert net[-1].W in set(opt.SGD(params=net).params)
+
+
+def test_weights_given_before_the_first_call_stay():
+    first, second, misfit = layer.Linear(4), layer.Linear(4), layer.Linear(3)
+    first(X)
+    second.W = misfit.W = first.W
+    assert_close(second(X), first(X))
+    assert second.W is first.W
+    with pytest.raises(ShapeError, match=r"W of shape \(4, 3\).*given \(4, 4\)"):
+        misfit(X)
+
+
+def test_a_parameter_is_not_replaced_by_something_that_cannot_train():
+    linear = layer.Linear(4)
+    linear(X)
+    for values in X[:4], Tensor(X[:4]):
+        with pytest.raises(ArgumentError, match="would stop training"):
+            linear.W = values
+    linear.W = Tensor(X[:4], requires_grad=True)
+    assert linear.get_params()["W"] is linear.W
+
+
+def test_a_scaled_parameter_that_nothing_holds_is_refused():
+    class Scale(layer.Layer):
+        def __init__(self):
+            self.factor = Parameter([1.0]) * 0.1
+
+        def forward(self, x):
+            return x * self.factor
+
+    with pytest.raises(GradientError, match="factor was computed from a parameter"):
+        Scale()(X)
+
+
+class Custom(Net):
+    """Net, and then `extra(net, outputs)`."""
+
+    def forward(self, x):
+        return self.extra(self, super().forward(x))
+
+
+def stored(net, layers):
+    net.head = layers
+    return layers
+
+
+@pytest.mark.parametrize("use_graph", [False, True])
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda net, x: layer.Linear(3)(x),
+        lambda net, x: layer.PReLU()(x),
+        lambda net, x: layer.Sequential(layer.ReLU(), layer.BatchNorm())(x),
+        lambda net, x: stored(net, layer.Linear(3))(x),
+        lambda net, x: stored(net, [layer.Linear(3)])[0](x),
+    ],
+)
+def test_a_layer_that_forward_creates_on_each_call_is_refused(extra, use_graph):
+    net = Custom()
+    net.extra = extra
+    with pytest.raises(StateError, match=r"Custom creates a new \w+ on each call"):
+        net.fit(X, Y, batch_size=2, use_graph=use_graph)
+
+
+@pytest.mark.parametrize("use_graph", [False, True])
+def test_a_parameter_that_forward_creates_and_drops_is_pointed_out(use_graph):
+    net = Custom()
+    net.extra = lambda net, x: x * Parameter(2.0)
+    with pytest.warns(UserWarning, match="Custom created a Parameter that nothing holds"):
+        net.fit(X, Y, batch_size=2, use_graph=use_graph)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda net, x: layer.Sequential(layer.Tanh())(layer.LayerNorm(affine=False)(x)),
+        lambda net, x: x + net[:](X),
+        lambda net, x: (getattr(net, "head", None) or stored(net, layer.Linear(3)))(x),
+    ],
+)
+def test_forward_may_create_a_layer_that_it_keeps_or_that_has_no_weights_of_its_own(extra):
+    net = Custom()
+    net.extra = extra
+    assert np.isfinite(net.fit(X, Y, epochs=4)["loss"]).all()
+
+
+def test_a_layer_that_checkpoints_would_leave_out_gets_a_warning():
+    net, outside = Custom(), layer.Linear(3)
+    net.extra = lambda net, x: outside(x)
+    with pytest.warns(UserWarning, match="calls a Linear that is not among its attributes"):
+        net.compile([X])
+
+
+def counts(net):
+    slots = net.optimizer.get_states()["count"].values()
+    tensors = [net.optimizer.step_counter, *net.get_params().values(), *slots]
+    return {value for t in tensors for value in np.unique(t.numpy())}
