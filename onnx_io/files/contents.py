@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import onnx
+import onnx_ir as ir
 from onnx import helper, numpy_helper
 
+from onnx_io.files import conversion
 from onnx_io.files.stored import decoded, is_constant, stored_tensors
 from onnx_io.protos.graphs import all_graphs
 from singa_lite.backend import NumpyArray
@@ -32,6 +34,17 @@ class Contents:
         proto = onnx.ModelProto()
         proto.CopyFrom(self.proto)
         return type(self)(proto, {**self.arrays, **(arrays or {})})
+
+    def to_ir(self) -> ir.Model:
+        """The same model, sharing the arrays. Weights that are not in `arrays` are released."""
+        stored = stored_tensors(self.proto.graph)
+        apart = {name: None for name, tensor in stored.items() if is_large(tensor.dims)}
+        return conversion.from_outline(self.copy().proto, {**apart, **self.arrays})
+
+    @classmethod
+    def from_ir(cls, model: ir.Model) -> Self:
+        apart = conversion.left_out_of_outline(model)
+        return cls(conversion.outline(model), {n: x for n, x in apart.items() if x is not None})
 
     def stored(self) -> dict[str, NumpyArray]:
         """The values of all initializers and Constant nodes."""

@@ -15,8 +15,8 @@ from onnx import helper
 from onnx_io.errors import ModelError
 from onnx_io.files.contents import Contents, is_large
 from onnx_io.files.external_data import ExternalData
+from onnx_io.files.old_validation import check_and_sort
 from onnx_io.files.stored import decoded, densified, is_constant
-from onnx_io.files.validation import check_and_sort
 from onnx_io.limits import check_nesting
 from onnx_io.protos.graphs import all_graphs, keep_only, make_names_unique
 from singa_lite.backend import NumpyArray
