@@ -20,7 +20,9 @@ from singa_lite.ops.checks import *
 from singa_lite.ops.classification_losses import *
 from singa_lite.ops.convolution import *
 from singa_lite.ops.einsum import *
+from singa_lite.ops.fourier import *
 from singa_lite.ops.indexing import *
+from singa_lite.ops.linalg import *
 from singa_lite.ops.logic import *
 from singa_lite.ops.matmul import *
 from singa_lite.ops.normalization import *
@@ -31,8 +33,10 @@ from singa_lite.ops.random import *
 from singa_lite.ops.random import standard_normal as standard_normal
 from singa_lite.ops.recurrent import *
 from singa_lite.ops.reductions import *
+from singa_lite.ops.regions import *
 from singa_lite.ops.regression_losses import *
 from singa_lite.ops.resize import *
+from singa_lite.ops.sampling import *
 from singa_lite.ops.selection import *
 from singa_lite.ops.shapes import *
 from singa_lite.ops.shapes import swapped_axes as swapped_axes

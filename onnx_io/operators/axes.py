@@ -1,36 +1,5 @@
-"""Small rearrangements that several families of readers share."""
+"""Small rearrangements, under the names by which `control.py` imports them."""
 
-from onnx_io.limits import check_size
-from singa_lite import Tensor, backend, dtypes
-from singa_lite import autograd as ag
+from singa_lite.ops.axes import filled, moved_axis, resized
 
-
-def moved_axis(x: Tensor, source: int, target: int) -> Tensor:
-    order = list(range(x.ndim))
-    axis = order.pop(backend.normalize_axis(source, x.ndim))
-    order.insert(backend.normalize_axis(target, x.ndim), axis)
-    return x.transpose(order)
-
-
-def padded(x: Tensor, axis: int, before: int, after: int, value: float = 0) -> Tensor:
-    """x widened along one axis. A negative width crops."""
-    widths = [0] * (2 * x.ndim)
-    axis = backend.normalize_axis(axis, x.ndim)
-    widths[axis], widths[x.ndim + axis] = before, after
-    return ag.pad(x, "constant", widths, value) if before or after else x
-
-
-def resized(x: Tensor, axis: int, length: int) -> Tensor:
-    """x cropped or padded with zeros at the end of `axis`."""
-    return padded(x, axis, 0, length - x.shape[axis])
-
-
-def positions(length: int, axis: int = 0, rank: int = 1) -> Tensor:
-    """0, 1, ... along one of `rank` axes."""
-    check_size([length], dtypes.int64)
-    axis = backend.normalize_axis(axis, rank)
-    return ag.Arange(0, length)().reshape([length if a == axis else 1 for a in range(rank)])
-
-
-def filled(value: float, like: Tensor, shape: backend.Shape) -> Tensor:
-    return ag.as_tensor(value).astype(like.dtype).broadcast_to(shape)
+__all__ = ["filled", "moved_axis", "resized"]

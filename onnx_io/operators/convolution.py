@@ -1,14 +1,21 @@
-"""Products, convolution, and its rearrangement Col2Im."""
+"""Products, convolution, and the folding and unfolding of its windows."""
+
+from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from onnx_io.errors import ModelError
-from onnx_io.table import Mapping, Node, add, integers, reads
-from singa_lite import Tensor
+from onnx_io.table import Mapping, Node, add, integers, reads, writes
+from singa_lite import Tensor, tensor
 from singa_lite import autograd as ag
 from singa_lite.backend import Shape, Window
 from singa_lite.ops.windows import Sliding
+
+if TYPE_CHECKING:
+    from onnx_io.exporting.builder import Builder
 
 add(
     Mapping(ag.MatMul, "MatMul"),
@@ -89,6 +96,39 @@ def _transposed_crops(
     return before, [total - start for total, start in zip(totals, before)]
 
 
+@writes(ag.Conv, ag.ConvTranspose)
+def write_convolution(
+    builder: Builder, op: ag.Conv | ag.ConvTranspose, *inputs: str
+) -> Sequence[str] | str:
+    """In a gradient the padding can depend on the image's size, which no attribute can hold."""
+    extra = getattr(op, "output_padding", None) or ()
+    if not any(isinstance(n, ag.Size) for n in (*(op.pads or ()), *extra)):
+        return Mapping(type(op), type(op).__name__).write(builder, op, *inputs)
+    x, w = builder.inputs[:2]
+    pads = op.window(w.shape[2:], x.shape).array_pads
+    if isinstance(op, ag.Conv):
+        return builder.name_of(replace(op, pads=None)(ag.Pad(pads)(x), *builder.inputs[1:]))
+    added = (0,) * (len(pads) - len(extra)) + extra
+    whole = replace(op, pads=None, output_padding=None)(x, w)
+    y = ag.Pad(tuple(more - less for more, less in zip(added, pads)))(whole)
+    if any(inputs[2:]):
+        y = y + builder.inputs[2].reshape(-1, *[1] * (y.ndim - 2))
+    return builder.name_of(y)
+
+
+@writes(ag.ConvWeightGradient)
+def write_conv_weight_gradient(builder: Builder, op: ag.ConvWeightGradient, *_: str) -> str:
+    """A convolution in which samples act as channels, and the output's gradient as the filters."""
+    x, gradient = builder.inputs
+    window = op.window(op.kernel_shape, x.shape)
+    x = _padded(x, window.array_pads)
+    samples, per_group, size = x.shape[0], x.shape[1] // op.group, x.shape[2:]
+    x = x.reshape(samples, op.group, per_group, *size).swapaxes(0, 2)
+    conv = ag.Conv(strides=window.dilations, dilations=window.strides, group=op.group)
+    w = conv(x.reshape(per_group, op.group * samples, *size), gradient.swapaxes(0, 1))
+    return builder.name_of(w.swapaxes(0, 1)[..., *map(slice, window.kernel)])
+
+
 @reads("Col2Im")
 def read_col2im(node: Node, x: Tensor, image_shape: Tensor, block_shape: Tensor) -> Tensor:
     size, kernel = integers(image_shape), integers(block_shape)
@@ -101,3 +141,42 @@ def read_col2im(node: Node, x: Tensor, image_shape: Tensor, block_shape: Tensor)
     return ag.Fold(window, size)(
         patches.transpose(0, 1, *window.tap_axes, *range(2, 2 + len(size)))
     )
+
+
+@writes(ag.Unfold)
+def write_unfold(builder: Builder, op: ag.Unfold, _: str) -> str:
+    x, window = builder.inputs[0], op.window
+    taps = _taps(window, x.shape[2:])
+    x = _padded(x, window.array_pads, op.fill)
+    for axis, places in enumerate(taps):
+        x = ag.gather(x, 2 + 2 * axis, places)
+    return builder.name_of(x.transpose(_positions_then_taps(window)))
+
+
+@writes(ag.Fold)
+def write_fold(builder: Builder, op: ag.Fold, _: str) -> str:
+    window = op.window
+    x = ag.Transpose(_positions_then_taps(window)).inverse()(builder.inputs[0])
+    for axis, (n, places) in enumerate(zip(window.padded_size(op.size), _taps(window, op.size)), 2):
+        zeros = tensor.zeros((*x.shape[:axis], n, *x.shape[axis + 2 :]), x.dtype)
+        x = ag.Scatter(axis, add=True)(zeros, places, x)
+    return builder.name_of(_padded(x, tuple(-width for width in window.array_pads)))
+
+
+def _taps(window: Window, size: Shape) -> list[Tensor]:
+    """For each axis, the (positions, kernel) places that the window reads in the padded input."""
+    steps = zip(window.output_size(size), window.strides, window.kernel, window.dilations)
+    return [
+        tensor.arange(count)[:, None] * stride + Tensor([*range(0, kernel * dilation, dilation)])
+        for count, stride, kernel, dilation in steps
+    ]
+
+
+def _positions_then_taps(window: Window) -> Shape:
+    rank = 2 + 2 * window.rank
+    return (0, 1, *range(2, rank, 2), *range(3, rank, 2))
+
+
+def _padded(x: Tensor, pads: Shape, fill: float = 0.0) -> Tensor:
+    is_needed = any(width or isinstance(width, ag.Size) for width in pads)
+    return ag.Pad(pads, value=fill)(x) if is_needed else x

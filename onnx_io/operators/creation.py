@@ -1,18 +1,25 @@
-"""Tensors made from shapes and numbers, random ones included."""
+"""Tensors made from shapes and numbers, random ones, and Dropout."""
+
+from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from onnx_io.errors import ModelError
 from onnx_io.limits import check_size
-from onnx_io.operators.axes import positions
 from onnx_io.operators.casts import dtype_of, on_host
-from onnx_io.table import Mapping, Node, add, integers, number, reads
+from onnx_io.table import Mapping, Node, add, integers, number, reads, writes
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
 from singa_lite.backend import Shape
+from singa_lite.ops.axes import positions
 from singa_lite.ops.random import box_muller
+
+if TYPE_CHECKING:
+    from onnx_io.exporting.builder import Builder
 
 add(Mapping(ag.Arange, "Range", as_inputs={"start": 0, "limit": 1, "delta": 2}))
 
@@ -62,6 +69,15 @@ def read_uniform(node: Node, like: Tensor | None = None) -> Tensor:
     return y.astype(dtype)
 
 
+@writes(ag.RandomUniform)
+def write_random_uniform(builder: Builder, op: ag.RandomUniform) -> str:
+    """With a seed of its own it always gives the same values, which ONNX can only store."""
+    if op.seed is not None and not any(isinstance(n, ag.Size) for n in op.shape):
+        return builder.constant(builder.outputs[0].array)
+    zeros = builder.node("ConstantOfShape", builder.setting(op.shape))
+    return builder.node("RandomUniformLike", zeros, seed=op.seed)
+
+
 @reads("RandomNormal", "RandomNormalLike")
 def read_normal(node: Node, like: Tensor | None = None) -> Tensor:
     shape, dtype = _shape_and_dtype(node, like)
@@ -80,3 +96,23 @@ def read_multinomial(node: Node, logits: Tensor) -> Tensor:
     batch, classes = logits.shape
     noise = -(-uniform(node, (batch, node["sample_size"], classes)).log()).log()
     return (logits.unsqueeze(1) + noise).argmax(2).astype(dtype_of(node["dtype"]))
+
+
+@reads("Dropout")
+def read_dropout(
+    node: Node, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None
+) -> Sequence[Tensor]:
+    """The output, and the mask of what was kept."""
+    active = number(training, False) if node.training is None else node.training
+    chance = number(ratio, 0.5 if node["ratio"] is None else node["ratio"]) if active else 0
+    if not 0 <= chance < 1:
+        raise ModelError(f"It needs a ratio of at least 0 and below 1, but got {chance}.")
+    kept = uniform(node, x.shape) >= chance if chance else Tensor(True).broadcast_to(x.shape)
+    y = ag.where(kept, x * (1 / (1 - chance)), 0) if chance else x
+    return y, kept if node.opset >= 10 else kept.astype(x.dtype)
+
+
+@writes(ag.Dropout)
+def write_dropout(builder: Builder, op: ag.Dropout, x: str) -> str:
+    """A file is always in inference mode."""
+    return builder.node("Identity", x)

@@ -138,6 +138,6 @@ def write_floor_div(builder: Builder, op: ag.Operator, a: str, b: str) -> str:
     return builder.node("Floor", builder.node("Div", a, b))
 
 
-@writes(ag.UndefinedGrad, ag.DelayedError, ag.Dropout)
+@writes(ag.UndefinedGrad, ag.DelayedError)
 def write_passthrough(builder: Builder, op: ag.Operator, x: str, *others: str) -> str:
     return builder.node("Identity", x)

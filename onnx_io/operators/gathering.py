@@ -1,15 +1,21 @@
 """Reading and writing positions that come from data."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onnx_io.errors import ModelError
-from onnx_io.operators.axes import filled, moved_axis, positions
-from onnx_io.table import Node, reads
-from singa_lite import Tensor, backend
+from onnx_io.table import Node, reads, writes
+from singa_lite import Tensor, backend, dtypes
 from singa_lite import autograd as ag
+from singa_lite.ops.axes import filled, moved_axis, positions, with_size
+
+if TYPE_CHECKING:
+    from onnx_io.exporting.builder import Builder
 
 
 def _as_rows(x: Tensor, indices: Tensor, batch_rank: int = 0) -> tuple[Tensor, Tensor]:
@@ -42,6 +48,19 @@ def read_scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> 
     shape = (rows.size, *table.shape[1:])
     each = rows.reshape(rows.size, *[1] * (table.ndim - 1)).broadcast_to(shape)
     return ag.ScatterElements(0, reduction)(table, each, updates.reshape(shape)).reshape(x.shape)
+
+
+@writes(ag.Scatter)
+def write_scatter(builder: Builder, op: ag.Scatter, x: str, *_: str) -> str:
+    """ScatterND would need no broadcast, but onnxruntime's threads race on its repeated indices."""
+    target, indices, updates = builder.inputs
+    axis = op.axis % target.ndim
+    shape = with_size(target.shape, axis, indices.size)
+    places = indices.astype(dtypes.int64).reshape(indices.size, *[1] * (target.ndim - 1 - axis))
+    operands = map(builder.name_of, (places.broadcast_to(shape), updates.reshape(shape)))
+    return builder.node(
+        "ScatterElements", x, *operands, axis=axis, reduction="add" if op.add else None
+    )
 
 
 @reads("TensorScatter")

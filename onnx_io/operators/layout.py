@@ -12,8 +12,9 @@ import numpy as np
 
 from onnx_io.limits import check_size
 from onnx_io.table import Mapping, Node, add, integers, is_constant, reads, writes
-from singa_lite import Tensor, backend, dtypes
+from singa_lite import Tensor, backend, dtypes, tensor
 from singa_lite import autograd as ag
+from singa_lite.ops.axes import with_size
 
 if TYPE_CHECKING:
     from onnx_io.exporting.builder import Builder
@@ -68,6 +69,23 @@ def read_reshape(node: Node, x: Tensor, shape: Tensor) -> Tensor:
     return ag.Reshape(integers(shape), bool(node["allowzero"]))(x)
 
 
+@writes(ag.Reshape, since=5)
+def write_reshape(builder: Builder, op: ag.Reshape, x: str) -> str:
+    """A varying size that stays in place is written as 0, which saves computing it."""
+    own = builder.inputs[0].shape
+    if len(op.shape) == len(own) and all(map(_is_same, op.shape, own)):
+        return x
+    if op.allowzero and 0 in op.shape:
+        return builder.node("Reshape", x, builder.setting(op.shape), allowzero=1)
+    shape = list(op.shape)
+    shape[: len(own)] = [0 if isinstance(n, ag.Size) and n is m else n for n, m in zip(shape, own)]
+    return builder.node("Reshape", x, builder.setting(shape))
+
+
+def _is_same(a: int, b: int) -> bool:
+    return a is b or (type(a) is type(b) is int and a == b)
+
+
 @reads("Squeeze", since=13)
 def read_squeeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
     return ag.squeeze(x, integers(axes))
@@ -94,6 +112,17 @@ def write_slice(builder: Builder, op: ag.Slice, x: str) -> str:
     if not op.axes:
         return builder.node("Identity", x)
     return builder.node("Slice", x, *map(builder.setting, (op.starts, op.ends, op.axes, op.steps)))
+
+
+@writes(ag.Unslice)
+def write_unslice(builder: Builder, op: ag.Unslice, _: str) -> str:
+    """Slice's gradient, as a scatter into zeros along each axis in turn."""
+    x, part = builder.inputs[0], op.part
+    for axis, start, end, step in zip(part.axes, part.starts, part.ends, part.steps):
+        places = tensor.arange(op.shape[axis])[start:end:step]
+        zeros = tensor.zeros(with_size(x.shape, axis % x.ndim, op.shape[axis]), x.dtype)
+        x = ag.Scatter(axis)(zeros, places, x)
+    return builder.name_of(x)
 
 
 @writes(ag.Transpose)

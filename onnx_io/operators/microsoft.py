@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from onnx_io.operators.axes import moved_axis, positions
 from onnx_io.operators.convolution import read_conv, read_gemm
 from onnx_io.table import READERS, Node, at_opset, reads
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
+from singa_lite.ops.axes import moved_axis, positions
 
 DOMAIN = "com.microsoft"
 

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from onnx_io.operators.axes import padded, positions, resized
 from onnx_io.operators.microsoft import DOMAIN, first, or_else, plus
 from onnx_io.table import Node, number, reads
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
 from singa_lite.ops.attention import restricted
+from singa_lite.ops.axes import padded, positions, resized
 
 
 @reads("RotaryEmbedding", domain=DOMAIN)

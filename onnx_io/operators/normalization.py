@@ -25,6 +25,27 @@ add(
 )
 
 
+@reads("BatchNormalization")
+def read_batch_norm(node: Node, x: Tensor, *states: Tensor) -> Sequence[Tensor]:
+    """A graph that reads the new statistics gets them in either mode."""
+    # Before opset 9, `spatial=0` gives every position statistics of its own.
+    if x.ndim == 1 or (node["spatial"] == 0 and states[0].ndim > 1):
+        y, *rest = read_batch_norm(node, ag.flatten(x), *[t.reshape(-1) for t in states])
+        return y.reshape(x.shape), *[t.reshape(states[0].shape) for t in rest]
+    written = bool(node["training_mode"]) if node.opset >= 14 else node.output_count > 1
+    if node.training is not None and not any(node.wanted[1:]):
+        op = ag.BatchNorm(node["epsilon"], node["momentum"], node.training, unbiased=not written)
+        return (op.tracking(x, *states),)
+    outputs = ag.BatchNorm(node["epsilon"], node["momentum"], written).apply(x, *states)
+    if node.training:
+        for running, new in zip(states[2:], outputs[1:]):
+            running.data = new
+    if any(node.wanted[3:]):  # Before opset 14, the batch's own mean and variance.
+        _, *moments = ag.Standardize((0, *range(2, x.ndim))).apply(x)
+        return (*outputs, *[moment.flatten() for moment in moments])
+    return outputs
+
+
 @writes(ag.BatchNorm)
 def write_batch_norm(builder: Builder, op: ag.BatchNorm, *inputs: str) -> Sequence[str] | None:
     if op.training:  # onnxruntime would overwrite the stored statistics on every run.

@@ -1,16 +1,22 @@
 """Pooling, and its inverse MaxUnpool."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from onnx_io.operators.axes import filled, positions
 from onnx_io.operators.convolution import window_of
 from onnx_io.operators.reductions import lp_norm
-from onnx_io.table import Mapping, Node, add, integers, reads
-from singa_lite import Tensor
+from onnx_io.table import Mapping, Node, add, integers, reads, writes
+from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
+from singa_lite.ops.axes import filled, positions
 from singa_lite.ops.windows import settings_of
+
+if TYPE_CHECKING:
+    from onnx_io.exporting.builder import Builder
 
 add(
     Mapping(ag.MaxPool, "MaxPool"),
@@ -45,6 +51,31 @@ def read_max_pool(node: Node, x: Tensor) -> Sequence[Tensor]:
         by_column = places.reshape(*x.shape[:2], *x.shape[:1:-1]).transpose(0, 1, *spatial[::-1])
         first = by_column.flatten()[first]
     return y, first
+
+
+@writes(ag.MaxPool, ag.AveragePool)
+def write_pool(
+    builder: Builder, op: ag.MaxPool | ag.AveragePool, x: str
+) -> Sequence[str] | str | None:
+    """Before opset 22, shape inference counts a last window that starts in the padding."""
+    op = replace(op, dilations=None) if set(op.dilations or ()) == {1} else op
+    example = builder.inputs[0]
+    window = op.window(op.kernel_shape, example.shape)
+    size = window.padded_size(example.shape[2:])
+    counted = [
+        1 - (span - n) // stride for n, span, stride in zip(size, window.spans, window.strides)
+    ]
+    actual = zip(counted, builder.outputs[0].shape[2:])
+    if not (
+        op.ceil_mode and builder.opset < 22 and any(type(n) is int and n != m for n, m in actual)
+    ):
+        return Mapping(type(op), type(op).__name__).write(builder, op, x)
+    if isinstance(op, ag.AveragePool):
+        return None
+    pad = ag.Pad(
+        op.pooling_window(example.shape).array_pads, value=dtypes.extremes(example.dtype)[0]
+    )
+    return builder.name_of(replace(op, pads=None, auto_pad="NOTSET", ceil_mode=False)(pad(example)))
 
 
 @reads("MaxUnpool")

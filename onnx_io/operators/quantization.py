@@ -5,13 +5,13 @@ from functools import partial
 import ml_dtypes
 
 from onnx_io.errors import ModelError
-from onnx_io.operators.axes import positions
 from onnx_io.operators.casts import converted, dtype_of, is_tiny_float
 from onnx_io.operators.convolution import read_conv
 from onnx_io.table import Node, reads
 from singa_lite import Tensor, backend, dtypes
 from singa_lite import autograd as ag
 from singa_lite.dtypes import DType, float32, float64, int32
+from singa_lite.ops.axes import positions
 
 
 def _along(values: Tensor, axis: int, rank: int) -> Tensor:

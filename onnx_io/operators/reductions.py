@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from onnx_io.operators.axes import padded
 from onnx_io.table import Mapping, Node, add, integers, number, reads, writes
 from singa_lite import Tensor, backend, dtypes
 from singa_lite import autograd as ag
 from singa_lite.backend import Shape
+from singa_lite.ops.axes import padded
 from singa_lite.ops.normalization import widened
 from singa_lite.ops.reductions import Reduce
 

@@ -1,64 +1,47 @@
 """Pooling over regions of interest."""
 
+from __future__ import annotations
+
 import itertools
-from collections.abc import Sequence
-from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from onnx_io.operators.axes import filled, moved_axis, positions
-from onnx_io.operators.sampling import clamped, linear_taps, sampled, weighted_pixels
-from onnx_io.table import Node, reads
-from singa_lite import Tensor
+from onnx_io.table import Node, reads, writes
+from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
-from singa_lite.ops.normalization import widened
+from singa_lite.ops.axes import filled, moved_axis
+
+if TYPE_CHECKING:
+    from onnx_io.exporting.builder import Builder
 
 
 @reads("RoiAlign")
-def read_roi_align(node: Node, x: Tensor, rois: Tensor, images: Tensor) -> Tensor:
-    bins = node["output_height"], node["output_width"]
-    if not len(rois):
-        return filled(0, x, (0, x.shape[1], *bins))
-    centred = node["coordinate_transformation_mode"] == "half_pixel"
-    corners = widened(rois) * node["spatial_scale"] - (0.5 if centred else 0)
-    starts, extents = corners[:, 1::-1], corners[:, :1:-1] - corners[:, 1::-1]
-    steps = (extents if centred else ag.maximum(extents, 1)) / Tensor(list(bins))
-    images = ag.CheckBounds(0, len(x), "RoiAlign needs batch indices")(images)
-    pooled = partial(_aligned_bins, node, x, bins)
-    if node["sampling_ratio"]:
-        return pooled([node["sampling_ratio"]] * 2, images, starts, steps)
-    # A bin takes about one sample for each pixel. Regions that agree on how many go together.
-    counts, kinds = np.unique(np.ceil(steps.numpy()).astype(int), axis=0, return_inverse=True)
-    members = [np.flatnonzero(kinds == kind) for kind in range(len(counts))]
-    parts = [pooled(n, images[i], starts[i], steps[i]) for n, i in zip(counts.tolist(), members)]
-    return ag.cat(parts)[np.argsort(np.concatenate(members))]
+def read_roi_align(node: Node, x: Tensor, boxes: Tensor, batch_indices: Tensor) -> Tensor:
+    size = node["output_height"], node["output_width"]
+    aligned = node["coordinate_transformation_mode"] == "half_pixel"
+    op = ag.RoiAlign(size, node["spatial_scale"], node["sampling_ratio"], aligned, node["mode"])
+    return op(x, boxes, batch_indices)
 
 
-def _aligned_bins(
-    node: Node,
-    x: Tensor,
-    bins: tuple[int, int],
-    counts: Sequence[int],
-    images: Tensor,
-    starts: Tensor,
-    steps: Tensor,
-) -> Tensor:
-    if min(counts) < 1:
-        return filled(0, x, (len(images), x.shape[1], *bins))
-    each = (len(images), 1, 1, 1, 1)  # The other axes are the bin's two and the sample's two.
-    taps = []
-    for a, (length, count) in enumerate(zip(x.shape[2:], counts)):
-        within = (positions(count, 3 + a, 5).astype(steps.dtype) + 0.5) / count
-        offsets = positions(bins[a], 1 + a, 5) + within
-        at = starts[:, a].reshape(each) + offsets * steps[:, a].reshape(each)
-        near = (at >= -1) & (at <= length)
-        inside = linear_taps(clamped(at, 0, length - 1))
-        taps.append([(pixel, ag.where(near, weight, 0)) for pixel, weight in inside])
-    if node["mode"] == "max":  # ONNX takes the largest weighted pixel, not the largest sample.
-        y = ag.stack(weighted_pixels(x, images.reshape(each), taps)).max((0, 4, 5))
-    else:
-        y = sampled(x, images.reshape(each), taps).mean((3, 4))
-    return moved_axis(y.astype(x.dtype), -1, 1)
+@writes(ag.RoiAlign, since=10)
+def write_roi_align(builder: Builder, op: ag.RoiAlign, x: str, *_: str) -> str:
+    images, boxes, batch_indices = builder.inputs
+    placement: str | None = "half_pixel" if op.aligned else "output_half_pixel"
+    if builder.opset < 16 and not op.aligned:
+        placement = None  # There is no such attribute yet, and no other placement.
+    return builder.node(
+        "RoiAlign",
+        x,
+        builder.name_of(boxes.astype(images.dtype)),
+        builder.name_of(batch_indices.astype(dtypes.int64)),
+        output_height=op.output_size[0],
+        output_width=op.output_size[1],
+        spatial_scale=op.spatial_scale,
+        sampling_ratio=op.sampling_ratio,
+        mode=op.mode,
+        coordinate_transformation_mode=placement,
+    )
 
 
 @reads("MaxRoiPool")

@@ -1,79 +1,39 @@
-"""Fourier transforms. A complex number is a last axis of two floats."""
+"""Fourier transforms."""
 
-import math
+from __future__ import annotations
 
-import numpy as np
+from typing import TYPE_CHECKING
 
 from onnx_io.errors import ModelError
-from onnx_io.limits import check_size
-from onnx_io.operators.axes import filled, moved_axis, resized
-from onnx_io.table import Node, number, reads
+from onnx_io.table import Node, number, reads, writes
 from singa_lite import Tensor, backend, dtypes
 from singa_lite import autograd as ag
+from singa_lite.ops.axes import moved_axis
 
-Complex = tuple[Tensor, Tensor]
-
-_LONGEST_DIRECT = 64
-
-
-def _roots(rows: int, columns: int, length: int, like: Tensor) -> Complex:
-    """exp(-2 pi i * row * column / length), exactly zero where it should be."""
-    check_size((rows, columns), dtypes.float64)
-    turns = np.outer(np.arange(rows), np.arange(columns)) % length / length
-    parts = np.cos(2 * np.pi * turns), -np.sin(2 * np.pi * turns)
-    real, imaginary = (Tensor(np.where(abs(p) < 1e-14, 0, p), like.dtype) for p in parts)
-    return real, imaginary
-
-
-def _transform(real: Tensor, imaginary: Tensor) -> Complex:
-    """The DFT of the last axis: a matrix product, after Cooley and Tukey's splitting if long."""
-    *batch, n = real.shape
-    rows = max((d for d in range(1, math.isqrt(n) + 1) if n % d == 0), default=1)
-    if n <= _LONGEST_DIRECT or rows == 1:
-        cos, sin = _roots(n, n, n, real)
-        return real @ cos - imaginary @ sin, real @ sin + imaginary @ cos
-    a, b = _transform(
-        *[x.reshape(*batch, rows, n // rows).swapaxes(-1, -2) for x in (real, imaginary)]
-    )
-    cos, sin = _roots(n // rows, rows, n, real)
-    a, b = _transform(*[x.swapaxes(-1, -2) for x in (a * cos - b * sin, a * sin + b * cos)])
-    return a.swapaxes(-1, -2).reshape(*batch, n), b.swapaxes(-1, -2).reshape(*batch, n)
-
-
-def _parts(x: Tensor) -> Complex:
-    if not dtypes.is_float(x.dtype):
-        raise ModelError(f"It needs floats, but got {x.dtype}.")
-    if x.shape[-1] not in (1, 2):
-        raise ModelError(f"It needs a last axis of 1 for real or 2 for complex, but got {x.shape}.")
-    x = x.astype(dtypes.promote(x.dtype, dtypes.float32))
-    return x[..., 0], x[..., 1] if x.shape[-1] == 2 else filled(0, x, x.shape[:-1])
-
-
-def _spectrum(x: Tensor, onesided: bool) -> Tensor:
-    """(..., n, 1 or 2) to (..., n, 2), or to its first half."""
-    y = ag.stack(_transform(*_parts(x)), -1).astype(x.dtype)
-    return y[..., : x.shape[-2] // 2 + 1, :] if onesided else y
-
-
-def _signal(x: Tensor, length: int, onesided: bool) -> Tensor:
-    """The inverse of `_spectrum`. Swapping the two parts conjugates the transform."""
-    if onesided:  # The missing half mirrors the given one, and so doubles its real part.
-        mirrored = np.array([1 + (0 < 2 * k < length) for k in range(length // 2 + 1)])
-        x = resized(x, -2, len(mirrored)) * mirrored[:, None]
-    imaginary, real = _transform(*_parts(resized(x, -2, length))[::-1])
-    return (ag.stack([real] if onesided else [real, imaginary], -1) / length).astype(x.dtype)
+if TYPE_CHECKING:
+    from onnx_io.exporting.builder import Builder
 
 
 @reads("DFT")
 def read_dft(
     node: Node, x: Tensor, length: Tensor | None = None, axis: Tensor | None = None
 ) -> Tensor:
-    along = backend.normalize_axis(number(axis, -2) if node.opset >= 20 else node["axis"], x.ndim)
-    x, onesided = moved_axis(x, along, -2), node["onesided"]
-    n = number(length, 2 * x.shape[-2] - 2 if node["inverse"] and onesided else x.shape[-2])
-    check_size((*x.shape[:-2], n), dtypes.float64)
-    y = _signal(x, n, onesided) if node["inverse"] else _spectrum(resized(x, -2, n), onesided)
-    return moved_axis(y, -2, along)
+    if not dtypes.is_float(x.dtype):
+        raise ModelError(f"It needs floats, but got {x.dtype}.")
+    along = number(axis, -2) if node.opset >= 20 else node["axis"]
+    return ag.dft(x, number(length), along, bool(node["inverse"]), bool(node["onesided"]))
+
+
+@writes(ag.DFT, since=17)
+def write_dft(builder: Builder, op: ag.DFT, x: str) -> str | None:
+    """Runtimes take a one-sided transform only forwards, and only of a real signal."""
+    if op.onesided and (op.inverse or builder.inputs[0].shape[-1] == 2):
+        return None
+    length, axis = builder.setting(op.length), op.axis % builder.rank(x)
+    flags = {"inverse": op.inverse, "onesided": op.onesided}
+    if builder.opset >= 20:
+        return builder.node("DFT", x, length, builder.setting(axis), **flags)
+    return builder.node("DFT", x, length, axis=axis, **flags)
 
 
 @reads("STFT")
@@ -84,4 +44,4 @@ def read_stft(
     n = number(length, x.shape[1] if window is None else window.size)
     frames = ag.Unfold(backend.Window((n,), (number(step),), (1,), (0, 0)))(x.swapaxes(1, 2))
     frames = frames if window is None else frames * window
-    return _spectrum(moved_axis(frames, 1, -1), node["onesided"])
+    return ag.dft(moved_axis(frames, 1, -1), onesided=bool(node["onesided"]))

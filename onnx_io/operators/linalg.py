@@ -1,0 +1,23 @@
+"""Functions of square matrices."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from onnx_io.table import Node, reads, writes
+from singa_lite import Tensor, dtypes
+from singa_lite import autograd as ag
+
+if TYPE_CHECKING:
+    from onnx_io.exporting.builder import Builder
+
+
+@reads("Det")
+def read_det(node: Node, x: Tensor) -> Tensor:
+    return ag.det(x)
+
+
+@writes(ag.Det, since=11)
+def write_det(builder: Builder, op: ag.Det, x: str) -> str | None:
+    runs_in_onnxruntime = builder.dtype(x) == dtypes.float32
+    return builder.node("Det", x) if runs_in_onnxruntime else None
