@@ -1,1 +1,1 @@
-"""Timings beside PyTorch, JAX and onnxruntime. Run `python -m benchmarks --help`."""
+"""Timings beside PyTorch, JAX, onnxruntime and OpenVINO. Run `python -m benchmarks --help`."""

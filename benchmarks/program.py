@@ -1,17 +1,54 @@
-"""A network as a plain list of operator calls, which a peer runs with its own operators.
+"""What a peer is given: the same architecture, weights and data as we run.
 
-That gives every contender the same architecture and the same weights. It needs only NumPy, so a
-peer's process holds nothing of singa_lite.
+Mostly that is a Program, a plain list of operator calls that the peer runs with its own operators.
+All of it needs only NumPy, so a peer's process holds nothing of singa_lite.
 """
 
+import math
+import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 SGD = {"lr": 1e-4, "momentum": 0.9}
 ADAMW = {"lr": 1e-4, "weight_decay": 0.01}
+
+Step = Callable[[], float]
+"""What is timed. It gives a loss, or another number on which the contenders must agree."""
+
+
+def in_rounds(step: Callable[[Any], float], batches: list[Any]) -> Step:
+    """A step on each batch, timed as one. It gives the mean loss."""
+    if len(batches) == 1:
+        return partial(step, batches[0])
+    return lambda: statistics.fmean(map(step, batches))
+
+
+def labels_for(batch: Any, labels: Any) -> Any:
+    """With a label for each token, a batch that was cut short takes fewer of them."""
+    tokens = math.prod(batch.shape)
+    return labels if len(labels) <= tokens else labels[:tokens]
+
+
+class File(NamedTuple):
+    """An ONNX file with one input, for the inference runtimes."""
+
+    path: str
+    batch: np.ndarray
+    threads: int
+
+
+class Twin(NamedTuple):
+    """A network of `from_transformers`, by name. `head` has the weights of a last linear layer."""
+
+    name: str
+    optimizer: str
+    batches: list[np.ndarray]
+    labels: np.ndarray
+    head: list[np.ndarray]
 
 
 class Call(NamedTuple):

@@ -1,6 +1,5 @@
 """A Program as a JAX training step. It has the operators of the core workloads."""
 
-import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -11,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from benchmarks.program import ADAMW, SGD, Program
+from benchmarks.program import ADAMW, SGD, Program, Step, in_rounds
 
 
 def _conv(x: Any, w: Any, b: Any = None, *, strides: Any, pads: Any, group: int, **_: Any) -> Any:
@@ -82,10 +81,10 @@ def _adamw(count: Any, gradient: Any, value: Any, m: Any, v: Any) -> Any:
     return value - ADAMW["lr"] * (change + ADAMW["weight_decay"] * value), m, v
 
 
-def step_of(program: Program) -> Any:
+def training(program: Program) -> Step:
     rule, slots = (_sgd, 1) if program.optimizer == "SGD" else (_adamw, 2)
     constants = {i: jnp.asarray(array) for i, array in program.constants.items()}
-    inputs = itertools.cycle([constants | {0: jnp.asarray(x)} for x in program.batches])
+    inputs = [constants | {0: jnp.asarray(x)} for x in program.batches]
     weights = {
         i: (jnp.asarray(array), *[jnp.zeros_like(array) for _ in range(slots)])
         for i, array in program.parameters.items()
@@ -99,9 +98,9 @@ def step_of(program: Program) -> Any:
         loss, gradients = loss_of({i: value for i, (value, *_) in weights.items()})
         return (count + 1, {i: rule(count, gradients[i], *weights[i]) for i in weights}), loss
 
-    def step() -> Any:
+    def step(values: dict[int, jax.Array]) -> float:
         nonlocal state
-        state, loss = update(state, next(inputs))
+        state, loss = update(state, values)
         return float(loss)
 
-    return step
+    return in_rounds(step, inputs)

@@ -1,14 +1,15 @@
-"""A Program as a PyTorch training step."""
+"""The benchmark's tasks in PyTorch."""
 
-import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
-from benchmarks.program import ADAMW, SGD, Program
+from benchmarks.from_transformers import MINILM, decoder_file
+from benchmarks.program import ADAMW, SGD, Program, Step, Twin, in_rounds, labels_for
 
 
 def _window(x: Any, pads: Any) -> Any:
@@ -100,32 +101,89 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
-def step_of(program: Program, channels_last: bool = False, compiled: bool = False) -> Any:
-    def converted(array: Any) -> Any:
-        tensor = torch.from_numpy(array)
-        images = channels_last and tensor.ndim == 4
-        return tensor.contiguous(memory_format=torch.channels_last) if images else tensor
+Function = Callable[..., torch.Tensor]
 
-    parameters = {i: converted(array).requires_grad_() for i, array in program.parameters.items()}
-    values = parameters | {i: converted(array) for i, array in program.constants.items()}
-    program.parameters.clear()
-    settings = SGD if program.optimizer == "SGD" else ADAMW
-    optimizer = getattr(torch.optim, program.optimizer)(parameters.values(), **settings, fused=True)
 
-    batches = itertools.cycle(map(converted, program.batches))
+def _tensor(array: np.ndarray, channels_last: bool = False) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    images = channels_last and tensor.ndim == 4
+    return tensor.contiguous(memory_format=torch.channels_last) if images else tensor
 
-    def loss_of(x: Any) -> Any:
-        return program.run(OPERATORS, values | {0: x})
 
-    # torch.compile leaves recurrent layers to eager mode.
-    recurrent = any(call.name in ("LSTM", "GRU") for call in program.calls)
-    forward = torch.compile(loss_of, fullgraph=True) if compiled and not recurrent else loss_of
+def _program_loss(program: Program, channels_last: bool) -> tuple[Function, list[torch.Tensor]]:
+    weights = {i: _tensor(w, channels_last).requires_grad_() for i, w in program.parameters.items()}
+    values = weights | {i: _tensor(x, channels_last) for i, x in program.constants.items()}
+    program.parameters.clear()  # Where a weight was copied, the original would count as memory.
+    return lambda x: program.run(OPERATORS, values | {0: x}), [*weights.values()]
 
-    def step() -> Any:
-        loss = forward(next(batches))
+
+def _twin_network(twin: Twin) -> tuple[Function, list[torch.Tensor]]:
+    """It stays in eval mode, which only turns dropout off."""
+    from transformers import BertModel, LlamaForCausalLM, logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    if twin.name == "decoder":
+        decoder = LlamaForCausalLM.from_pretrained(decoder_file().parent)
+        return lambda ids: decoder(ids).logits, [*decoder.parameters()]
+    bert = BertModel.from_pretrained(MINILM, add_pooling_layer=False)
+    W, b = (_tensor(array).requires_grad_() for array in twin.head)
+
+    def classify(ids: torch.Tensor) -> torch.Tensor:
+        vectors = bert(ids, attention_mask=ids != 0).last_hidden_state
+        return F.linear(vectors.mean(1), W.T, b)
+
+    return classify, [*bert.parameters(), W, b]
+
+
+def _twin_loss(twin: Twin) -> tuple[Function, list[torch.Tensor]]:
+    (net, parameters), labels = _twin_network(twin), _tensor(twin.labels)
+    return lambda x: F.cross_entropy(net(x).flatten(0, -2), labels_for(x, labels)), parameters
+
+
+def _configured(function: Function, compiled: bool, bfloat16: bool) -> Function:
+    function = torch.compile(function, fullgraph=True) if compiled else function
+    return torch.autocast("cpu", torch.bfloat16)(function) if bfloat16 else function
+
+
+def training(
+    given: Program | Twin,
+    channels_last: bool = False,
+    compiled: bool = False,
+    bfloat16: bool = False,
+) -> Step:
+    if isinstance(given, Twin):
+        loss_of, parameters = _twin_loss(given)
+    else:
+        loss_of, parameters = _program_loss(given, channels_last)
+    forward = _configured(loss_of, compiled, bfloat16)
+    settings = SGD if given.optimizer == "SGD" else ADAMW
+    optimizer = getattr(torch.optim, given.optimizer)(parameters, **settings, fused=True)
+
+    def step(x: torch.Tensor) -> float:
+        loss = forward(x)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         return loss.item()
 
-    return step
+    return in_rounds(step, [_tensor(x, channels_last) for x in given.batches])
+
+
+def call(twin: Twin, compiled: bool = False, bfloat16: bool = False, **_: bool) -> Step:
+    forward, x = _configured(_twin_network(twin)[0], compiled, bfloat16), _tensor(twin.batches[0])
+    return torch.inference_mode()(lambda: forward(x).float().abs().mean().item())
+
+
+def attention(qkv: np.ndarray, compiled: bool = False, bfloat16: bool = False, **_: bool) -> Step:
+    def attend(*inputs: torch.Tensor) -> torch.Tensor:
+        return F.scaled_dot_product_attention(*inputs, is_causal=True).sum()
+
+    def step(inputs: list[torch.Tensor]) -> float:
+        return sum(g.abs().mean().item() for g in torch.autograd.grad(forward(*inputs), inputs))
+
+    forward = _configured(attend, compiled, bfloat16)
+    # What the library loads on first use is not attention's memory, so a short call comes first.
+    step([_tensor(x[:, :, :64].copy()).requires_grad_() for x in qkv])
+    whole = [_tensor(x).requires_grad_() for x in qkv]
+    return lambda: step(whole)

@@ -1,19 +1,16 @@
-"""A workload through each of our interfaces, and its exported file through onnxruntime."""
+"""The benchmark's tasks through each of our interfaces.
 
-import itertools
-import tempfile
-from pathlib import Path
+This file and workloads.py use public names only, so that they also run on another checkout.
+"""
+
+import statistics
 from typing import Any
 
 import numpy as np
 
-import singa_lite
-from benchmarks.program import ADAMW, SGD
+from benchmarks.program import ADAMW, SGD, File, Step, in_rounds, labels_for
 from benchmarks.workloads import Workload, loss_of
 from singa_lite import Tensor, autograd, jit, layer, model, opt
-
-BATCHES_PER_FIT = 938
-"""An epoch of MNIST at batch 64. `fit` traces once in each."""
 
 
 class Trainer(model.Model):
@@ -30,44 +27,71 @@ class Trainer(model.Model):
         return loss
 
 
-def _imported(workload: Workload) -> tuple[layer.Layer, Any, Any]:
+def imported(workload: Workload) -> tuple[layer.Layer, np.ndarray, np.ndarray]:
     import onnx_io  # Only here, so that it adds nothing to the memory of the other interfaces.
 
     net, x, y = workload.build()
+    if workload.twin:  # It comes from a file already.
+        return net, x, y
     if workload.from_file is None:
         axes = {"input": {1: "length"}} if workload.lengths else None
         return onnx_io.load(onnx_io.to_onnx(net, [x], check=False, dynamic_axes=axes)), x, y
-    twin: Any = workload.from_file()
-    twin.layers[-1] = net[-1]  # type: ignore[index]
-    return twin, x, y
+    published: Any = workload.from_file()
+    published.layers[-1] = net[-1]  # type: ignore[index]
+    return published, x, y
 
 
-def step_of(workload: Workload, interface: str) -> Any:
-    net, x, y = _imported(workload) if interface == "imported" else workload.build()
+def _fit(workload: Workload, use_graph: bool) -> Step:
+    net, x, y = workload.build()
+    trainer, batches = Trainer(net, workload.optimizer), workload.batches(x)
+    options = {"epochs": workload.epochs, "batch_size": len(x), "use_graph": use_graph}
+    epoch = batches[: len(batches) // workload.epochs]
+    if workload.lengths:
+        data = [[(batch, labels_for(batch, y)) for batch in epoch]]
+    else:
+        data = [np.concatenate(epoch), np.tile(y, len(epoch))]
+    return lambda: statistics.fmean(
+        trainer.fit(*data, loss=loss_of, verbose=False, **options)["loss"]
+    )
+
+
+def training(workload: Workload, interface: str) -> Step:
+    if interface in ("fit", "fit-eager"):
+        return _fit(workload, use_graph=interface == "fit")
+    net, x, y = imported(workload) if interface == "imported" else workload.build()
     trainer = Trainer(net, workload.optimizer)
-    trainer.compile([x], use_graph=interface != "eager")
-    if interface != "fit":
-        batches = itertools.cycle(workload.batches(x))
-        return lambda: trainer(next(batches), y).item()
-    rows, labels = (np.concatenate([column] * BATCHES_PER_FIT) for column in (x, y))
-    options = {"loss": loss_of, "batch_size": len(x), "verbose": False}
-    return lambda: trainer.fit(rows, labels, **options)["loss"][-1]
+    trainer.compile([x], use_graph=interface in ("graph", "imported"))
+    step = jit(trainer.train_one_batch, pure=True) if interface == "pure" else trainer
+    batches = [(batch, labels_for(batch, y)) for batch in workload.batches(x)]
+    return in_rounds(lambda batch: step(*batch).item(), batches)
 
 
-def inference_of(workload: Workload, runtime: str) -> Any:
-    """Both run the same file. The step gives one number, so that the two can be compared."""
-    net, x, _ = _imported(workload)
-    if runtime == "singa_lite":
-        forward = autograd.no_grad()(jit(net.eval()))
-        return lambda: np.abs(forward(x).numpy()).mean()
-    import onnxruntime
+def _forward(net: layer.Layer, x: np.ndarray, interface: str) -> Step:
+    forward = autograd.no_grad()(net.eval() if interface == "eager" else jit(net.eval()))
+    return lambda: float(np.abs(forward(x).numpy()).mean())
 
+
+def inference(file: File, interface: str) -> Step:
     import onnx_io
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = singa_lite.get_num_threads()
-    with tempfile.TemporaryDirectory() as folder:
-        onnx_io.save(net, path := Path(folder, "net.onnx"), [x], check=False)
-        session = onnxruntime.InferenceSession(path, options)
-    feed = {session.get_inputs()[0].name: x}
-    return lambda: np.abs(session.run(None, feed)[0]).mean()
+    return _forward(onnx_io.load(file.path), file.batch, interface)
+
+
+def call(workload: Workload, interface: str) -> Step:
+    net, x, _ = workload.build()
+    return _forward(net, x, interface)
+
+
+def attention(qkv: np.ndarray, interface: str) -> Step:
+    def gradients(*inputs: Tensor) -> Any:
+        attended = autograd.scaled_dot_product_attention(*inputs, is_causal=True)
+        return autograd.grad(attended.sum(), inputs)
+
+    def step(inputs: list[Tensor]) -> float:
+        return sum(float(np.abs(g.numpy()).mean()) for g in run(*inputs))
+
+    run = gradients if interface == "eager" else jit(gradients)
+    # What the library loads on first use is not attention's memory, so a short call comes first.
+    step([Tensor(x[:, :, :64].copy(), requires_grad=True) for x in qkv])
+    whole = [Tensor(x, requires_grad=True) for x in qkv]
+    return lambda: step(whole)

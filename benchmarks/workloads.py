@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 from typing import Any
 
 import numpy as np
 
 import singa_lite
+from benchmarks.from_transformers import DECODER, MINILM, MINILM_ONNX, decoder_file
 from singa_lite import Parameter, Tensor, autograd, layer, models, tensor
 from singa_lite.layer import Sequential
 
@@ -20,7 +21,11 @@ class Workload:
     """With a `vocabulary`, the inputs are ids. `optimizer` is "SGD" (with momentum) or "AdamW".
 
     `from_file` makes the same network out of a published ONNX file, for the imported contender.
-    With `lengths`, the steps go round batches that are cut to each of them in turn.
+    `twin` names the network that PyTorch takes from `transformers`, in place of a recording.
+
+    A round of steps is timed as one. It has a batch cut to each of `lengths`, or else `steps`
+    equal batches, which `fit` takes in `epochs` passes. With `padded`, every row but the first
+    ends early, in zeros.
     """
 
     make: Callable[[], layer.Layer]
@@ -29,11 +34,25 @@ class Workload:
     vocabulary: int = 0
     from_file: Callable[[], layer.Layer] | None = None
     lengths: Sequence[int] = ()
+    twin: str = ""
+    steps: int = 0
+    epochs: int = 1
+    padded: bool = False
 
-    def batches(self, x: Any) -> list[Any]:
-        return [x[:, :length].copy() for length in self.lengths] or [x]
+    @property
+    def steps_per_round(self) -> int:
+        return self.steps or len(self.lengths) or 1
 
-    def build(self) -> tuple[layer.Layer, Any, Any]:
+    def batches(self, x: np.ndarray) -> list[np.ndarray]:
+        batches = [x[:, :length].copy() for length in self.lengths] or [x]
+        if self.padded:
+            rng = np.random.default_rng(0)
+            for batch in batches:
+                for row in batch[1:]:
+                    row[rng.integers(len(row) // 3, len(row)) :] = 0
+        return list(islice(cycle(batches), self.steps_per_round))
+
+    def build(self) -> tuple[layer.Layer, np.ndarray, np.ndarray]:
         """The network, with the same weights in every process, and a batch for it."""
         singa_lite.seed(0)
         rng, net = np.random.default_rng(0), self.make().eval()
@@ -41,7 +60,7 @@ class Workload:
             for name in "ratio", "dropout", "feedforward_dropout":
                 if isinstance(getattr(part, name, None), float):
                     setattr(part, name, 0.0)
-        ids = rng.integers(self.vocabulary or 1, size=self.shape)
+        ids = rng.integers(1, self.vocabulary or 2, size=self.shape)  # 0 is for padding.
         x = ids if self.vocabulary else rng.standard_normal(self.shape, np.float32)
         with autograd.no_grad():
             logits = net.forward(x[:1])
@@ -82,7 +101,7 @@ def recurrent(kind: Any, hidden: int, **options: Any) -> Sequential:
 
 
 def minilm() -> Sequential:
-    return on_sequences(models.BERT.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"))
+    return on_sequences(models.BERT.from_pretrained(MINILM))
 
 
 class MiniLMFile(layer.Layer):
@@ -91,10 +110,21 @@ class MiniLMFile(layer.Layer):
 
         import onnx_io
 
-        self.bert = onnx_io.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+        self.bert = onnx_io.load(hf_hub_download(MINILM_ONNX, "onnx/model.onnx"))
 
     def forward(self, ids: Tensor) -> Any:
-        return self.bert(input_ids=ids, attention_mask=ids * 0 + 1, token_type_ids=ids * 0)
+        mask = autograd.minimum(ids, 1)
+        return self.bert(input_ids=ids, attention_mask=mask, token_type_ids=ids * 0)
+
+
+def imported_minilm() -> Sequential:
+    return on_sequences(MiniLMFile())
+
+
+def imported_decoder() -> layer.Layer:
+    import onnx_io
+
+    return onnx_io.load(decoder_file())
 
 
 class Shift(layer.Layer):
@@ -123,11 +153,14 @@ CORE = {
 FILES = {
     f"{name}{suffix}": Workload(make, (size, *shape), *rest)
     for name, make, batch, shape, *rest in [
-        ("minilm", minilm, 16, (64,), "AdamW", 30522, lambda: on_sequences(MiniLMFile())),
+        ("minilm", minilm, 16, (64,), "AdamW", 30522, imported_minilm),
         ("resnet50", lambda: models.resnet50(CLASSES), 8, (3, 224, 224)),
     ]
     for suffix, size in [("", batch), ("-batch1", 1)]
 }
+FILES["decoder"] = Workload(
+    imported_decoder, (8, 128), "AdamW", DECODER["vocab_size"], twin="decoder"
+)
 
 WIDE = {
     "conv-odd": twice(lambda: layer.Conv2d(37, 3, padding=1), (7, 37, 45, 43)),
@@ -171,6 +204,3 @@ WIDE = {
     "gpt2": Workload(lambda: models.GPT2(5003, 256, 4, 4, 128), (6, 100), "AdamW", 5003),
     "lstm-language": Workload(lambda: models.LSTMLanguageModel(5003), (20, 35), "AdamW", 5003),
 }
-
-GROUPS = {"core": CORE, "files": FILES, "wide": WIDE}
-WORKLOADS = CORE | FILES | WIDE

@@ -1,0 +1,70 @@
+"""The rows of the tables, in suites: a workload, what is done with it, and how that is timed."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from benchmarks.workloads import CORE, FILES, WIDE, Workload, imported_minilm, recurrent
+from singa_lite import layer
+
+
+@dataclass(frozen=True)
+class Row:
+    """`task` names a function of each `with_*` module, and `ours` our interfaces by default.
+
+    A row with `once` runs a single round in a new process, with an empty code cache. The others
+    give the median step of many rounds.
+    """
+
+    workload: Workload
+    ours: tuple[str, ...]
+    task: str = "training"
+    once: bool = False
+    peers: tuple[str, ...] = ("torch", "torch-channels-last")
+
+
+def _steps(workloads: dict[str, Workload], *ours: str) -> dict[str, Row]:
+    return {name: Row(workload, ours) for name, workload in workloads.items()}
+
+
+def _lstm(length: int, **options: int) -> Workload:
+    return Workload(lambda: recurrent(layer.LSTM, 64), (16, length, 16), "AdamW", **options)
+
+
+_EVERY_LENGTH = np.random.default_rng(0).permutation(range(8, 158)).tolist()
+_LONGEST_ROWS = np.random.default_rng(0).integers(16, 65, 200).tolist()
+_MINILM = Workload(imported_minilm, (4, 157), "AdamW", 30522, twin="minilm")
+
+JOBS = {
+    "minilm-lengths": Row(replace(_MINILM, lengths=_EVERY_LENGTH), ("graph",), once=True),
+    "decoder-lengths": Row(
+        replace(FILES["decoder"], shape=(4, 157), lengths=_EVERY_LENGTH), ("graph",), once=True
+    ),
+    "minilm-fit": Row(
+        replace(_MINILM, shape=(8, 64), lengths=_LONGEST_ROWS, padded=True), ("fit",), once=True
+    ),
+    "lstm-500-fit": Row(_lstm(500, steps=200, epochs=4), ("fit", "fit-eager"), once=True),
+    "lstm-2000-first-call": Row(_lstm(2000), ("graph",), once=True),
+    # Attention has no network. The shape is that of the queries, keys and values together.
+    "attention-8192": Row(Workload(layer.Sequential, (3, 1, 4, 8192, 64)), ("graph",), "attention"),
+    "minilm-call": Row(replace(_MINILM, shape=(1, 32)), ("eager", "graph"), "call"),
+}
+
+SUITES = {
+    "core": _steps(CORE, "graph", "eager"),
+    "files": _steps(FILES, "imported"),
+    "wide": _steps(WIDE, "graph", "eager"),
+    "jobs": JOBS,
+}
+SUITES["core"]["mlp-small"] = Row(CORE["mlp-small"], ("graph", "pure", "eager"))
+ROWS = {name: row for suite in SUITES.values() for name, row in suite.items()}
+
+
+def find(name: str, most_steps: int | None = None, inference: bool = False) -> Row:
+    row = ROWS[name]
+    if most_steps and row.workload.steps_per_round > most_steps:
+        row = replace(row, workload=replace(row.workload, steps=most_steps, epochs=1))
+    if inference:
+        runtimes = "onnxruntime", "openvino", "openvino-default"
+        row = Row(row.workload, ("graph",), "inference", peers=runtimes)
+    return row
