@@ -13,4 +13,5 @@ from singa_lite.backend.layout import *
 from singa_lite.backend.primitive import *
 from singa_lite.backend.products import *
 from singa_lite.backend.reductions import *
+from singa_lite.backend.sizes import *
 from singa_lite.backend.windows import *

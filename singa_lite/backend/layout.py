@@ -12,7 +12,7 @@ from singa_lite.backend.primitive import Shape, Spec, common_dtype, normalize_ax
 from singa_lite.errors import ShapeError
 
 __all__ = [
-    "Region", "broadcast_to", "concatenate", "crop", "embed", "pad", "reshape", "slice",
+    "Region", "barrier", "broadcast_to", "concatenate", "crop", "embed", "pad", "reshape", "slice",
     "transpose",
 ]  # fmt: skip
 
@@ -33,6 +33,12 @@ def reshape(x: Array, *, shape: Shape) -> Spec:
     if math.prod(shape) != x.size or any(n < 0 for n in shape):
         raise ShapeError(f"cannot arrange the {x.size} elements of {x.shape} as {shape}.")
     return Spec(shape, x.dtype)
+
+
+@primitive(lambda x: x)
+def barrier(x: Array) -> Spec:
+    """x, as a value that no pass takes for x. What is computed from it is thus computed again."""
+    return Spec(x.shape, x.dtype)
 
 
 @primitive(lambda x, axes: x.transpose(axes))
