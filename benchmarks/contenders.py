@@ -59,7 +59,12 @@ _PEERS = [
         {"runtime": "onnxruntime"},
         not_avx2="it has no setting that limits its instructions",
     ),
-    Contender("openvino", "with_runtimes", {"runtime": "openvino"}),
+    Contender(
+        "openvino",
+        "with_runtimes",
+        {"runtime": "openvino"},
+        not_avx2="its matrix products ignore the limit",
+    ),
     Contender(
         "openvino-default",
         "with_runtimes",

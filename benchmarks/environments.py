@@ -7,10 +7,11 @@ from pathlib import Path
 AVX2 = {
     "SINGA_LITE_MAX_ISA": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",  # MKL reads this only on a CPU that it takes for Intel's.
-    "ONEDNN_MAX_CPU_ISA": "AVX2",  # PyTorch and OpenVINO each hold a copy of oneDNN.
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
     "ATEN_CPU_CAPABILITY": "avx2",
     "TORCHINDUCTOR_CPP_MARCH": "x86-64-v3",
-    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    # XLA's YNNPACK kernels ignore the limit. Without them, its products run at AVX2's peak.
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2 --xla_cpu_experimental_ynn_fusion_type=",
     "OPENBLAS_CORETYPE": "Haswell",
     "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
 }

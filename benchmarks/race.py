@@ -73,7 +73,7 @@ def _is_repetition(contender: Contender, given: object, names: set[str]) -> bool
     return False
 
 
-def _check(entry: Entry, reference: Entry) -> None:
+def check(entry: Entry, reference: Entry) -> None:
     """The first loss checks the forward pass, and the others check the update."""
     results, expected = entry.turns[0].results, reference.turns[0].results
     exact = entry.contender.float32 and entry.row.workload.steps_per_round == 1
@@ -130,7 +130,7 @@ def race(
         for entry, worker in running.copy():
             with or_drop_out(entry, worker):
                 entry.turns.append(worker.take_turn(1 if row.once else _CHECKED_STEPS))
-                _check(entry, reference=running[0][0])
+                check(entry, reference=running[0][0])
         for entry, worker in running * (0 if row.once else turns):
             if not entry.failure:
                 with or_drop_out(entry, worker):

@@ -44,6 +44,7 @@ JOBS = {
         replace(_MINILM, shape=(8, 64), lengths=_LONGEST_ROWS, padded=True), ("fit",), once=True
     ),
     "lstm-500-fit": Row(_lstm(500, steps=200, epochs=4), ("fit", "fit-eager"), once=True),
+    "cnn-fit": Row(replace(CORE["cnn"], steps=500), ("fit", "graph"), once=True),
     "lstm-2000-first-call": Row(_lstm(2000), ("graph",), once=True),
     # Attention has no network. The shape is that of the queries, keys and values together.
     "attention-8192": Row(Workload(layer.Sequential, (3, 1, 4, 8192, 64)), ("graph",), "attention"),

@@ -142,7 +142,7 @@ def _twin_loss(twin: Twin) -> tuple[Function, list[torch.Tensor]]:
 
 
 def _configured(function: Function, compiled: bool, bfloat16: bool) -> Function:
-    function = torch.compile(function, fullgraph=True) if compiled else function
+    function = torch.compile(function) if compiled else function
     return torch.autocast("cpu", torch.bfloat16)(function) if bfloat16 else function
 
 
