@@ -129,7 +129,7 @@ def has_section(name: str) -> bool:
 
 
 def write_section(name: str, text: str) -> None:
-    PAGE.write_text(_section(name).sub(lambda _: f"{text}\n\n", PAGE.read_text()))
+    PAGE.write_text(_section(name).sub(lambda _: f"{text}\n\n", PAGE.read_text(), count=1))
 
 
 def chart(results: Results, name: str, path: str) -> None:

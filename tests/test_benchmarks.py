@@ -43,3 +43,12 @@ def test_the_smallest_row_runs_and_agrees_across_processes():
     contenders = [*map(ours, ["graph", "imported"]), ours("eager", Path(__file__).parents[1])]
     entries = race.race(OurRow("mlp-small", None), ROW, contenders, 0, timeout=120, warm=True)
     assert [each.failure for each in entries] == ["", "", ""]
+
+
+def test_writing_a_section_leaves_the_rest_of_the_page(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "PAGE", page := tmp_path / "page.md")
+    rest = "<!-- end -->\nProse.\n<!-- wide -->\nKept.\n<!-- end -->\n"
+    page.write_text(f"<!-- core -->\n{rest}")
+    for text in "First.", "Second.":
+        tables.write_section("core", text)
+        assert page.read_text() == f"<!-- core -->\n{text}\n\n{rest}"
