@@ -66,6 +66,7 @@ def main() -> None:
     options = parse()
     for variable in environments.OVERRIDES:
         os.environ.pop(variable, None)
+    os.environ |= environments.threads(get_num_threads())
     if options.avx2:
         os.environ |= environments.AVX2
     bits = 8 * target.host().vector_bytes

@@ -15,7 +15,7 @@ AVX2 = {
     "OPENBLAS_CORETYPE": "Haswell",
     "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
 }
-OVERRIDES = (*AVX2, "OPENBLAS_L2_SIZE")
+OVERRIDES = (*AVX2, "OPENBLAS_L2_SIZE", "OMP_WAIT_POLICY")
 """Left over in the shell, any of these would slow one contender down unnoticed."""
 
 
@@ -29,6 +29,10 @@ def fast_mkl(folder: Path) -> dict[str, str]:
         command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", str(library)]
         subprocess.run(command, input=source, text=True, check=True)
     return {"LD_PRELOAD": str(library)}
+
+
+def threads(count: int) -> dict[str, str]:
+    return dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], str(count))
 
 
 def code_caches(folder: Path) -> dict[str, str]:
