@@ -6,7 +6,7 @@ import numpy as np
 
 from singa_lite.backend.array import Array, NumpyArray
 from singa_lite.backend.primitive import Primitive, Shape, Spec, primitive
-from singa_lite.dtypes import extremes, float32, float64, int64, is_float
+from singa_lite.dtypes import extremes, float32, float64, int64, is_half
 from singa_lite.errors import ShapeError
 
 __all__ = ["Reduction", "argmax", "cumsum", "max", "min", "prod", "sum", "top_indices"]
@@ -23,8 +23,12 @@ def _reduced(x: Array, *, axes: Shape) -> Spec:
 def _sum(x: NumpyArray, *, axes: Shape) -> Any:
     # Across rows NumPy adds one term at a time, so a long sum needs a wider total.
     long = x.size > 4096 and x.dtype == float32
-    wide = float64 if long or (is_float(x.dtype) and x.itemsize < 4) else x.dtype
+    wide = float64 if long or is_half(x.dtype) else x.dtype
     return np.add.reduce(x, axes, wide, keepdims=True)
+
+
+def _prod(x: NumpyArray, *, axes: Shape) -> Any:
+    return np.multiply.reduce(x, axes, float32 if is_half(x.dtype) else x.dtype, keepdims=True)
 
 
 def _max(x: NumpyArray, *, axes: Shape) -> Any:
@@ -38,7 +42,7 @@ def _min(x: NumpyArray, *, axes: Shape) -> Any:
 sum = Reduction("sum", _reduced, _sum)
 max = Reduction("max", _reduced, _max)
 min = Reduction("min", _reduced, _min)
-prod = Reduction("prod", _reduced, lambda x, axes: np.prod(x, axes, keepdims=True))
+prod = Reduction("prod", _reduced, _prod)
 
 
 @primitive(lambda x, axis: np.argmax(x, axis, keepdims=True))

@@ -8,7 +8,7 @@ from singa_lite.core.tensor import Axes, Tensor, as_tensor, sizes_of
 from singa_lite.errors import ShapeError
 from singa_lite.ops.indexing import NonZero, Slice
 from singa_lite.ops.logic import where
-from singa_lite.ops.reductions import argmax
+from singa_lite.ops.reductions import argmax, widened_half
 from singa_lite.ops.sizes import Arange
 
 __all__ = ["argmin", "flip", "logsumexp", "nonzero", "std", "tril", "triu", "var"]
@@ -21,16 +21,26 @@ def _listed(axis: Axes, x: Tensor) -> backend.Shape:
 def var(x: Any, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
     """The variance along `axis`, dividing by the count less `ddof`. PyTorch's has ddof=1."""
     x = as_tensor(x)
+    return _in_dtype_of(x, _variance(widened_half(x), axis, keepdims, ddof))
+
+
+def _variance(x: Tensor, axis: Axes, keepdims: bool, ddof: int) -> Tensor:
     centred = x - x.mean(axis, keepdims=True)
     variance: Tensor = (centred * centred).mean(axis, keepdims)
     count = math.prod(x.shape[a] for a in _listed(axis, x))
     return variance * count / (count - ddof) if ddof else variance
 
 
+def _in_dtype_of(x: Tensor, y: Tensor) -> Tensor:
+    """A result that was computed in float32 for a half-precision x goes back to x's dtype."""
+    return y.astype(x.dtype) if dtypes.is_half(x.dtype) else y
+
+
 def std(x: Any, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
     """The square root of `var`. Where that is 0, so is the gradient."""
-    variance = var(x, axis, keepdims, ddof)
-    return where(variance == 0, 0, variance.sqrt())
+    x = as_tensor(x)
+    variance = _variance(widened_half(x), axis, keepdims, ddof)
+    return _in_dtype_of(x, where(variance == 0, 0, variance.sqrt()))
 
 
 def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -38,7 +48,7 @@ def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
     x = as_tensor(x)
     largest = x.detach().max(axis, keepdims=True)
     shift = where(abs(largest) == math.inf, 0, largest)
-    y: Tensor = (x - shift).exp().sum(axis, keepdims=True).log() + shift
+    y = _in_dtype_of(x, (widened_half(x) - shift).exp().sum(axis, keepdims=True).log() + shift)
     axes = _listed(axis, x)
     return y if keepdims or not axes else y.squeeze(axes)
 

@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from numpy.typing import ArrayLike
+
 from singa_lite import backend, dtypes
 from singa_lite.backend import Array, Shape
-from singa_lite.core.operator import Builtin, Floating, Grads, Promoting
+from singa_lite.core.operator import Builtin, Composite, Floating, Grads, Promoting
 from singa_lite.core.tensor import Axes, Tensor, as_tensor, sizes_of
 from singa_lite.errors import ShapeError
 from singa_lite.ops.logic import where
@@ -60,7 +62,8 @@ class ReduceMean(Reduce, Floating):
 
     def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
         count = math.prod(x.shape[axis] for axis in backend.normalize_axes(self.axes, x.ndim))
-        return (self.aligned(dy / count, x).broadcast_to(x.shape),)
+        share = (widened_half(dy) / count).astype(dy.dtype)
+        return (self.aligned(share, x).broadcast_to(x.shape),)
 
 
 class ReduceProd(Reduce):
@@ -92,8 +95,9 @@ class ReduceMax(Reduce):
 
     def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
         chosen = x == self.aligned(y, x)
-        ties = chosen.astype(x.dtype).sum(self.axes, keepdims=True)
-        return (where(chosen, self.aligned(dy, x) / ties, 0),)
+        wide = widened_half(self.aligned(dy, x))
+        ties = chosen.astype(wide.dtype).sum(self.axes, keepdims=True)
+        return (where(chosen, (wide / ties).astype(dy.dtype), 0),)
 
 
 class ReduceMin(ReduceMax):
@@ -131,43 +135,70 @@ class CumSum(Builtin):
         if self.exclusive:  # Subtracting x afterwards would lose small totals to a large element.
             first = tuple(int(a == axis) for a in range(2 * x.ndim))
             x = backend.slice(backend.pad(x, first), region=tuple(whole))
-        return backend.slice(backend.cumsum(x, axis=axis), region=order)
+        totals = narrowed_array(backend.cumsum(widened_array(x), axis=axis), x.dtype)
+        return backend.slice(totals, region=order)
 
     def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
         return (CumSum(self.axis, self.exclusive, not self.reverse)(dy),)
 
 
 def mean(x: Array, axes: Shape) -> Array:
-    """The mean of an array, keeping `axes`. A half-precision sum would overflow, so it widens."""
-    wide = backend.cast(x, dtype=dtypes.float32) if x.dtype.itemsize < 4 else x
-    y = backend.divide(backend.sum(wide, axes=axes), math.prod(x.shape[axis] for axis in axes))
-    return y if wide is x else backend.cast(y, dtype=x.dtype)
+    """The mean of an array, keeping `axes`."""
+    total = backend.sum(widened_array(x), axes=axes)
+    return narrowed_array(backend.divide(total, math.prod(x.shape[a] for a in axes)), x.dtype)
+
+
+def widened_half(x: Tensor) -> Tensor:
+    """Half precision as float32, to add up in: float16 stops counting at 2048."""
+    return x.astype(dtypes.float32) if dtypes.is_half(x.dtype) else x
+
+
+def widened_array(x: Array) -> Array:
+    """`widened_half`, for an array."""
+    return backend.cast(x, dtype=dtypes.float32) if dtypes.is_half(x.dtype) else x
+
+
+def narrowed_array(x: Array, dtype: dtypes.DType) -> Array:
+    """The result of work on a `widened_array`, back in its `dtype`."""
+    return x if x.dtype == dtype else backend.cast(x, dtype=dtype)
 
 
 def _axes(axes: Axes) -> Shape | None:
     return None if axes is None else sizes_of([axes])
 
 
-def _countable(x: Any) -> Tensor:
+@dataclass(frozen=True)
+class _Widened(Composite):
+    """A reduction in a wider dtype. As one operator it needs no wider copy of its input."""
+
+    reduction: Reduce | CumSum
+    dtype: dtypes.DType
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.reduction(x.astype(self.dtype))
+
+
+def _totalled(op: Reduce | CumSum, x: ArrayLike) -> Tensor:
     """As in NumPy, bools and narrow integers are totalled as int64."""
     tensor = as_tensor(x)
     narrow = tensor.dtype.kind in "iub" and tensor.dtype.itemsize < 8
-    return tensor.astype(dtypes.int64) if narrow else tensor
+    return _Widened(op, dtypes.int64)(tensor) if narrow else op(tensor)
 
 
 def reduce_sum(x: Any, axes: Axes = None, keepdims: bool = True) -> Tensor:
     """The sum along `axes`, or along all of them for None."""
-    return ReduceSum(_axes(axes), bool(keepdims))(_countable(x))
+    return _totalled(ReduceSum(_axes(axes), bool(keepdims)), x)
 
 
 def reduce_prod(x: Any, axes: Axes = None, keepdims: bool = True) -> Tensor:
     """The product along `axes`, or along all of them for None."""
-    return ReduceProd(_axes(axes), bool(keepdims))(_countable(x))
+    return _totalled(ReduceProd(_axes(axes), bool(keepdims)), x)
 
 
 def reduce_mean(x: Any, axes: Axes = None, keepdims: bool = True) -> Tensor:
     """The mean along `axes`, or along all of them for None."""
-    return ReduceMean(_axes(axes), bool(keepdims))(x)
+    op, tensor = ReduceMean(_axes(axes), bool(keepdims)), as_tensor(x)
+    return _Widened(op, dtypes.float32)(tensor) if tensor.dtype.kind in "iub" else op(tensor)
 
 
 def reduce_max(x: Any, axes: Axes = None, keepdims: bool = True) -> Tensor:
@@ -190,5 +221,6 @@ def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
 
 def cumsum(x: Any, axis: int | None = None) -> Tensor:
     """Running totals along `axis`, or of the flattened tensor for None."""
-    tensor = _countable(x)
-    return CumSum()(tensor.flatten()) if axis is None else CumSum(axis)(tensor)
+    if axis is None:
+        return _totalled(CumSum(), as_tensor(x).flatten())
+    return _totalled(CumSum(axis), x)

@@ -65,7 +65,8 @@ class ScatterElements(Composite):
         op = Scatter(add=self.reduction != "none") if plain else ScatterReduce(self.reduction)
         if self.reduction != "mean":
             return op(x.flatten(), positions, updates.astype(x.dtype)).reshape(x.shape)
-        wide, one = dtypes.promote(x.dtype, dtypes.int64), as_tensor(1)
+        wide = dtypes.promote(x.dtype, dtypes.float32 if dtypes.is_float(x.dtype) else dtypes.int64)
+        one = as_tensor(1)
         totals = op(x.flatten().astype(wide), positions, updates.astype(wide))
         counts = op(one.broadcast_to(x.size), positions, one.broadcast_to(positions.shape))
         means = totals / counts if dtypes.is_float(wide) else totals // counts

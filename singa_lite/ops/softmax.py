@@ -7,6 +7,7 @@ from singa_lite import backend
 from singa_lite.backend import Array
 from singa_lite.core.operator import Floating, Grads
 from singa_lite.core.tensor import Tensor
+from singa_lite.ops.reductions import narrowed_array, widened_array
 
 __all__ = ["LogSoftmax", "Softmax", "log_softmax", "softmax"]
 
@@ -14,7 +15,8 @@ __all__ = ["LogSoftmax", "Softmax", "log_softmax", "softmax"]
 def _shifted(x: Array, axis: int) -> tuple[Array, backend.Shape]:
     # float32 exp overflows past 88.7, and the shift cancels in the ratio.
     axes = backend.normalize_axes(axis, x.ndim)
-    return x - backend.max(x, axes=axes), axes
+    wide = widened_array(x)
+    return wide - backend.max(wide, axes=axes), axes
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Softmax(Floating):
     def forward(self, x: Array) -> Array:
         shifted, axes = _shifted(x, self.axis)
         e = backend.exp(shifted)
-        return e / backend.sum(e, axes=axes)
+        return narrowed_array(e / backend.sum(e, axes=axes), x.dtype)
 
     def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
         return (y * (dy - (dy * y).sum(self.axis, keepdims=True)),)
@@ -44,9 +46,9 @@ class LogSoftmax(Floating):
         shifted, axes = _shifted(x, self.axis)
         # Keeping the largest term, 1, out of the sum keeps log-probabilities near 0 accurate.
         largest = backend.equal(shifted, 0)
-        ties = backend.sum(backend.cast(largest, dtype=x.dtype), axes=axes)
+        ties = backend.sum(backend.cast(largest, dtype=shifted.dtype), axes=axes)
         rest = backend.sum(backend.where(largest, 0, backend.exp(shifted)), axes=axes)
-        return shifted - backend.log1p(backend.subtract(ties, 1) + rest)
+        return narrowed_array(shifted - backend.log1p(backend.subtract(ties, 1) + rest), x.dtype)
 
     def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
         return (dy - y.exp() * dy.sum(self.axis, keepdims=True),)
