@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from onnx_io.table import Mapping, Node, add, reads, writes
+from onnx_io.table import Mapping, Node, reads, writes
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
 from singa_lite.ops.attention import restricted
@@ -14,7 +14,7 @@ from singa_lite.ops.attention import restricted
 if TYPE_CHECKING:
     from onnx_io.exporting.builder import Builder
 
-add(Mapping(ag.RotaryEmbedding, "RotaryEmbedding", since=23))
+writes(ag.RotaryEmbedding, since=23)(Mapping(ag.RotaryEmbedding, "RotaryEmbedding").write)
 
 
 @reads("RotaryEmbedding", since=23)

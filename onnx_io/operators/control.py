@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from onnx_io.errors import ModelError
-from onnx_io.operators.axes import filled, moved_axis, resized
 from onnx_io.operators.casts import dtype_of, on_host
 from onnx_io.table import Node, is_constant, number, reads
 from singa_lite import Tensor
 from singa_lite import autograd as ag
+from singa_lite.ops.axes import filled, moved_axis, resized
 
 
 def _holds(condition: Tensor) -> bool:

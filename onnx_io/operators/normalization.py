@@ -90,8 +90,11 @@ def read_lp_norm(node: Node, x: Tensor) -> Tensor:
 
 @reads("MeanVarianceNormalization")
 def read_mean_variance_norm(node: Node, x: Tensor) -> Tensor:
-    wide, axes = widened(x), node["axes"]
+    """Before opset 9 it had `across_channels` and `normalize_variance`, and no `axes`."""
+    wide, axes = widened(x), None if node["across_channels"] else node["axes"]
     centred = wide - wide.mean(axes, keepdims=True)
+    if node["normalize_variance"] == 0:
+        return centred.astype(x.dtype)
     deviation = (centred * centred).mean(axes, keepdims=True).sqrt()
     epsilon = 1e-9 if node["epsilon"] is None else node["epsilon"]
     return (centred / (deviation + epsilon)).astype(x.dtype)

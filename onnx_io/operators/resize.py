@@ -13,6 +13,7 @@ from onnx_io.limits import check_size
 from onnx_io.table import Node, reads, setting, writes
 from singa_lite import Tensor, backend, dtypes
 from singa_lite import autograd as ag
+from singa_lite.ops.resize import rounded_to
 
 if TYPE_CHECKING:
     from onnx_io.exporting.builder import Builder
@@ -25,6 +26,10 @@ _SETTINGS = [
 def _resized(op: ag.Resize, x: Tensor) -> Tensor:
     # Axes change one by one, so one may grow before another shrinks.
     check_size([max(before, after) for before, after, _ in op.extents(x.shape)], dtypes.int64)
+    if dtypes.is_integer(x.dtype) and op.mode == "linear" and not op.antialias:
+        # ONNX names no rounding, and onnxruntime drops the fraction. The nudge keeps a whole number
+        # from falling to the next one through rounding error.
+        return (op(x.astype(dtypes.float64)) * (1 + 1e-12)).astype(x.dtype)
     return op(x)
 
 
@@ -50,7 +55,7 @@ def read_resize(
 ) -> Tensor:
     axes = [backend.normalize_axis(axis, x.ndim) for axis in node["axes"] or range(x.ndim)]
 
-    def on_all_axes(values: Sequence[Any] | None, defaults: Sequence[Any]) -> Any:
+    def on_all_axes(values: Sequence[float] | None, defaults: Sequence[float]) -> Any:
         if values and len(values) != len(axes):
             raise ModelError(f"Resize needs a value for each of {len(axes)} axes, not {values}.")
         given = dict(zip(axes, values or ()))
@@ -73,6 +78,9 @@ def read_resize(
 def write_resize(builder: Builder, op: ag.Resize, x: str) -> str | None:
     if op.scales and op.sizes:
         return None
+    example = builder.inputs[0]
+    if op.mode != "nearest" and not dtypes.is_float(example.dtype):  # We round; runtimes may not.
+        return builder.name_of(rounded_to(example.dtype, op(example.astype(dtypes.float32))))
     roi, scales = (
         builder.constant(np.array(v, np.float32)) if v else "" for v in (op.roi, op.scales)
     )

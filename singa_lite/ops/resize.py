@@ -62,7 +62,7 @@ class Resize(Composite):
             if self.coordinate_transformation_mode == "tf_crop_and_resize":
                 blanks.append(_along((sources < 0) | (sources > length - 1), axis, x))
         if y.dtype != x.dtype and not dtypes.is_float(x.dtype):
-            y = clip(rounde(y), *map(float, dtypes.extremes(x.dtype)))
+            y = rounded_to(x.dtype, y)
         for blank in blanks:
             y = where(blank, self.extrapolation_value, y)
         return y.astype(x.dtype)
@@ -133,6 +133,11 @@ class Resize(Composite):
         a, far = self.cubic_coeff_a, np.minimum(distance, 2)
         near = (distance - 1) * ((a + 2) * distance**2 - distance - 1)
         return np.where(distance <= 1, near, a * (far - 1) * (far - 2) ** 2)
+
+
+def rounded_to(dtype: dtypes.DType, x: Tensor) -> Tensor:
+    """The nearest values that an integer `dtype` can hold."""
+    return clip(rounde(x), *map(float, dtypes.extremes(dtype))).astype(dtype)
 
 
 def _along(values: NumpyArray, axis: int, x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import onnx_io.backend
+import singa_lite
 from tests.checks import assert_close, run_in_onnxruntime
 from tests.onnx_nodes import fixed, floats, node
 
@@ -328,3 +329,20 @@ class TestFormsThatOnnxruntimeRunsOnlyOnGpus:
 def test_a_sink_trains_and_rotary_tables_do_not():
     sample = grouped(2, 0, [1], more=[*turns(16), None, None, fixed([0.0] * 4)], do_rotary=1)
     assert list(onnx_io.load(sample.model).get_params()) == ["x11"]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int32])
+def test_a_linear_resize_of_integers_drops_the_fraction_as_onnxruntime_does(dtype):
+    images = levels(1, 2, 5, 7, dtype=np.int8).astype(dtype)
+    sample = node("Resize", images, None, fixed([1.0, 1, 2, 4]), mode="linear")
+    want = run_in_onnxruntime(sample.model, sample.arrays)
+    assert_close(onnx_io.backend.run_model(sample.model, sample.arrays), want)
+
+
+def test_our_own_resize_of_integers_rounds_in_the_file_too():
+    def stretch(x):
+        return singa_lite.autograd.interpolate(x, scale_factor=(1, 2), mode="bilinear")
+
+    x = np.uint8([0, 7]).reshape(1, 1, 1, 2)
+    assert stretch(x).flatten().tolist() == [0, 2, 5, 7]
+    assert_close(run_in_onnxruntime(onnx_io.to_onnx(stretch, [x]), [x]), stretch(x))
