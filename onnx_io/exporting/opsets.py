@@ -6,6 +6,7 @@ goes to opset 11. There they are spelled in standard nodes, which it then takes 
 """
 
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -219,14 +220,14 @@ def _batched_scan(
     if lengths is not None:
         raise ExportError("After opset 8, no Scan takes sequence lengths.")
     samples = [ir.Value(name=f"{x.name}_sample") for x in inputs]
-    settings = {
+    settings: dict[str, Any] = {
         "body": node.attributes.pop("body").as_graph(),
         "num_scan_inputs": node.attributes["num_scan_inputs"].as_int(),
         "scan_input_directions": node.attributes.get_ints("directions"),
     }
     scan = ir.node("Scan", samples, settings, num_outputs=len(node.outputs))
     body = ir.Graph(samples, scan.outputs, nodes=[scan], name="sample")
-    over_batch = {"body": body, "num_scan_inputs": len(inputs)}
+    over_batch: dict[str, Any] = {"body": body, "num_scan_inputs": len(inputs)}
     return tape.op_multi_out("Scan", inputs, over_batch, num_outputs=len(node.outputs))
 
 

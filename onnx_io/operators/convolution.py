@@ -64,7 +64,8 @@ def read_conv_transpose(node: Node, x: Tensor, w: Tensor, b: Tensor | None = Non
     before, after = _transposed_crops(node, window, lengths, [n + e for n, e in zip(full, extra)])
     after = [crop - more for crop, more in zip(after, extra, strict=True)]
 
-    # The operator crops, and lengthens by less than a stride. Past that there is only the bias.
+    # A negative crop lengthens the result. Our operator can do that by less than a stride, at the
+    # end. No input reaches the positions beyond, so those hold only the bias.
     within = [min(max(-end, 0), stride - 1) for end, stride in zip(after, window.strides)]
     op = ag.ConvTranspose(
         strides=window.strides,

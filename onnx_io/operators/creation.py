@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -48,7 +48,7 @@ def read_eye_like(node: Node, x: Tensor) -> Tensor:
 
 
 def uniform(node: Node, shape: Shape) -> Tensor:
-    """Draws from [0, 1). A node with a `seed` has a stream of its own, which starts at loading."""
+    """Draws from [0, 1). A node with a `seed` has its own generator, seeded once per load."""
     check_size(shape, dtypes.float64)
     if node["seed"] is None:
         return ag.RandomUniform(shape)()
@@ -56,7 +56,7 @@ def uniform(node: Node, shape: Shape) -> Tensor:
     return on_host(lambda: stream.random(shape).astype(dtypes.float32))
 
 
-def _shape_and_dtype(node: Node, like: Tensor | None) -> tuple[Any, dtypes.DType]:
+def _shape_and_dtype(node: Node, like: Tensor | None) -> tuple[Shape, dtypes.DType]:
     if like is None:
         return node["shape"], dtype_of(node["dtype"])
     return like.shape, dtype_of(node["dtype"], like.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import reduce
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from onnx_io.operators.casts import converted
 from onnx_io.table import Mapping, Node, add, is_constant, reads, writes
@@ -42,7 +42,7 @@ def write_logic(builder: Builder, op: ag.Operator, *inputs: str) -> str:
 
 
 @reads("Identity")
-def read_identity(node: Node, value: Any) -> tuple[Any]:
+def read_identity(node: Node, value: object) -> tuple[object]:
     """It passes sequences and optionals too."""
     return (value,)
 

@@ -40,7 +40,7 @@ add(
 @reads("Expand")
 def read_expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
     sizes = integers(shape)
-    backend.broadcast_shapes(x.shape, sizes)  # It raises, but its result would lose any Size.
+    backend.broadcast_shapes(x.shape, sizes)  # Only to check: its result has no Sizes.
     pairs = zip_longest(x.shape[::-1], sizes[::-1], fillvalue=1)
     return x.broadcast_to([own if asked == 1 else asked for own, asked in pairs][::-1])
 
@@ -153,7 +153,7 @@ def read_pad(
     check_size(
         [n + max(a, 0) + max(b, 0) for n, (a, b) in zip(x.shape, widths.T.tolist())], x.dtype
     )
-    if node["mode"] == "constant":  # A crop may reach into what the other end adds.
+    if node["mode"] == "constant":  # A crop longer than the axis goes on into the other padding.
         excess = np.minimum(widths + x.shape, 0)
         widths += excess[::-1] - excess
     pad: Callable[..., Tensor] = partial(ag.pad, mode=node["mode"], pads=widths.ravel().tolist())
@@ -189,11 +189,12 @@ def _reflected(x: Tensor, op: ag.Pad) -> Tensor:
 
 @writes(ag.Check)
 def write_check(builder: Builder, op: ag.Check, x: str, holds: str) -> str:
-    """ONNX has no way to raise an error."""
+    """ONNX has no way to raise an error, so a file leaves the check out."""
     return x
 
 
 @writes(ag.CheckBounds)
-def write_check_bounds(builder: Builder, op: ag.CheckBounds, indices: str) -> Any:
-    indices = builder.apply(ag.Cast(np.dtype(np.int64)), indices)
+def write_check_bounds(builder: Builder, op: ag.CheckBounds, indices: str) -> str:
+    """Only its counting back of negative indices can be written."""
+    indices = builder.name_of(builder.inputs[0].astype(dtypes.int64))
     return builder.node("Mod", indices, builder.setting(op.high)) if op.low else indices

@@ -1,7 +1,7 @@
 """The fused layers that onnxruntime's optimizer writes, spelled out so that they train."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 from onnx_io.operators.convolution import read_conv, read_gemm
 from onnx_io.table import READERS, Node, at_opset, reads
@@ -10,14 +10,16 @@ from singa_lite import autograd as ag
 from singa_lite.ops.axes import moved_axis, positions
 
 DOMAIN = "com.microsoft"
+T = TypeVar("T")
 
 
 def plus(x: Tensor, *terms: Tensor | None) -> Tensor:
     return sum((term for term in terms if term is not None), x)
 
 
-def first(count: int, values: Sequence[Any]) -> list[Any]:
-    return [*values, *[None] * count][:count]
+def first(count: int, values: Sequence[T]) -> list[T | None]:
+    """The first `count` values, with None for those that are missing."""
+    return [values[i] if i < len(values) else None for i in range(count)]
 
 
 def or_else(value: float | None, default: float) -> float:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from onnx_io.errors import ModelError
 from onnx_io.operators.microsoft import DOMAIN, first, or_else, plus
 from onnx_io.table import Node, number, reads
 from singa_lite import Tensor, dtypes
@@ -106,8 +107,10 @@ def read_group_query_attention(node: Node, q: Tensor, *rest: Tensor | None) -> S
     k, v, past_k, past_v, last, total, cos, sin, places, extra, sinks, *rare = first(16, rest)
     if any(x is not None for x in rare) or node["sliding_window_cache"] or any(node.wanted[3:]):
         raise NotImplementedError  # Such as a quantized cache.
+    if last is None:
+        raise ModelError("It needs the lengths of the sequences.")
     counts = [node["num_heads"], node["kv_num_heads"], node["kv_num_heads"]]
-    if k is None:
+    if k is None or v is None:
         q, k, v = ag.split_heads(q, sum(counts)).split(counts, axis=1)
     else:
         q, k, v = map(ag.split_heads, (q, k, v), counts)
@@ -116,6 +119,8 @@ def read_group_query_attention(node: Node, q: Tensor, *rest: Tensor | None) -> S
     starts = ag.maximum(ends - length, 0)
     own_places = starts + positions(length)
     if node["do_rotary"]:
+        if cos is None or sin is None:
+            raise ModelError("With do_rotary, it needs the tables of cosines and sines.")
         if places is None:
             places = own_places
         elif length == total:  # In a first prompt, only the first position counts.

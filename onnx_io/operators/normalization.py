@@ -27,7 +27,7 @@ add(
 
 @reads("BatchNormalization")
 def read_batch_norm(node: Node, x: Tensor, *states: Tensor) -> Sequence[Tensor]:
-    """A graph that reads the new statistics gets them in either mode."""
+    """It follows the model's mode. If the graph reads the new statistics, it follows the file's."""
     # Before opset 9, `spatial=0` gives every position statistics of its own.
     if x.ndim == 1 or (node["spatial"] == 0 and states[0].ndim > 1):
         y, *rest = read_batch_norm(node, ag.flatten(x), *[t.reshape(-1) for t in states])

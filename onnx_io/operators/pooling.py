@@ -57,7 +57,10 @@ def read_max_pool(node: Node, x: Tensor) -> Sequence[Tensor]:
 def write_pool(
     builder: Builder, op: ag.MaxPool | ag.AveragePool, x: str
 ) -> Sequence[str] | str | None:
-    """Before opset 22, shape inference counts a last window that starts in the padding."""
+    """With `ceil_mode`, a last window that would start in the padding is dropped.
+
+    Before opset 22, ONNX's shape inference still counts it, so such a pool is written another way.
+    """
     op = replace(op, dilations=None) if set(op.dilations or ()) == {1} else op
     example = builder.inputs[0]
     window = op.window(op.kernel_shape, example.shape)

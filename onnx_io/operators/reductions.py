@@ -12,7 +12,7 @@ from singa_lite import autograd as ag
 from singa_lite.backend import Shape
 from singa_lite.ops.axes import padded
 from singa_lite.ops.normalization import widened
-from singa_lite.ops.reductions import Reduce
+from singa_lite.ops.reductions import Reduce, Widened
 
 if TYPE_CHECKING:
     from onnx_io.exporting.builder import Builder
@@ -32,15 +32,19 @@ def _axes(node: Node, x: Tensor, axes: Tensor | None) -> Shape:
 def read_reduce(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
     op: Reduce = getattr(ag, node.op_type)(_axes(node, x, axes), bool(node["keepdims"]))
     if isinstance(op, ag.ReduceMax):
-        neutral = dtypes.extremes(x.dtype)[isinstance(op, ag.ReduceMin)]
+        lowest, highest = dtypes.extremes(x.dtype)
+        neutral = highest if isinstance(op, ag.ReduceMin) else lowest
         return op(_nonempty(x, op.axes or (), neutral))
-    exact = isinstance(op, ag.ReduceMean) and dtypes.is_integer(x.dtype)
-    return op(x.astype(dtypes.float64) if exact else x).astype(x.dtype)
+    if isinstance(op, ag.ReduceMean) and dtypes.is_integer(x.dtype):
+        return Widened(op, dtypes.float64)(x).astype(x.dtype)  # float32 would round large ones.
+    return op(x).astype(x.dtype)
 
 
 def _nonempty(x: Tensor, axes: Shape, neutral: float) -> Tensor:
+    """x with one `neutral` element on each empty axis, since ONNX can reduce over nothing."""
     for axis in axes:
-        x = padded(x, axis, 0, x.shape[axis] == 0, neutral)
+        if x.shape[axis] == 0:
+            x = padded(x, axis, 0, 1, neutral)
     return x
 
 
@@ -82,7 +86,7 @@ def read_arg_extreme(node: Node, x: Tensor) -> Tensor:
 
 @reads("CumProd")
 def read_cumulative_product(node: Node, x: Tensor, axis: Tensor) -> Tensor:
-    """By doubling the reach of each product, so that no gradient has to divide by a zero."""
+    """Products of 2, 4, 8... neighbours in turn, so that no gradient has to divide by a zero."""
     along, sign = number(axis), -1 if node["reverse"] else 1
 
     def shifted(y: Tensor, by: int) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from singa_lite.ops.resize import rounded_to
 
 if TYPE_CHECKING:
     from onnx_io.exporting.builder import Builder
+
+Number = TypeVar("Number", int, float)
 
 _SETTINGS = [
     field.name for field in fields(ag.Resize) if field.name not in ("scales", "sizes", "roi")
@@ -55,11 +57,13 @@ def read_resize(
 ) -> Tensor:
     axes = [backend.normalize_axis(axis, x.ndim) for axis in node["axes"] or range(x.ndim)]
 
-    def on_all_axes(values: Sequence[float] | None, defaults: Sequence[float]) -> Any:
+    def on_all_axes(
+        values: Sequence[Number] | None, defaults: Sequence[Number]
+    ) -> tuple[Number, ...]:
         if values and len(values) != len(axes):
             raise ModelError(f"Resize needs a value for each of {len(axes)} axes, not {values}.")
         given = dict(zip(axes, values or ()))
-        return tuple(given.get(axis, n) for axis, n in enumerate(defaults)) if given else None
+        return tuple(given.get(axis, n) for axis, n in enumerate(defaults)) if given else ()
 
     factors, lengths, region = setting(scales), setting(sizes), None
     if lengths and (policy := node["keep_aspect_ratio_policy"]) not in (None, "stretch"):
@@ -70,7 +74,7 @@ def read_resize(
         region = on_all_axes(box[: len(axes)], [0] * x.ndim)
         region += on_all_axes(box[len(axes) :], [1] * x.ndim)
     settings = {name: node[name] for name in _SETTINGS if node[name] is not None}
-    extents = on_all_axes(factors, [1] * x.ndim), on_all_axes(lengths, x.shape)
+    extents = on_all_axes(factors, [1.0] * x.ndim) or None, on_all_axes(lengths, x.shape) or None
     return _resized(ag.Resize(*extents, roi=region, **settings), x)
 
 

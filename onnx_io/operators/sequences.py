@@ -1,7 +1,5 @@
 """Sequences, which are lists of Tensors, and optionals, which are a value or None."""
 
-from typing import Any
-
 import numpy as np
 
 from onnx_io.errors import ModelError
@@ -11,6 +9,7 @@ from singa_lite import autograd as ag
 from singa_lite.errors import BoundsError
 
 Tensors = list[Tensor]
+Value = Tensor | Tensors | None
 
 
 def _position(position: Tensor | None, default: int, length: int, last: int) -> int:
@@ -36,7 +35,9 @@ def read_at(node: Node, xs: Tensors, position: Tensor) -> Tensor:
 
 
 @reads("SequenceInsert")
-def read_insert(node: Node, xs: Tensors, x: Tensor, position: Tensor | None = None) -> Any:
+def read_insert(
+    node: Node, xs: Tensors, x: Tensor, position: Tensor | None = None
+) -> tuple[Tensors]:
     index = _position(position, len(xs), len(xs), len(xs))
     return ([*xs[:index], x, *xs[index:]],)
 
@@ -74,17 +75,17 @@ def read_split(node: Node, x: Tensor, split: Tensor | None = None) -> tuple[Tens
 
 
 @reads("Optional")
-def read_optional(node: Node, value: Any = None) -> tuple[Any]:
+def read_optional(node: Node, value: Value = None) -> tuple[Value]:
     return (value,)
 
 
 @reads("OptionalHasElement")
-def read_has_element(node: Node, value: Any = None) -> Tensor:
+def read_has_element(node: Node, value: Value = None) -> Tensor:
     return Tensor(value is not None)
 
 
 @reads("OptionalGetElement")
-def read_get_element(node: Node, value: Any) -> tuple[Any]:
+def read_get_element(node: Node, value: Value) -> tuple[Value]:
     if value is None:
         raise ModelError("Its optional input is empty.")
     return (value,)

@@ -17,7 +17,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from onnx_io.table import Node
 from singa_lite import Tensor
@@ -50,7 +50,7 @@ def maskable_values(nodes: Iterable[tuple[str, Sequence[str], Sequence[str]]]) -
 
 def guarded(node: Node, operator: type[Op]) -> type[Op]:
     """`operator`, in the form that keeps a gradient of 0 at 0 if `node` needs that."""
-    return _keeping_zeros(operator) if node.maskable else operator
+    return cast(type[Op], _keeping_zeros(cast(Any, operator))) if node.maskable else operator
 
 
 @functools.cache
@@ -79,11 +79,11 @@ class Sqrt(ag.Sqrt):
 
 
 class Pow(ag.Pow):
-    """a to the power b, with a slope of 0 at a = 0 if it is a root."""
+    """a to the power b, with a slope of 0 at a = 0 where it would be infinite."""
 
     def backward(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> ag.Grads:
         da, db = super().backward(dy, y, a, b)
-        return da if da is None else ag.where((y == 0) & (b < 1), 0, da), db
+        return da if da is None else ag.where((a == 0) & (b < 1), 0, da), db
 
     def to_onnx(self, builder: Builder, a: str, b: str) -> str:
         return builder.node("Pow", a, b)

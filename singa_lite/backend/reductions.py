@@ -1,8 +1,7 @@
 """Primitives that combine elements along axes."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from singa_lite.backend.array import Array, NumpyArray
 from singa_lite.backend.primitive import Primitive, Shape, Spec, primitive
@@ -20,22 +19,22 @@ def _reduced(x: Array, *, axes: Shape) -> Spec:
     return Spec(tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)), x.dtype)
 
 
-def _sum(x: NumpyArray, *, axes: Shape) -> Any:
+def _sum(x: NumpyArray, *, axes: Shape) -> ArrayLike:
     # Across rows NumPy adds one term at a time, so a long sum needs a wider total.
     long = x.size > 4096 and x.dtype == float32
     wide = float64 if long or is_half(x.dtype) else x.dtype
     return np.add.reduce(x, axes, wide, keepdims=True)
 
 
-def _prod(x: NumpyArray, *, axes: Shape) -> Any:
+def _prod(x: NumpyArray, *, axes: Shape) -> ArrayLike:
     return np.multiply.reduce(x, axes, float32 if is_half(x.dtype) else x.dtype, keepdims=True)
 
 
-def _max(x: NumpyArray, *, axes: Shape) -> Any:
+def _max(x: NumpyArray, *, axes: Shape) -> ArrayLike:
     return np.maximum.reduce(x, axes, keepdims=True, initial=extremes(x.dtype)[0])
 
 
-def _min(x: NumpyArray, *, axes: Shape) -> Any:
+def _min(x: NumpyArray, *, axes: Shape) -> ArrayLike:
     return np.minimum.reduce(x, axes, keepdims=True, initial=extremes(x.dtype)[1])
 
 
@@ -52,7 +51,7 @@ def argmax(x: Array, *, axis: int) -> Spec:
     return Spec(_reduced(x, axes=(axis,)).shape, int64)
 
 
-def _top_indices(x: NumpyArray, *, axis: int, count: int, largest: bool) -> Any:
+def _top_indices(x: NumpyArray, *, axis: int, count: int, largest: bool) -> ArrayLike:
     if largest:  # Negating would fail on unsigned integers.
         order = x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, stable=True), axis)
     else:

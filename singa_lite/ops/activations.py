@@ -3,7 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
+
+from numpy.typing import ArrayLike
 
 from singa_lite import backend
 from singa_lite.backend import Array
@@ -68,7 +71,7 @@ class Gelu(Floating):
     approximate: str = "none"
     keeps = ("x",)
 
-    def gate(self, x: Any, functions: Any = unary) -> Any:
+    def gate(self, x: Any, functions: ModuleType = unary) -> Any:
         """y / x, of a Tensor, or of an array if `functions` is the backend."""
         if self.approximate == "tanh":
             return 0.5 + 0.5 * functions.tanh(x * (_GELU_SLOPE + _GELU_SLOPE * _GELU_CUBIC * x * x))
@@ -92,7 +95,7 @@ class Gelu(Floating):
 class Clip(Composite):
     """x limited to [low, high]. Either bound may be None, and `high` wins if they cross."""
 
-    def prepare(self, inputs: Sequence[Any]) -> Inputs:
+    def prepare(self, inputs: Sequence[ArrayLike | None]) -> Inputs:
         return promoted(inputs)
 
     def forward(self, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
@@ -131,7 +134,7 @@ class Elu(Composite):
     alpha: float = 1.0
 
     def forward(self, x: Tensor) -> Tensor:
-        # An exp that overflowed would send NaN back, even from the branch not taken.
+        # Positive x is kept from exp, whose overflow would make the gradient 0 * inf = NaN.
         return where(x > 0, x, self.alpha * unary.expm1(where(x > 0, 0, x)))
 
 
@@ -207,36 +210,36 @@ relu6, prelu = ReLU6(), PRelu()
 hardswish, mish, silu = HardSwish(), Mish(), Swish()
 
 
-def gelu(x: Any, approximate: str = "none") -> Tensor:
+def gelu(x: ArrayLike, approximate: str = "none") -> Tensor:
     """x * P(a standard normal < x), or its "tanh" approximation."""
     return Gelu(approximate)(x)
 
 
-def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:
+def clip(x: ArrayLike, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Tensor:
     """x limited to [min, max]. The bounds are numbers, tensors that broadcast, or None."""
     return Clip()(x, min, max)
 
 
-def leakyrelu(x: Any, a: float = 0.01) -> Tensor:
+def leakyrelu(x: ArrayLike, a: float = 0.01) -> Tensor:
     """x where it is positive, and a * x elsewhere."""
     return LeakyRelu(a)(x)
 
 
-def elu(x: Any, alpha: float = 1.0) -> Tensor:
+def elu(x: ArrayLike, alpha: float = 1.0) -> Tensor:
     """x where it is positive, and alpha * (exp(x) - 1) elsewhere."""
     return Elu(alpha)(x)
 
 
-def celu(x: Any, alpha: float = 1.0) -> Tensor:
+def celu(x: ArrayLike, alpha: float = 1.0) -> Tensor:
     """x where it is positive, and alpha * (exp(x / alpha) - 1) elsewhere."""
     return Celu(alpha)(x)
 
 
-def selu(x: Any, alpha: float = Selu.alpha, gamma: float = Selu.gamma) -> Tensor:
+def selu(x: ArrayLike, alpha: float = Selu.alpha, gamma: float = Selu.gamma) -> Tensor:
     """gamma * elu(x, alpha)."""
     return Selu(alpha, gamma)(x)
 
 
-def hardsigmoid(x: Any, alpha: float = 0.2, gamma: float = 0.5) -> Tensor:
+def hardsigmoid(x: ArrayLike, alpha: float = 0.2, gamma: float = 0.5) -> Tensor:
     """alpha * x + gamma, limited to [0, 1]."""
     return HardSigmoid(alpha, gamma)(x)

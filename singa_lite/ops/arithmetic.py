@@ -1,10 +1,9 @@
 """Arithmetic on two tensors, with NumPy's broadcasting."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from singa_lite import backend, dtypes
 from singa_lite.backend import Array
@@ -132,6 +131,6 @@ add, sub, mul, div, floor_div, mod, pow = Add(), Sub(), Mul(), Div(), FloorDiv()
 maximum, minimum = Maximum(), Minimum()
 
 
-def cast(x: Any, to: DTypeLike) -> Tensor:
+def cast(x: ArrayLike, to: DTypeLike) -> Tensor:
     """x in the dtype `to`."""
     return as_tensor(x).astype(np.dtype(to))

@@ -1,9 +1,9 @@
 """Comparisons, bitwise logic and selection."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from singa_lite import backend
 from singa_lite.core.operator import Builtin, Grads, Inputs, Promoting, promoted
@@ -67,7 +67,7 @@ class Where(Builtin):
     keeps = ("condition",)
     forward = backend.where
 
-    def prepare(self, inputs: Sequence[Any]) -> Inputs:
+    def prepare(self, inputs: Sequence[ArrayLike]) -> Inputs:
         return [as_tensor(inputs[0]), *promoted(inputs[1:])]
 
     def backward(self, dy: Tensor, y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Grads:
@@ -82,17 +82,17 @@ equal, less, less_equal = Equal(), Less(), LessOrEqual()
 bitwise_and, bitwise_or, bitwise_xor, invert = BitwiseAnd(), BitwiseOr(), BitwiseXor(), Invert()
 
 
-def greater(a: Any, b: Any) -> Tensor:
+def greater(a: ArrayLike, b: ArrayLike) -> Tensor:
     """a > b, as bools."""
     return less(b, a)
 
 
-def greater_equal(a: Any, b: Any) -> Tensor:
+def greater_equal(a: ArrayLike, b: ArrayLike) -> Tensor:
     """a >= b, as bools."""
     return less_equal(b, a)
 
 
-def where(*operands: Any, condition: Any = None) -> Tensor:
+def where(*operands: ArrayLike, condition: ArrayLike | None = None) -> Tensor:
     """NumPy's `where(condition, a, b)`, or SINGA's `where(a, b, condition)`.
 
     The first operand is the condition if it is bool. Otherwise the last is, and holds 0s and 1s.
@@ -102,7 +102,7 @@ def where(*operands: Any, condition: Any = None) -> Tensor:
     if _is_bool(operands[0]):
         return Where()(*operands)
     a, b, mask = operands
-    if not _is_bool(mask):  # It may be NumPy's order, with a mask of numbers.
+    if not _is_bool(mask):  # Anything but 0s and 1s suggests that the mask was meant to be first.
         subject = "where needs a bool condition first (try `mask != 0`), or else a last one"
         if not (mask := as_tensor(mask).detach()).ndim:
             raise ArgumentError(f"{subject} with an axis.")
@@ -111,5 +111,5 @@ def where(*operands: Any, condition: Any = None) -> Tensor:
     return Where()(mask, a, b)
 
 
-def _is_bool(value: Any) -> bool:
+def _is_bool(value: ArrayLike) -> bool:
     return bool((value if isinstance(value, Tensor) else np.asarray(value)).dtype == bool_)

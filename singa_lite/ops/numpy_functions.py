@@ -1,7 +1,8 @@
-"""NumPy's functions that other operators spell."""
+"""Functions with NumPy's names, written in terms of other operators."""
 
 import math
-from typing import Any
+
+from numpy.typing import ArrayLike
 
 from singa_lite import backend, dtypes
 from singa_lite.core.tensor import Axes, Tensor, as_tensor, sizes_of
@@ -18,7 +19,7 @@ def _listed(axis: Axes, x: Tensor) -> backend.Shape:
     return backend.normalize_axes(None if axis is None else sizes_of([axis]), x.ndim)
 
 
-def var(x: Any, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
+def var(x: ArrayLike, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
     """The variance along `axis`, dividing by the count less `ddof`. PyTorch's has ddof=1."""
     x = as_tensor(x)
     return _in_dtype_of(x, _variance(widened_half(x), axis, keepdims, ddof))
@@ -36,14 +37,14 @@ def _in_dtype_of(x: Tensor, y: Tensor) -> Tensor:
     return y.astype(x.dtype) if dtypes.is_half(x.dtype) else y
 
 
-def std(x: Any, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
+def std(x: ArrayLike, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
     """The square root of `var`. Where that is 0, so is the gradient."""
     x = as_tensor(x)
     variance = _variance(widened_half(x), axis, keepdims, ddof)
     return _in_dtype_of(x, where(variance == 0, 0, variance.sqrt()))
 
 
-def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def logsumexp(x: ArrayLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """log(sum(exp(x))) along `axis`, without overflow."""
     x = as_tensor(x)
     largest = x.detach().max(axis, keepdims=True)
@@ -53,31 +54,31 @@ def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return y if keepdims or not axes else y.squeeze(axes)
 
 
-def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+def argmin(x: ArrayLike, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The position of the smallest element along `axis`, or in the flattened tensor for None."""
     x = as_tensor(x).detach()
-    # Negating would leave 0 the lowest unsigned integer.
+    # `~x` reverses the order of integers. `-x` would not for unsigned ones, where -0 stays lowest.
     return argmax(-x if dtypes.is_float(x.dtype) else ~x, axis, keepdims)
 
 
-def nonzero(x: Any) -> Tensor:
+def nonzero(x: ArrayLike) -> Tensor:
     """The (rank, count) positions of the elements that are not zero."""
     return NonZero()(x)
 
 
-def flip(x: Any, axis: Axes = None) -> Tensor:
+def flip(x: ArrayLike, axis: Axes = None) -> Tensor:
     """x in reverse order along `axis`, or along all of them for None."""
     axes = _listed(axis, as_tensor(x))
     back = (-1,) * len(axes)
     return Slice(back, (-(2**63) + 1,) * len(axes), axes, back)(x)
 
 
-def tril(x: Any, k: int = 0) -> Tensor:
+def tril(x: ArrayLike, k: int = 0) -> Tensor:
     """x (..., rows, columns) with zeros above its k-th diagonal."""
     return _triangle(as_tensor(x), k, side=1)
 
 
-def triu(x: Any, k: int = 0) -> Tensor:
+def triu(x: ArrayLike, k: int = 0) -> Tensor:
     """x (..., rows, columns) with zeros below its k-th diagonal."""
     return _triangle(as_tensor(x), k, side=-1)
 

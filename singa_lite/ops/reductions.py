@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from numpy.typing import ArrayLike
 
@@ -168,7 +168,7 @@ def _axes(axes: Axes) -> Shape | None:
 
 
 @dataclass(frozen=True)
-class _Widened(Composite):
+class Widened(Composite):
     """A reduction in a wider dtype. As one operator it needs no wider copy of its input."""
 
     reduction: Reduce | CumSum
@@ -182,36 +182,36 @@ def _totalled(op: Reduce | CumSum, x: ArrayLike) -> Tensor:
     """As in NumPy, bools and narrow integers are totalled as int64."""
     tensor = as_tensor(x)
     narrow = tensor.dtype.kind in "iub" and tensor.dtype.itemsize < 8
-    return _Widened(op, dtypes.int64)(tensor) if narrow else op(tensor)
+    return Widened(op, dtypes.int64)(tensor) if narrow else op(tensor)
 
 
-def reduce_sum(x: Any, axes: Axes = None, keepdims: bool = True) -> Tensor:
+def reduce_sum(x: ArrayLike, axes: Axes = None, keepdims: bool = True) -> Tensor:
     """The sum along `axes`, or along all of them for None."""
     return _totalled(ReduceSum(_axes(axes), bool(keepdims)), x)
 
 
-def reduce_prod(x: Any, axes: Axes = None, keepdims: bool = True) -> Tensor:
+def reduce_prod(x: ArrayLike, axes: Axes = None, keepdims: bool = True) -> Tensor:
     """The product along `axes`, or along all of them for None."""
     return _totalled(ReduceProd(_axes(axes), bool(keepdims)), x)
 
 
-def reduce_mean(x: Any, axes: Axes = None, keepdims: bool = True) -> Tensor:
+def reduce_mean(x: ArrayLike, axes: Axes = None, keepdims: bool = True) -> Tensor:
     """The mean along `axes`, or along all of them for None."""
     op, tensor = ReduceMean(_axes(axes), bool(keepdims)), as_tensor(x)
-    return _Widened(op, dtypes.float32)(tensor) if tensor.dtype.kind in "iub" else op(tensor)
+    return Widened(op, dtypes.float32)(tensor) if tensor.dtype.kind in "iub" else op(tensor)
 
 
-def reduce_max(x: Any, axes: Axes = None, keepdims: bool = True) -> Tensor:
+def reduce_max(x: ArrayLike, axes: Axes = None, keepdims: bool = True) -> Tensor:
     """The largest along `axes`, or along all of them for None."""
     return ReduceMax(_axes(axes), bool(keepdims))(x)
 
 
-def reduce_min(x: Any, axes: Axes = None, keepdims: bool = True) -> Tensor:
+def reduce_min(x: ArrayLike, axes: Axes = None, keepdims: bool = True) -> Tensor:
     """The smallest along `axes`, or along all of them for None."""
     return ReduceMin(_axes(axes), bool(keepdims))(x)
 
 
-def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
+def argmax(x: ArrayLike, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The position of the largest element along `axis`, or in the flattened tensor for None."""
     tensor = as_tensor(x)
     if axis is None:
@@ -219,7 +219,7 @@ def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
     return ArgMax(axis, keepdims)(tensor)
 
 
-def cumsum(x: Any, axis: int | None = None) -> Tensor:
+def cumsum(x: ArrayLike, axis: int | None = None) -> Tensor:
     """Running totals along `axis`, or of the flattened tensor for None."""
     if axis is None:
         return _totalled(CumSum(), as_tensor(x).flatten())

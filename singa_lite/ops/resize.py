@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from singa_lite import dtypes
 from singa_lite.backend import NumpyArray, Shape
@@ -70,13 +70,13 @@ class Resize(Composite):
     def extents(self, shape: Shape) -> list[tuple[int, int, float]]:
         """For each axis: its length before and after, and the scale."""
         asked = self.sizes and tuple(map(int, self.sizes))  # While exporting, they may be Sizes.
-        given: Any = self.scales or asked or ()
+        given: Sequence[float] = self.scales or asked or ()
         if len(given) != len(shape) or len(self.roi or shape * 2) != 2 * len(shape):
             raise ShapeError(f"needs a scale or a size for each axis of {shape}.")
         if not all(0 < n < math.inf or (n == 0 == length) for n, length in zip(given, shape)):
             raise ArgumentError("needs positive scales or sizes.")
         # In float32, as a file's scales are: 10 * 0.7 must not round down to 6.
-        sizes: Any = asked or [np.float32(n) * np.float32(s) for n, s in zip(shape, given)]
+        sizes = asked or [float(np.float32(n) * np.float32(s)) for n, s in zip(shape, given)]
         if any(size and not n for n, size in zip(shape, sizes)):
             raise ShapeError(f"needs elements to resample, but got {shape}.")
         scales = self.scales or [size / n if n else 1 for n, size in zip(shape, sizes)]
@@ -102,7 +102,7 @@ class Resize(Composite):
         }
         if self.coordinate_transformation_mode not in placements:
             raise ArgumentError(f"needs a coordinate mode among {', '.join(placements)}.")
-        # A position that is whole or half but for rounding error must land on the right side.
+        # Snap to whole and half positions, so that rounding error cannot pick another neighbour.
         sources = placements[self.coordinate_transformation_mode]
         halves = np.rint(2 * sources) / 2
         return np.where(np.isclose(sources, halves, rtol=1e-7, atol=1e-7), halves, sources)
@@ -126,7 +126,7 @@ class Resize(Composite):
         neighbours = Gather(axis)(x, taps.clip(0, length - 1))
         return (neighbours * _along(weights.astype(x.dtype), axis, x)).sum(axis + 1)
 
-    def _kernel(self, distance: NumpyArray) -> Any:
+    def _kernel(self, distance: NumpyArray) -> NumpyArray:
         """The triangle, or Keys's cubic."""
         if self.mode == "linear":
             return np.maximum(1 - distance, 0)
@@ -145,13 +145,13 @@ def _along(values: NumpyArray, axis: int, x: Tensor) -> Tensor:
     return Tensor(values.reshape(*values.shape, *[1] * (x.ndim - axis - 1)))
 
 
-def upsample(x: Any, mode: str, scales: Sequence[float]) -> Tensor:
+def upsample(x: ArrayLike, mode: str, scales: Sequence[float]) -> Tensor:
     """SINGA's and ONNX's Upsample: one scale for every axis, with the first samples aligned."""
     return Resize(tuple(map(float, scales)), None, mode, "asymmetric", "floor")(x)
 
 
 def interpolate(
-    x: Any,
+    x: ArrayLike,
     size: int | Sequence[int] | None = None,
     scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",

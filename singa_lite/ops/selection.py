@@ -1,7 +1,8 @@
 """Operators that choose a position for every element: gathers, scatters, ranks and one-hot rows."""
 
 from dataclasses import dataclass
-from typing import Any
+
+from numpy.typing import ArrayLike
 
 from singa_lite import backend, dtypes
 from singa_lite.backend import Array
@@ -151,7 +152,7 @@ class OneHot(Composite):
         )
 
 
-def take_along_axis(x: Any, indices: Any, axis: int = -1) -> Tensor:
+def take_along_axis(x: ArrayLike, indices: ArrayLike, axis: int = -1) -> Tensor:
     """NumPy's function: x[i, indices[i, j]] for axis 1. The other axes broadcast."""
     x, indices = as_tensor(x), as_tensor(indices)
     axis = backend.normalize_axis(axis, x.ndim)
@@ -165,34 +166,34 @@ def take_along_axis(x: Any, indices: Any, axis: int = -1) -> Tensor:
 
 
 def scatter_elements(
-    x: Any, indices: Any, updates: Any, axis: int = 0, reduction: str = "none"
+    x: ArrayLike, indices: ArrayLike, updates: ArrayLike, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
     """A copy of x with y[indices[i, j], j] = updates[i, j] for axis 0. See ScatterElements."""
     return ScatterElements(axis, reduction)(x, indices, updates)
 
 
-def topk(x: Any, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, ...]:
+def topk(x: ArrayLike, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, ...]:
     """The k largest or smallest values along `axis`, in order, and their positions."""
     return TopK(k, axis, largest).apply(x)
 
 
-def argsort(x: Any, axis: int = -1, descending: bool = False) -> Tensor:
+def argsort(x: ArrayLike, axis: int = -1, descending: bool = False) -> Tensor:
     """The positions that would sort x along `axis`. Equal elements keep their order."""
     x = as_tensor(x).detach()
     return TopIndices(x.shape[backend.normalize_axis(axis, x.ndim)], axis, descending)(x)
 
 
-def sort(x: Any, axis: int = -1, descending: bool = False) -> Tensor:
+def sort(x: ArrayLike, axis: int = -1, descending: bool = False) -> Tensor:
     """x sorted along `axis`."""
     return GatherElements(axis)(x, argsort(x, axis, descending))
 
 
-def onehot(axis: int, indices: Any, depth: int, values: Any = (0.0, 1.0)) -> Tensor:
+def onehot(axis: int, indices: ArrayLike, depth: int, values: ArrayLike = (0.0, 1.0)) -> Tensor:
     """A new `axis` of length `depth`: values[1] at each index and values[0] elsewhere."""
     return OneHot(depth, axis)(indices, values)
 
 
-def embedding(x: Any, w: Any) -> Tensor:
+def embedding(x: ArrayLike, w: ArrayLike) -> Tensor:
     """The rows of w (count, size) that the ids x (...) name, as (..., size)."""
     ids, table = as_tensor(x), as_tensor(w)
     if dtypes.is_float(ids.dtype):  # SINGA's scripts hold ids in float tensors.

@@ -1,7 +1,8 @@
 """Softmax and its logarithm."""
 
 from dataclasses import dataclass
-from typing import Any
+
+from numpy.typing import ArrayLike
 
 from singa_lite import backend
 from singa_lite.backend import Array
@@ -54,11 +55,11 @@ class LogSoftmax(Floating):
         return (dy - y.exp() * dy.sum(self.axis, keepdims=True),)
 
 
-def softmax(x: Any, axis: int = 1) -> Tensor:
+def softmax(x: ArrayLike, axis: int = 1) -> Tensor:
     """Softmax along `axis`, which as in SINGA is the one after the batch unless given."""
     return Softmax(axis)(x)
 
 
-def log_softmax(x: Any, axis: int = 1) -> Tensor:
+def log_softmax(x: ArrayLike, axis: int = 1) -> Tensor:
     """log(softmax(x, axis)), without its underflow."""
     return LogSoftmax(axis)(x)

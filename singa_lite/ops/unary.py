@@ -1,7 +1,8 @@
 """Functions of one tensor, applied to each element."""
 
 import math
-from typing import Any
+
+from numpy.typing import ArrayLike
 
 from singa_lite import backend
 from singa_lite.core.operator import Floating, Grads, Promoting
@@ -18,7 +19,11 @@ __all__ = [
 
 
 def _or_one_if_unused(divisor: Tensor, dy: Tensor) -> Tensor:
-    """A `where` that hides sqrt(-1) or log(0) sends back 0, and 0 / NaN would poison the rest."""
+    """The divisor of a gradient, with 1 where it is 0, negative or NaN and `dy` is 0.
+
+    In `where(x > 0, log(x), 0)`, the discarded elements get a gradient of 0. Dividing that by 0 or
+    NaN would turn it into NaN.
+    """
     return where((dy == 0) & ~(divisor > 0), 1, divisor)
 
 
@@ -259,6 +264,6 @@ sign, floor, ceil, rounde = Sign(), Floor(), Ceil(), Round()
 expm1, log1p = Expm1(), Log1p()
 
 
-def reciprocal(x: Any) -> Tensor:
+def reciprocal(x: ArrayLike) -> Tensor:
     """1 / x."""
     return 1 / as_tensor(x)
