@@ -1,5 +1,6 @@
 """Softmax and its logarithm."""
 
+import math
 from dataclasses import dataclass
 
 from numpy.typing import ArrayLike
@@ -12,12 +13,15 @@ from singa_lite.ops.reductions import narrowed_array, widened_array
 
 __all__ = ["LogSoftmax", "Softmax", "log_softmax", "softmax"]
 
+_LARGEST_HALF = 65504
+
 
 def _shifted(x: Array, axis: int) -> tuple[Array, backend.Shape]:
     # float32 exp overflows past 88.7, and the shift cancels in the ratio.
     axes = backend.normalize_axes(axis, x.ndim)
-    wide = widened_array(x)
-    return wide - backend.max(wide, axes=axes), axes
+    if math.prod(x.shape[a] for a in axes) > _LARGEST_HALF:  # Each term of the total can be 1.
+        x = widened_array(x)
+    return x - backend.max(x, axes=axes), axes
 
 
 @dataclass(frozen=True)
