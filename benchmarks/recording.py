@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.program import Call, Program
 from benchmarks.workloads import Workload, loss_of
 from singa_lite import Parameter, Tensor, autograd
-from singa_lite.core.context import Apply, observing
+from singa_lite.core.context import Stacked
 
 # The composites that peers have operators of their own for. Others are recorded as their parts.
 _WHOLE = {
@@ -32,7 +32,7 @@ def record(workload: Workload) -> Program:
             kind[numbers.setdefault(tensor, len(numbers))] = tensor.numpy()
         return numbers[tensor]
 
-    def observe(apply: Apply, op: Any, inputs: Any) -> Any:
+    def observe(apply: Any, op: Any, inputs: Any) -> Any:
         nonlocal depth
         name = type(op).__name__
         if depth or (isinstance(op, autograd.Composite) and name not in _WHOLE):
@@ -49,7 +49,11 @@ def record(workload: Workload) -> Program:
         program.calls.append(Call(name, settings, given, made))
         return outputs
 
-    with autograd.no_grad(), observing(observe):
+    class Recorder(Stacked):
+        def apply(self, op: Any, inputs: Any) -> Any:
+            return observe(self.outer.apply, op, inputs)
+
+    with autograd.no_grad(), Recorder():
         loss_of(net.forward(batch[0]), batch[1])
     _join_biases(program)
     _reorder_gates(program)

@@ -1,5 +1,7 @@
 """Ready architectures."""
 
+from singa_lite.callers import declare_library
+
 from .alexnet import AlexNet
 from .bert import BERT, BERTClassifier
 from .classifier import Classifier
@@ -13,6 +15,8 @@ from .unet import UNet
 from .vgg import VGG
 from .vit import ViT
 from .xception import Xception
+
+declare_library(__file__)
 
 __all__ = [
     "BERT", "CNN", "GPT2", "MLP", "VGG", "AlexNet", "BERTClassifier", "Classifier",

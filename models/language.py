@@ -3,8 +3,8 @@
 from typing import Any
 
 from singa_lite import Tensor, autograd, layer, model, tensor
+from singa_lite.core.context import evaluating
 from singa_lite.errors import ArgumentError, ShapeError
-from singa_lite.training.undo import in_mode
 
 
 class LanguageModel(model.Model):
@@ -35,7 +35,7 @@ class LanguageModel(model.Model):
             raise ShapeError(f"generate needs ids (batch, 1 or more), but got {tokens.shape}.")
         if temperature < 0 or (top_k is not None and top_k < 1):
             raise ArgumentError("generate needs a temperature from 0 up, and a top_k from 1 up.")
-        with in_mode(self, training=False), autograd.no_grad():
+        with evaluating(), autograd.no_grad():
             for _ in range(count):
                 logits = self.next_logits(tokens[:, -(self.max_length or 0) :])
                 tokens = autograd.cat([tokens, _sample(logits, temperature, top_k)], 1)

@@ -17,7 +17,7 @@ import numpy as np
 
 from singa_lite import Tensor
 from singa_lite.autograd import Operator, Size
-from singa_lite.core.context import mode
+from singa_lite.core.context import context
 
 if TYPE_CHECKING:
     from onnx_io.exporting.builder import Builder
@@ -156,7 +156,7 @@ def integers(x: Tensor | None) -> Any:
 
 def _still_varying(x: Tensor, values: list[Any]) -> tuple[Any, ...]:
     """While exporting, integers that were computed from the inputs' shapes come back as Sizes."""
-    if not (x.dtype == np.int64 and mode.exported_read and mode.exported_read(x)):
+    if not (x.dtype == np.int64 and context.interpreter.notice_read(x)):
         return tuple(values)
     return tuple(Size(n, partial(x.flatten().__getitem__, i)) for i, n in enumerate(values))
 

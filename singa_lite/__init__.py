@@ -16,9 +16,12 @@ from singa_lite import (
     tensor,
 )
 from singa_lite.autograd import Parameter, Tensor
+from singa_lite.callers import declare_library
 from singa_lite.cpu import get_num_threads, set_num_threads
 from singa_lite.ops.random import seed
 from singa_lite.transforms.jit import jit
+
+declare_library(__file__)
 
 # In a checkout this folder hides the installed one, which is where `models` lives.
 __path__ = pkgutil.extend_path(__path__, __name__)

@@ -1,14 +1,14 @@
 """Tensor, the operators on it, and their gradients."""
 
 from singa_lite.core.backward import *
-from singa_lite.core.backward import Pass as Pass
 from singa_lite.core.backward import retain as retain
-from singa_lite.core.composite_parts import maker_of as maker_of
+from singa_lite.core.composite import *
 from singa_lite.core.context import *
 from singa_lite.core.gradient_flow import *
 from singa_lite.core.operator import *
 from singa_lite.core.tensor import *
 from singa_lite.core.tensor import sizes_of as sizes_of
+from singa_lite.debug.anomaly import *
 from singa_lite.debug.drawing import *
 from singa_lite.debug.gradcheck import *
 from singa_lite.debug.profiler import *

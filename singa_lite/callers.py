@@ -1,11 +1,15 @@
-"""Telling the user's code from the libraries'."""
+"""Finding the line of the user's code that called the library."""
 
+import contextlib
+import os
 import sys
 import traceback
 import warnings
 from typing import NamedTuple
 
-_LIBRARIES = {"singa_lite", "onnx_io", "numpy", *sys.stdlib_module_names}
+import numpy as np
+
+_library_paths: list[str] = []
 
 
 class SourceLine(NamedTuple):
@@ -16,15 +20,21 @@ class SourceLine(NamedTuple):
         return f"{self.file}:{self.number}"
 
 
-def is_users(module_name: object) -> bool:
-    """Whether the module is outside this library, NumPy and Python's own."""
-    return str(module_name).partition(".")[0] not in _LIBRARIES
+def declare_library(file: str) -> None:
+    """The module with this `__file__` is not the user's. A package's covers all that is in it."""
+    folder, name = os.path.split(file)
+    _library_paths.append(folder + os.sep if name == "__init__.py" else file)
+
+
+# Calls pass through these on their way between the user's code and ours.
+declare_library(np.__file__)
+declare_library(contextlib.__file__)
 
 
 def users_line() -> SourceLine:
     """The innermost line on the stack that is the user's."""
     for frame, number in traceback.walk_stack(sys._getframe()):
-        if is_users(frame.f_globals.get("__name__")):
+        if not frame.f_code.co_filename.startswith(tuple(_library_paths)):
             return SourceLine(frame.f_code.co_filename, number)
     return SourceLine("<unknown>", 0)
 

@@ -4,12 +4,14 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from singa_lite.autograd import Tensor
 from singa_lite.backend import NumpyArray
+from singa_lite.core import tree
 from singa_lite.distributed import world as worlds
 from singa_lite.distributed.world import World
 from singa_lite.errors import ArgumentError, ShapeError
@@ -106,19 +108,13 @@ def _by_position(column: Any) -> Any:
     return np.asarray(column) if isinstance(column, Tensor) or hasattr(column, "iloc") else column
 
 
-def map_leaves(function: Callable[..., Any], first: Any, *rest: Any) -> Any:
-    """`function` of the matching items in nested tuples and dicts, in the same nesting."""
-    if isinstance(first, tuple):
-        return tuple([map_leaves(function, *items) for items in zip(first, *rest, strict=True)])
-    if isinstance(first, Mapping):
-        return {key: map_leaves(function, first[key], *[r[key] for r in rest]) for key in first}
-    return function(first, *rest)
+def _is_column(node: object) -> bool:
+    """Only tuples and mappings hold several columns. A list or a dataclass may be a data set."""
+    return not isinstance(node, tuple | Mapping)
 
 
-def leaves(nested: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, nested)
-    return found
+map_leaves = partial(tree.map_leaves, is_leaf=_is_column)
+leaves = partial(tree.leaves, is_leaf=_is_column)
 
 
 def count_rows(dataset: Any) -> int:

@@ -9,9 +9,8 @@ import numpy as np
 from singa_lite import layer
 from singa_lite.autograd import Tensor
 from singa_lite.backend import NumpyArray
-from singa_lite.core.context import mode, switched
+from singa_lite.core.context import context, switched
 from singa_lite.errors import ArgumentError, StateError
-from singa_lite.ir.trace import watch
 from singa_lite.layer import first_call
 from singa_lite.layer.base import Layer, listed_array
 from singa_lite.opt import DistOpt, Optimizer
@@ -98,11 +97,11 @@ class Model(Layer):
         self.graph(use_graph)
 
     def graph(self, mode: bool = True, sequential: bool = False) -> None:
-        """Switch graph mode on or off. Switching it on traces the model afresh."""
+        """Switch graph mode on or off."""
         self._compiled = (jit(self._step), jit(self._evaluate)) if mode else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if mode.layer is not None:
+        if context.layer is not None:
             return super().__call__(*args, **kwargs)
         step, evaluate = self._compiled or (self._step, self._evaluate)
         is_step = self.training and self.defines_step
@@ -111,10 +110,9 @@ class Model(Layer):
         return (step if is_step else evaluate)(*args, **kwargs)
 
     def _step(self, *args: Any, **kwargs: Any) -> Any:
-        watch(self)
         named = {name: self.adapt(value) for name, value in kwargs.items()}
         # Naming `recording` restores it even if a Ctrl-C falls on the edge of an inner switch.
-        with switched(layer=self, recording=mode.recording):
+        with switched(layer=self, recording=context.recording):
             return self.train_one_batch(*map(self.adapt, args), **named)
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:

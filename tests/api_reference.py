@@ -118,7 +118,7 @@ def starred(package):
 
 
 def methods(cls):
-    owners = [c for c in cls.__mro__ if c is cls or (is_ours(c) and c.__name__ == "Shorthands")]
+    owners = [c for c in cls.__mro__ if c is cls or (is_ours(c) and c.__name__ == "TensorMethods")]
     for name in sorted({name for owner in owners for name in vars(owner) if name[0] != "_"}):
         member = getattr(cls, name)
         if (callable(member) or isinstance(member, property)) and member.__doc__:

@@ -14,10 +14,18 @@ from onnx_io.exporting.recorder import as_exported
 from onnx_io.interpreter.variants import ImportedGraph, Runner
 from singa_lite import Parameter, Tensor, autograd, layer
 from singa_lite.backend import NumpyArray
-from singa_lite.core.context import Apply, observing, switched
+from singa_lite.core import tree
+from singa_lite.core.context import Stacked, switched
 from singa_lite.core.operator import Inputs, Outputs
-from singa_lite.ops.random import generator
-from singa_lite.transforms.jit import trees
+from singa_lite.core.transaction import transaction
+
+
+class _Surveying(Stacked):
+    def __init__(self, survey: Callable[..., Outputs]) -> None:
+        self.survey = survey
+
+    def apply(self, op: autograd.Operator, inputs: Inputs) -> Outputs:
+        return self.survey(self.outer.apply, op, inputs)
 
 
 class Function:
@@ -36,17 +44,16 @@ class Function:
             given = {key: _as_argument(value) for key, value in given.items()}
         else:
             given = list(map(_as_argument, given))
-        leaves: list[Any] = []
-        self._form = trees.flatten(given, leaves)
-        tensors = set(map(id, leaves))
-        keys = [key for key, x in _leaves(given) if id(x) in tensors]
+        self._given = given
+        keys = [key for key, x in _leaves(given) if _is_input(x)]
+        leaves = [*filter(_is_input, tree.leaves(given))]
         adapt = net.adapt if isinstance(net, layer.Layer) else autograd.as_tensor
         self.examples: list[Tensor] = list(map(adapt, leaves))
         self.differentiates = False
         self.imported: list[Runner] = []
         self._ports: dict[int, onnx.ValueInfoProto] = {}
         self._seen: list[object] = []
-        with self.undone(), as_exported(), observing(self._survey):
+        with self.undone(), as_exported(), _Surveying(self._survey):
             outputs = self._call(fresh := self._fresh(self.examples))
         if not outputs:
             raise ExportError("There is nothing to export: the function returns no Tensor.")
@@ -82,39 +89,27 @@ class Function:
     @contextmanager
     def undone(self) -> Iterator[None]:
         """Afterwards, put back the attributes, states and gradients, and the random stream."""
-        members = self.members().values()
-        ready = [x for x in members if isinstance(x, layer.Layer) and x._initialized]
-        attributes = [(vars(x), dict(vars(x))) for x in ready]
-        tensors = [x for x in members if isinstance(x, Tensor)]
-        arrays = [(cell, cell.array) for cell in (generator.state, *tensors)]
-        gradients = [(x, x.grad) for x in tensors]
-        try:
-            with switched(layer=None):
-                yield
-        finally:
-            for live, before in attributes:
-                live.clear()
-                live.update(before)
-            for cell, array in arrays:
-                cell.array = array
-            for x, gradient in gradients:
-                x.grad = gradient
+        with transaction(commit=False) as journal, switched(layer=None):
+            for x in self.members().values():
+                if isinstance(x, layer.Layer) and x._initialized:
+                    journal.on_undo(id(x), partial(object.__setattr__, x, "__dict__", {**vars(x)}))
+            yield
 
     @staticmethod
     def _fresh(examples: Sequence[Tensor]) -> list[Tensor]:
         return [Tensor(x.numpy(), requires_grad=x.requires_grad) for x in examples]
 
     def _call(self, tensors: Sequence[Tensor]) -> list[tuple[str | None, Tensor]]:
-        arguments = trees.rebuild(self._form, iter(tensors))
+        remaining = iter(tensors)
+        arguments = tree.map_leaves(lambda x: next(remaining) if _is_input(x) else x, self._given)
         result = self.net(**arguments) if isinstance(arguments, Mapping) else self.net(*arguments)
         return [(key, autograd.as_tensor(y)) for key, y in _leaves(result) if y is not None]
 
-    def _survey(self, apply: Apply, op: autograd.Operator, inputs: Inputs) -> Outputs:
-        if isinstance(op, autograd.Composite):
-            outputs = apply(op, inputs)
-        else:
-            with switched(exported_shape=None):  # Otherwise the tape would keep every value.
-                outputs = apply(op, inputs)
+    def _survey(
+        self, apply: Callable[..., Outputs], op: autograd.Operator, inputs: Inputs
+    ) -> Outputs:
+        outputs = apply(op, inputs)
+        if not isinstance(op, autograd.Composite):
             for call in {y.creator for y in outputs if y.creator}:
                 call.register_prehook(lambda _: setattr(self, "differentiates", True))
         if isinstance(op, ImportedGraph):
@@ -154,14 +149,11 @@ def _as_argument(value: Any) -> Any:
     )
 
 
-def _leaves(tree: Any, key: str | None = None) -> Iterator[tuple[str | None, Any]]:
-    """Each leaf, with its key if it is in a dict or a named tuple."""
-    tree = tree._asdict() if hasattr(tree, "_asdict") else tree
-    if isinstance(tree, Mapping):
-        for name, value in tree.items():
-            yield from _leaves(value, str(name))
-    elif isinstance(tree, tuple | list):
-        for value in tree:
-            yield from _leaves(value, key)
-    else:
-        yield key, tree
+def _is_input(leaf: object) -> bool:
+    return isinstance(leaf, np.ndarray | Tensor) and not isinstance(leaf, Parameter)
+
+
+def _leaves(nested: tree.Tree) -> Iterator[tuple[str | None, Any]]:
+    """Each leaf, with the innermost name on the way to it, if it has one."""
+    for path, leaf in tree.leaves_with_paths(nested):
+        yield next((key for key in reversed(path) if isinstance(key, str)), None), leaf

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
@@ -13,16 +12,19 @@ from onnx_io.protos.graphs import Dims, names_read
 from singa_lite import Parameter, Tensor, autograd, layer
 from singa_lite.backend import Shape
 from singa_lite.callers import SourceLine, users_line
-from singa_lite.core.context import Apply, mode, observing, switched
+from singa_lite.core.context import Stacked, context, evaluating
 from singa_lite.core.operator import Inputs, Outputs
+from singa_lite.core.tracer import untraced
 
 
-class Recorder:
+class Recorder(Stacked):
     """Values are known by their arrays, which the tape's copies of a tensor share.
 
     `members` are the layers and states by dotted name. If the function `differentiates`, the
     bodies of composites are recorded as well as their names, since the gradients refer to them.
     """
+
+    exporting = keeps_all_values = True
 
     def __init__(
         self, opset: int, members: Mapping[str, layer.Layer | Tensor], differentiates: bool
@@ -58,8 +60,7 @@ class Recorder:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        hooks = {"exported_shape": self._shape_of, "exported_read": self._notice_read}
-        with observing(self._observe), switched(**hooks):
+        with as_exported(), self:
             yield
 
     def name_of(self, tensor: Tensor) -> str:
@@ -97,14 +98,14 @@ class Recorder:
             size.axis, size.comparisons = dim, self.comparisons
         return dim
 
-    def _shape_of(self, tensor: Tensor) -> Shape:
+    def shape(self, tensor: Tensor) -> Shape:
         if (name := self._names.get(id(tensor.held))) is None:
             return tensor.held.shape
         return tuple(
             n if isinstance(n, int) else self._sizes[n or ""] for n in self.builder.dims(name)
         )
 
-    def _notice_read(self, tensor: Tensor) -> bool:
+    def notice_read(self, tensor: Tensor) -> bool:
         nodes = self.builder.graph_nodes
         for node in nodes[self._nodes_followed :]:
             if node.op_type == "Shape":
@@ -121,7 +122,8 @@ class Recorder:
             self.reads.append(users_line())
         return name in self._from_shapes
 
-    def _observe(self, apply: Apply, op: autograd.Operator, inputs: Inputs) -> Outputs:
+    def apply(self, op: autograd.Operator, inputs: Inputs) -> Outputs:
+        apply = self.outer.apply
         if isinstance(op, autograd.Reshape) and (x := inputs[0]) is not None:
             varying = [n for n in x.shape if isinstance(n, AxisSize)]
             op = with_length_restored(op, [*varying[:1], *self._input_sizes] if varying else [])
@@ -146,7 +148,7 @@ class Recorder:
     def _write(self, op: autograd.Operator, inputs: Inputs, outputs: Outputs) -> list[str] | None:
         builder = self.builder
         outer, builder.inputs, builder.outputs = (builder.inputs, builder.outputs), inputs, outputs
-        builder.scope = self._paths.get(id(mode.layer), builder.scope if mode.layer else "")
+        builder.scope = self._paths.get(id(context.layer), builder.scope if context.layer else "")
         try:
             written = builder.apply(op, *["" if x is None else self.name_of(x) for x in inputs])
         finally:
@@ -180,9 +182,15 @@ class Recorder:
         return tuple(results)
 
 
-def as_exported() -> Any:
+class _Inference(Stacked):
+    exporting, sees_parts = True, False
+
+
+@contextmanager
+def as_exported() -> Iterator[None]:
     """A context that computes as an export does, in inference mode, and records nothing."""
-    return switched(apply=None, exported_shape=lambda x: x.held.shape, exported_read=None)
+    with untraced(), _Inference(), evaluating():
+        yield
 
 
 def _size_of(tensor: Tensor, axis: int) -> Tensor:

@@ -12,8 +12,8 @@ from onnx_io.interpreter.variants import ImportedGraph, Runner
 from onnx_io.protos.flow import Flow
 from singa_lite import Parameter, Tensor, autograd, layer, model
 from singa_lite.backend import NumpyArray
-from singa_lite.core.context import mode, switched
-from singa_lite.ir.trace import untraced
+from singa_lite.core.context import as_one_call, context, switched
+from singa_lite.core.tracer import untraced
 
 
 class ImportedModel(model.Model):
@@ -88,16 +88,23 @@ class ImportedModel(model.Model):
     ) -> tuple[Any, ...]:
         values = runner.inputs.bind(args, kwargs)
         runner = runner.fitting(values, self.states)
-        if mode.exported_shape:
+        if context.interpreter.exporting:
             values = self.states | {name: self._merged(name) for name in self.adapters} | values
             return ImportedGraph(runner, tuple(values)).apply(*values.values())
         adapted = {name: adapter(self.states[name]) for name, adapter in self.adapters.items()}
         switched_on = {"Dropout"} if self.batch_norm_frozen else SWITCHED
-        return runner.run(self.states | adapted | values, switched_on if self.training else ())
+        training, given = frozenset(switched_on if self.training else ()), adapted | values
+
+        def run(*inputs: Any) -> tuple[Any, ...]:
+            return runner.run(self.states | dict(zip(given, inputs)), training)
+
+        if not all(isinstance(x, Tensor) for x in given.values()):
+            return run(*given.values())
+        return as_one_call((runner, training, *given, *self.states.values()), run, *given.values())
 
     def _merged(self, name: str) -> Tensor:
         """The adapted weight as one tensor, which an export stores under the weight's name."""
-        with autograd.no_grad(), switched(apply=None, exported_shape=lambda x: x.held.shape):
+        with autograd.no_grad(), untraced():
             merged = Parameter(self.adapters[name](self.states[name]), self.states[name].dtype)
         merged.name = name
         return merged

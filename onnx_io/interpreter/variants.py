@@ -13,8 +13,7 @@ from onnx_io.rewrites.batching import batched_inputs, for_any_batch
 from onnx_io.rewrites.cutting import cut
 from singa_lite import Tensor, autograd
 from singa_lite.backend import NumpyArray
-from singa_lite.core.context import switched
-from singa_lite.ir.trace import untraced
+from singa_lite.core.tracer import untraced
 
 
 class Runner:
@@ -54,8 +53,7 @@ class Runner:
 
         if (key := ("batch", *batched)) not in self._variants:
             _only_tensors(values.values())
-            aside = {"apply": None, "exported_shape": None, "exported_read": None}
-            with untraced(), autograd.no_grad(), switched(**aside):
+            with untraced(), autograd.no_grad():
                 contents = for_any_batch(self.contents, self.inputs, values, batched, evaluate)
             self._variants[key] = Runner(contents)
         return self._variants[key]

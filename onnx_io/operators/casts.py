@@ -15,8 +15,8 @@ from onnx_io.table import Node, reads, writes
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
 from singa_lite.backend import NumpyArray
+from singa_lite.core.context import context
 from singa_lite.dtypes import DType
-from singa_lite.ir.trace import host_call
 
 if TYPE_CHECKING:
     from onnx_io.exporting.builder import Builder
@@ -32,14 +32,10 @@ def is_tiny_float(dtype: DType) -> bool:
 
 
 def on_host(function: Callable[..., NumpyArray], *xs: Tensor) -> Tensor:
-    """A NumPy function that has no gradient, in a form that graph mode can replay."""
-
-    def call(*arrays: NumpyArray) -> list[NumpyArray]:
-        with np.errstate(all="ignore"):
-            return [np.asarray(function(*arrays))]
-
-    result: Any = host_call(call, [x.array for x in xs])
-    return Tensor.wrap(result[0])
+    """A NumPy function that has no gradient. In graph mode it ends a segment."""
+    context.interpreter.enter_users_code()
+    with np.errstate(all="ignore"):
+        return Tensor.wrap(np.asarray(function(*[x.numpy() for x in xs])))
 
 
 def converted(x: Tensor, to: DType, saturate: bool = True, round_mode: str = "up") -> Tensor:

@@ -6,6 +6,7 @@ import numpy as np
 
 from singa_lite.backend.array import Array, NumpyArray
 from singa_lite.backend.primitive import Spec, common_dtype, primitive
+from singa_lite.dtypes import float32, is_half
 from singa_lite.errors import ShapeError
 
 __all__ = ["scatter", "scatter_reduce", "take"]
@@ -19,7 +20,7 @@ def take(x: Array, indices: Array, *, axis: int) -> Spec:
 
 def _scatter(x: NumpyArray, indices: NumpyArray, updates: NumpyArray, axis: int, add: bool) -> Any:
     where: Any = (*[slice(None)] * axis, indices)
-    y = x.copy()
+    y = x.astype(float32) if add and is_half(x.dtype) else x.copy()  # float16 stalls at 2048.
     if add:
         np.add.at(y, where, updates)
     else:
@@ -37,7 +38,7 @@ def scatter(x: Array, indices: Array, updates: Array, *, axis: int, add: bool) -
 
 
 def _scatter_reduce(x: NumpyArray, indices: NumpyArray, updates: NumpyArray, reduction: str) -> Any:
-    y = x.copy()
+    y = x.astype(float32) if is_half(x.dtype) else x.copy()
     {"mul": np.multiply, "max": np.maximum, "min": np.minimum}[reduction].at(y, indices, updates)
     return y
 

@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from singa_lite.backend.array import Array, NumpyArray
 from singa_lite.backend.primitive import Shape, Spec, primitive
+from singa_lite.dtypes import float32, is_half
 from singa_lite.errors import ShapeError
 
 __all__ = ["Window", "fold", "unfold"]
@@ -88,7 +89,8 @@ def unfold(x: Array, *, window: Window) -> Spec:
 
 
 def _fold(patches: NumpyArray, *, window: Window, size: Shape) -> NumpyArray:
-    y = np.zeros((*patches.shape[:2], *size), patches.dtype)
+    total_dtype = float32 if is_half(patches.dtype) else patches.dtype
+    y = np.zeros((*patches.shape[:2], *size), total_dtype)
     target = _unfold(y, window=window)
     for tap in np.ndindex(window.kernel):
         target[..., *tap] += patches[..., *tap]

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from singa_lite.callers import warn
-from singa_lite.core import hooks
+from singa_lite.core import hooks, tree
 from singa_lite.core.backward_rules import input_gradients
-from singa_lite.core.context import mode, switched
+from singa_lite.core.context import as_one_call, context, steps_are_skipped, switched
 from singa_lite.core.operator import Grads
 from singa_lite.core.tape import Call, Edge, Leaf, Node, nodes_behind
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.errors import GradientError, ShapeError
-from singa_lite.ir.trace import watch
 
 __all__ = ["accumulate_gradients", "backward", "grad", "gradients"]
 
@@ -55,7 +54,17 @@ def accumulate_gradients(
 
     With `inputs`, only those leaves.
     """
-    return list(accumulating(outputs, grad_outputs, retain_graph, create_graph, inputs))
+
+    def accumulate(*roots: Tensor) -> list[Tensor]:
+        given = roots[0] if isinstance(outputs, Tensor) else roots
+        return list(accumulating(given, grad_outputs, retain_graph, create_graph, inputs))
+
+    roots = _listed(outputs)
+    is_plain = inputs is None and all(isinstance(root, Tensor) for root in roots)
+    if not is_plain or any(seed is not None for seed in tree.leaves(grad_outputs)):
+        return accumulate(*roots)
+    key = (accumulate_gradients, retain_graph, create_graph, steps_are_skipped())
+    return as_one_call(key, accumulate, *roots)
 
 
 def accumulating(
@@ -66,14 +75,13 @@ def accumulating(
     inputs: Sequence[Tensor] | None = None,
 ) -> Iterator[Tensor]:
     """`accumulate_gradients`, pausing to yield each leaf as soon as its `.grad` is complete."""
-    if mode.evaluating and not mode.recording:
+    if steps_are_skipped():
         return
     targets = None if inputs is None else {_edge(x, "An input") for x in inputs}
     for (node, _), gradient in Pass(
         _seeds(outputs, grad_outputs), retain_graph, create_graph, targets, retains=True
     ):
         if (leaf := _trainable(node)) is not None:
-            watch(node)
             _accumulate(leaf, gradient, create_graph)
             if node.hooks:
                 with switched(recording=create_graph):
@@ -86,7 +94,7 @@ def backward(y: Tensors, dy: Any = None, **options: Any) -> Iterator[tuple[Tenso
 
     Given a list of roots, it is instead `accumulate_gradients`, run at once.
     """
-    if not isinstance(y, Tensor) or (mode.evaluating and not mode.recording):
+    if not isinstance(y, Tensor) or steps_are_skipped():
         leaves = accumulate_gradients(y, dy, **options)
         return iter([(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None])
     return (
@@ -126,12 +134,12 @@ class Pass:
         """Between two items, the caller's own code runs in the caller's own mode."""
         walk = self._walk()
         while True:
-            outside = mode.recording
+            outside = context.recording
             try:
-                mode.recording = self.create_graph
+                context.recording = self.create_graph
                 found = next(walk, None)
             finally:
-                mode.recording = outside
+                context.recording = outside
             if found is None:
                 return
             yield found
@@ -145,25 +153,43 @@ class Pass:
             if edge in ends and edge not in last_user:
                 yield edge, self._total(edge)
         while calls:
-            call, arrived = calls.pop(), []
-            for position in range(len(call.outputs)):
-                arrived.append(self._total(edge := (call, position)))
-                if self.targets and edge in self.targets:
-                    yield edge, arrived[-1]
-            onward = call.edges
-            if wanted is not None:
-                onward = [edge if edge in wanted else None for edge in onward]
-            self._run(call, arrived, onward)
-            # A composite's parts would take its last input last, as Gemm's do the bias.
-            for end in reversed(onward) if call.op.has_parts else onward:
-                if end and last_user.get(end) is call:
-                    del last_user[end]
-                    yield end, self._total(end)
+            run = calls[-1].run
+            if run is None or run is context.interpreter.tracer:
+                yield from self._step(calls.pop(), wanted, last_user)
+                continue
+            # These are the calls of a compiled function that has returned. They compile again.
+            found: list[tuple[Edge, Tensor | None]] = []
+            with run.resumed():
+                while calls and calls[-1].run is run:
+                    found += self._step(calls.pop(), wanted, last_user)
+            yield from found
+
+    def _step(
+        self, call: Call, wanted: set[Edge | None] | None, last_user: dict[Edge | None, Call]
+    ) -> list[tuple[Edge, Tensor | None]]:
+        """Send gradients back through `call`. It gives those that are complete."""
+        arrived, complete = [], []
+        for position in range(len(call.outputs)):
+            arrived.append(self._total(edge := (call, position)))
+            if self.targets and edge in self.targets:
+                complete.append((edge, arrived[-1]))
+        onward = call.edges
+        if wanted is not None:
+            onward = [edge if edge in wanted else None for edge in onward]
+        self._run(call, arrived, onward)
+        # A composite's parts would take its last input last, as Gemm's do the bias.
+        for end in reversed(onward) if call.op.has_parts else onward:
+            if end and last_user.get(end) is call:
+                del last_user[end]
+                complete.append((end, self._total(end)))
+        return complete
 
     def _survey(self) -> tuple[list[Call], set[Edge | None] | None, set[Edge | None]]:
         """The calls on a path to a target, oldest first; the edges along those paths, or None for
         all; and the targets at which the tape ends."""
         nodes = nodes_behind([edge for edge, _ in self.seeds], self.boundary)
+        if (tracer := context.interpreter.tracer) and not self.boundary:
+            tracer.note_backward(nodes)
         calls = [node for node in nodes if isinstance(node, Call)]
         if self.targets is None:
             return calls, None, {(node, 0) for node in nodes if isinstance(node, Leaf)}
@@ -196,7 +222,6 @@ class Pass:
     def _run(self, call: Call, arrived: Grads, onward: list[Edge | None]) -> None:
         if not any(onward):
             return
-        watch(call)
         if call.hooks:
             arrived = hooks.run_node_hooks(call, "pre", arrived)
         leaving = input_gradients(call, arrived, onward)
@@ -215,7 +240,7 @@ def retain(tensor: Tensor, edge: Edge) -> None:
 
     def keep(gradient: Tensor | None) -> None:
         if (alive := reference()) is not None:
-            _accumulate(alive, gradient, mode.recording)
+            _accumulate(alive, gradient, context.recording)
 
     if not node.hooks_at(when):
         node.add_hook(when, keep)
@@ -237,7 +262,7 @@ def _accumulate(tensor: Tensor, gradient: Tensor | None, create_graph: bool) -> 
     if gradient is None:
         return
     if tensor.grad is None:
-        tensor._grad = hooks.private(gradient)
+        tensor.grad = hooks.private(gradient)
         return
     with switched(recording=create_graph):
         tensor.grad = tensor.grad + gradient
@@ -271,12 +296,12 @@ def _seeds(outputs: Tensors, given: Any) -> list[tuple[Edge, Tensor]]:
 
 def _seed(root: Tensor, given: Any) -> Tensor:
     if given is None:
-        if root.held.size != 1:
+        if root.size != 1:
             raise GradientError(
                 f"An output of shape {root.shape} needs a seed gradient. Sum or average it first."
             )
-        return Tensor.wrap(np.ones(root.held.shape, root.dtype))
+        return Tensor.wrap(np.ones((1,) * root.ndim, root.dtype))
     seed = as_tensor(given, like=root.dtype)
-    if seed.held.shape != root.held.shape:
+    if seed.shape != root.shape:
         raise ShapeError(f"The seed must have its output's shape {root.shape}, not {seed.shape}.")
     return seed.astype(root.dtype)

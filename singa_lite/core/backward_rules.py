@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from singa_lite.backend import Array
-from singa_lite.core.context import mode
-from singa_lite.core.eager_cache import Unkept, replayable
+from singa_lite.core import eager_replay
+from singa_lite.core.context import context
+from singa_lite.core.eager_cache import are_numpy, kept
 from singa_lite.core.gradient_flow import forbid_second_derivative
-from singa_lite.core.hooks import private, run_users_code
+from singa_lite.core.hooks import private
+from singa_lite.core.observers import Event, Observer, observed
 from singa_lite.core.operator import Grads, arrays_of, outputs_of, wrapped
 from singa_lite.core.tape import Call, Edge
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.errors import GradientError
-from singa_lite.ir.trace import active, obstruct
 
 
 def input_gradients(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Grads:
@@ -25,10 +26,9 @@ def input_gradients(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -
             break
     else:
         return [None] * len(wanted)
-    if mode.differentiate is None:
-        return _run_rule(call, arrived, wanted)
-    gradients: Grads = mode.differentiate(partial(_run_rule, call, arrived, wanted), call, arrived)
-    return gradients
+    if context.observers:
+        return observed(Event(call.op, arrived, call), partial(_run_rule, call, arrived, wanted))
+    return _run_rule(call, arrived, wanted)
 
 
 def _run_rule(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Grads:
@@ -39,16 +39,16 @@ def _run_rule(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Grad
             f"An earlier backward pass freed the values that {call.op!r} saved. "
             "Give that pass retain_graph=True."
         )
-    if call.signature.forward and not (mode.recording or mode.apply or active.trace):
+    if call.apply_rule is not None:
+        return call.apply_rule(arrived, wanted)  # type: ignore[no-any-return]
+    if call.signature.forward and not (context.recording or context.interpreter.sees_parts):
         dys = arrays_of(arrived)
         strides = [None if dy is None else dy.strides for dy in dys]
-        key, rules = (len(call.residuals), *map(bool, wanted), *strides), call.signature.rules
-        arrays = [*dys, *call.outputs, *call.inputs, *call.residuals]
-        if key not in rules:
-            earlier = call.signature.residuals if call.residuals else None
-            found = replayable(partial(_on_arrays, call, wanted), arrays, earlier)
-            rules[key] = found and found.run
-        if rule := rules[key]:
+        key, rules = (*map(bool, wanted), *strides), call.signature.rules
+        arrays = [*dys, *call.outputs, *call.inputs]
+        if key not in rules and are_numpy(dys):
+            rules[key] = kept(eager_replay.traced(partial(_on_arrays, call, wanted), arrays))
+        if rule := rules.get(key):
             return wrapped(rule(arrays))
     return _on_tensors(call, arrived, wanted)
 
@@ -56,7 +56,7 @@ def _run_rule(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Grad
 def _on_arrays(call: Call, wanted: Sequence[Edge | None], arrays: Any) -> list[Array | None]:
     """The rule as a function of the gradients that arrived, the outputs and the inputs."""
     count = len(call.outputs)
-    dys, ys, xs = arrays[:count], arrays[count : 2 * count], arrays[2 * count :][: len(call.inputs)]
+    dys, ys, xs = arrays[:count], arrays[count : 2 * count], arrays[2 * count :]
     stand_in = Call(call.op, call.edges, xs, ys, call.signature)
     return arrays_of(_on_tensors(stand_in, wrapped(dys), wanted))
 
@@ -65,7 +65,7 @@ def _on_tensors(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Gr
     op, shown = call.op, len(call.outputs) - call.op.saved_outputs
     ys = [*outputs_of(call, call.outputs), *map(Tensor.wrap, call.outputs[shown:])]
     # A gradient that is differentiated later depends on every input, wanted now or not.
-    edges = call.edges if mode.recording else wanted
+    edges = call.edges if context.recording else wanted
     xs = [None if x is None else Tensor.wrap(x, edge) for x, edge in zip(call.inputs, edges)]
     dys = list(arrived[:shown])
     if op.materializes_gradients:
@@ -89,30 +89,21 @@ def _call_backward(call: Call, dys: Grads, ys: Grads, xs: Grads) -> Sequence[Any
     return results[: len(xs)]
 
 
+class _Reads(Observer):
+    any = False
+
+    def value_read(self, tensor: Tensor) -> None:
+        self.any = True
+
+
 def _call_users(call: Call, dys: Grads, ys: Grads, xs: Grads) -> Grads:
-    """A user's rule may leave the tape for NumPy, and may depend on what its `forward` did."""
-    if mode.recording:
-        obstruct("differentiates twice through a NumPy operator")
-        reads = mode.value_reads
+    """A user's rule may leave the tape for NumPy, and is then differentiable only once."""
+    context.interpreter.enter_users_code()
+    with _Reads() as reads:
         results = _call_backward(call, [*map(private, dys)], ys, xs)
-        if reads == mode.value_reads and not any(isinstance(g, np.ndarray) for g in results):
-            return _tensors(results)
+    if context.recording and (reads.any or any(isinstance(g, np.ndarray) for g in results)):
         return forbid_second_derivative(call.op, _tensors(results), [*dys, *xs])
-
-    tensors = [*dys, *ys, *xs]
-    held = [None if t is None else (t.held, t.edge) for t in tensors]
-    ends = len(dys), len(dys) + len(ys)
-
-    def rule(*kept: Tensor | None) -> Grads:
-        given = [
-            was and Tensor.wrap(was[0] if now is None else now.array, was[1])
-            for was, now in zip(held, kept)
-        ]
-        groups = given[: ends[0]], given[ends[0] : ends[1]], given[ends[1] :]
-        return _tensors(_call_backward(call, *groups))
-
-    kept = [None if t is None or isinstance(t.held, Unkept) else t.detach() for t in tensors]
-    return run_users_code(rule, kept)
+    return _tensors(results)
 
 
 def _tensors(results: Sequence[Any]) -> Grads:

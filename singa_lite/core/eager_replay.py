@@ -1,6 +1,7 @@
 """How eager mode borrows the tracer: one function of arrays, traced alone and then replayed."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import Context
 from functools import partial
 from operator import itemgetter
@@ -10,9 +11,10 @@ import numpy as np
 
 from singa_lite import backend
 from singa_lite.backend import Array, spec_of
-from singa_lite.core.residuals import Residuals, repays_storing
+from singa_lite.core.context import switched
+from singa_lite.core.tracer import Impure, Tracer
 from singa_lite.ir.devices import compile_graph
-from singa_lite.ir.trace import Trace
+from singa_lite.ir.extraction import extracted
 from singa_lite.ir.value import CONSTANT, INPUT, Graph, Value, ancestors
 
 Function = Callable[[Sequence[Any]], Sequence[Any]]
@@ -39,66 +41,47 @@ class Replayable(NamedTuple):
     """False if it only passes arrays on, or takes views of them."""
     nbytes: int
     """The size of the constants that it holds, such as a causal mask or a table of offsets."""
-    residuals: Residuals
-    """What `run` gives after the function's own results."""
 
 
-class ForBackward(NamedTuple):
-    """What a function returns if a backward one will follow it, and will read `needed`."""
+def traced(function: Function, arrays: Sequence[Array | None]) -> Replayable | None:
+    """`function` for arrays like these. None if it reads values or state."""
+    with suppress(Impure), Tracer() as tracer, switched(observers=()):
+        trace = tracer.trace
+        given = [trace.input(spec_of(x)) if isinstance(x, np.ndarray) else x for x in arrays]
+        results = [trace.lift(y) if isinstance(y, np.ndarray) else y for y in function(given)]
+        return replayable(given, results, [*tracer.effects], arrays)
+    return None
 
-    results: Sequence[Array]
-    needed: Sequence[Array | None]
 
-
-def traced(
-    function: Function, arrays: Sequence[Array | None], earlier: Residuals | None = None
+def replayable(
+    given: Sequence[Any], results: Sequence[Any], effects: list[Value], arrays: Sequence[Any]
 ) -> Replayable | None:
-    """`function` for arrays laid out like these: as kernels if it is large, else as NumPy calls.
+    """From `given` values to `results`: as kernels if the work is large, else as NumPy calls.
 
-    The choice rests on shapes alone, so no result depends on what ran before. It is None for a
-    function that reads values or state, whose trace would not hold. With `earlier`, the arrays end
-    in a forward function's arguments and then its residuals.
+    `arrays` show how the arguments lie in memory. The choice rests on shapes alone, so no result
+    depends on what ran before.
     """
-    if any(isinstance(x, Value) for x in arrays):
+    places = {x: place for place, x in enumerate(given) if isinstance(x, Value)}
+    outputs = [y for y in results if isinstance(y, Value) and y not in places]
+    values = ancestors([*outputs, *effects], stop=places.__contains__)
+    if any(value.dtype.kind in "OUSc" for value in (*places, *values)):
         return None
-    trace = Trace()
-    real = {i: x for i, x in enumerate(arrays) if isinstance(x, np.ndarray)}
-    inputs = {i: trace.input(spec_of(x), x) for i, x in real.items()}
-    given: list[Any] = [inputs.get(i, x) for i, x in enumerate(arrays)]
-    if earlier:
-        earlier.supply(trace, given)
-    with trace.recording():
-        found = function(given)
-        returned, needed = found if isinstance(found, ForBackward) else (found, ())
-        results = [trace.lift(y) if isinstance(y, np.ndarray) else y for y in returned]
-    trace.forget_arrays()
-    if trace.obstacle or trace.reads or trace.ran_host_code or not trace.is_numeric():
-        return None
-    work = sum(map(_work, _computed(results, trace)))
-    residuals = Residuals.behind([x for x in needed if isinstance(x, Value)], given, _is_worth)
-    results += residuals.arrays()
-    if work < LARGE:
-        values = _computed(results, trace)
+    if (work := sum(map(_work, values))) < LARGE:
         nbytes = sum(x.size * x.dtype.itemsize for x in values if x.primitive is CONSTANT)
-        return Replayable(_through_numpy(given, values, results), work > 0, nbytes, residuals)
-    outputs = [y for y in results if isinstance(y, Value) and y.primitive is not INPUT]
-    graph = Graph([*inputs.values()], outputs, {}, trace.effects)
-    plan = compile_graph(graph, [*real.values()], same_strides=True)
-    arguments, chosen = _picker([*inputs]), _finder([*given, *outputs, None])(results)
+        return Replayable(_through_numpy(given, values, results), work > 0, nbytes)
+    arguments, chosen = _picker([*places.values()]), _finder([*given, *outputs, None])(results)
+    graph = extracted(Graph([*places], outputs, {}, effects))
+    plan = compile_graph(graph, arguments(arrays), same_strides=True)
 
     def run(arrays: Sequence[Any]) -> Sequence[Any]:
         return chosen([*arrays, *plan.run(arguments(arrays)), None])
 
-    return Replayable(run, True, plan.nbytes, residuals)
+    return Replayable(run, True, plan.nbytes)
 
 
-def _computed(results: Sequence[Any], trace: Trace) -> list[Value]:
-    wanted = [y for y in results if isinstance(y, Value)] + trace.effects
-    return [x for x in ancestors(wanted) if x.primitive is not INPUT]
-
-
-def _is_worth(value: Value) -> bool:
-    return _work(value) > 0 and (value.size < LARGE or repays_storing(value))
+def is_free(value: Value) -> bool:
+    """Whether it is given, or a view."""
+    return _WORK_PER_ELEMENT.get(value.primitive) == 0
 
 
 def _work(value: Value) -> int:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from singa_lite import autograd
 from singa_lite.core import views
+from singa_lite.core.cell import Cell
 
 if TYPE_CHECKING:
     from singa_lite.core.tensor import Axes, Tensor
@@ -30,8 +32,46 @@ def _in_place(name: str) -> Callable[..., Tensor]:
     return method
 
 
-class Shorthands:
+_COMPARABLE = (Cell, np.ndarray, list, tuple, int, float, np.number, np.bool_)
+
+
+class TensorMethods:
     __slots__ = ()
+
+    def backward(
+        self: Any,
+        gradient: Any = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+    ) -> None:
+        """Add this tensor's gradient to the `.grad` of every leaf that it depends on."""
+        autograd.accumulate_gradients([self], [gradient], retain_graph, create_graph)
+
+    def retain_grad(self: Any) -> None:
+        """Fill `.grad` although this tensor is not a leaf."""
+        edge = self._hookable()
+        if not self.is_leaf:
+            autograd.retain(self, edge)
+
+    def __getitem__(self: Any, index: Any) -> Tensor:
+        if not autograd.is_basic(index):
+            return autograd.subscript(self, index)
+        return views.view(
+            self, lambda x: autograd.subscript(x, index), lambda x, part: x.__setitem__(index, part)
+        )
+
+    def __setitem__(self: Any, index: Any, value: Any) -> None:
+        self.assign(autograd.replace_at(views.refreshed(self), index, value))
+
+    def astype(self: Any, dtype: DTypeLike) -> Tensor:
+        """The values in another dtype."""
+        return self if self.held.dtype == dtype else autograd.Cast(np.dtype(dtype))(self)
+
+    def __eq__(self: Any, other: object) -> Any:
+        return autograd.equal(self, other) if isinstance(other, _COMPARABLE) else NotImplemented
+
+    def __ne__(self: Any, other: object) -> Any:
+        return ~autograd.equal(self, other) if isinstance(other, _COMPARABLE) else NotImplemented
 
     def reshape(self: Any, *shape: Any) -> Tensor:
         """The same elements in `shape`, where -1 infers one size."""
@@ -50,7 +90,7 @@ class Shorthands:
 
     def swapaxes(self: Any, first: int, second: int) -> Tensor:
         """With two axes exchanged."""
-        return Shorthands.transpose(self, autograd.swapped_axes(self.ndim, first, second))
+        return TensorMethods.transpose(self, autograd.swapped_axes(self.ndim, first, second))
 
     def flatten(self: Any) -> Tensor:
         """All elements along one axis."""

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from singa_lite import autograd, dtypes
-from singa_lite.backend import Array, NumpyArray, Spec
-from singa_lite.core.context import mode, no_grad, switched
-from singa_lite.core.eager_cache import Signature, signature_of
-from singa_lite.core.eager_replay import ForBackward
-from singa_lite.core.tape import Call, Edge, Node, nodes_behind
+from singa_lite import dtypes
+from singa_lite.backend import Array
+from singa_lite.core import eager_replay
+from singa_lite.core.context import context, no_grad
+from singa_lite.core.eager_cache import kept, signature_of
+from singa_lite.core.observers import Event, observed
+from singa_lite.core.signature import Signature
+from singa_lite.core.tape import Call, Edge
 from singa_lite.core.tensor import SCALARS, Tensor, as_tensor
+from singa_lite.core.tracer import untraced
 from singa_lite.errors import ArgumentError, DTypeError, GradientError, ShapeError
-from singa_lite.ir.trace import active, host_call
 
-__all__ = ["Composite", "Grads", "Operator"]
+__all__ = ["Grads", "Operator"]
 
 Inputs: TypeAlias = Sequence[Tensor | None]
 Outputs: TypeAlias = tuple[Tensor, ...]
@@ -75,7 +78,10 @@ class Operator:
         """All the outputs. Inputs are Tensors, values that can become one, or None."""
         try:
             tensors = self.prepare(inputs)
-            return self.run(tensors) if mode.apply is None else mode.apply(self, tensors)
+            if context.observers:
+                run = partial(context.interpreter.apply, self, tensors)
+                return observed(Event(self, tensors), run)
+            return context.interpreter.apply(self, tensors)
         except (ShapeError, DTypeError, ArgumentError) as error:
             # Rules word their complaint as a predicate, and leave the subject to the operator.
             message = str(error)
@@ -87,11 +93,11 @@ class Operator:
         return [x if x is None or isinstance(x, Tensor) else as_tensor(x) for x in inputs]
 
     def run(self, inputs: Inputs) -> Outputs:
-        arrays = arrays_of(inputs)
-        return self._run_as_one(edges_of(inputs), arrays, signature_of(self, arrays))
+        return self.run_on(edges_of(inputs), arrays_of(inputs))
 
-    def _run_as_one(self, edges: Edges, arrays: list[Any], signature: Signature) -> Outputs:
+    def run_on(self, edges: Edges, arrays: Sequence[Array | None]) -> Outputs:
         """The results as Tensors, with one call on the tape if any input needs a gradient."""
+        signature = signature_of(self, arrays)
         results = (signature.forward or self.compute)(arrays)
         if any(edges):
             return outputs_of(Call(self, edges, arrays, results, signature), results)
@@ -101,21 +107,29 @@ class Operator:
         """`compute`, by a replay where there is one."""
         return (signature_of(self, arrays).forward or self.compute)(arrays)
 
+    def trace_into(
+        self, signature: Signature, arrays: Sequence[Array | None], wanted: Sequence[bool]
+    ) -> None:
+        """Give `signature` a replay of `compute`, if one would hold for all arrays like these."""
+        signature.forward = kept(eager_replay.traced(self.compute, arrays))
+
     def compute(self, arrays: Sequence[Array | None]) -> Sequence[Array]:
         """All the results of `forward`, as arrays."""
         if not self.traceable:
-            return call_on_host(self._forward_untrusted, arrays)
+            context.interpreter.enter_users_code()
+            return self._forward_untrusted(*arrays)
         with np.errstate(all="ignore"):
             result = self.forward(*arrays)
         results = result if isinstance(result, tuple) else (result,)
         return [np.asarray(y) if isinstance(y, np.generic) else y for y in results]
 
-    def _forward_untrusted(self, *arrays: NumpyArray | None) -> list[Array]:
+    def _forward_untrusted(self, *arrays: Array | None) -> list[Array]:
         """Tensors share arrays, so users' code may neither write to ours nor hand us its own."""
         frozen = [x if x is None else np.broadcast_to(x, x.shape) for x in arrays]
-        with no_grad():
+        with no_grad(), untraced():
             result = self.forward(*frozen)
-        return [Tensor(y).held for y in (result if isinstance(result, tuple | list) else [result])]
+            results = result if isinstance(result, tuple | list) else [result]
+            return [Tensor(y).held for y in results]
 
     def _by_position(self, inputs: Sequence[Any], named: dict[str, Any]) -> Sequence[Any]:
         bound = inspect.signature(self.forward).bind(*inputs, **named)
@@ -129,11 +143,12 @@ class Operator:
 
 
 def arrays_of(tensors: Inputs) -> list[Array | None]:
-    return [None if x is None else x.array for x in tensors]
+    read = context.interpreter.read
+    return [None if x is None else read(x) for x in tensors]
 
 
 def edges_of(tensors: Inputs) -> Edges:
-    return [None if x is None else x.edge for x in tensors] if mode.recording else []
+    return [None if x is None else x.edge for x in tensors] if context.recording else []
 
 
 def wrapped(arrays: Sequence[Array | None]) -> Inputs:
@@ -144,21 +159,6 @@ def outputs_of(call: Call, arrays: Sequence[Array]) -> Outputs:
     """The outputs that the caller sees, each with its edge if it carries a gradient."""
     carried = enumerate(call.signature.carry_gradients)
     return tuple([Tensor.wrap(arrays[i], (call, i) if carries else None) for i, carries in carried])
-
-
-def call_on_host(
-    function: Callable[..., Sequence[Any]],
-    arrays: Sequence[Array | None],
-    returns: Sequence[Spec] | None = None,
-) -> list[Any]:
-    """`host_call`, for arguments of which some may be None."""
-    present = [x is not None for x in arrays]
-
-    def with_gaps(*given: NumpyArray) -> Sequence[Any]:
-        rest = iter(given)
-        return function(*[next(rest) if here else None for here in present])
-
-    return list(host_call(with_gaps, [x for x in arrays if x is not None], returns))
 
 
 class Builtin(Operator):
@@ -205,59 +205,3 @@ def promoted(
             dtype = dtypes.promote_scalar(dtype, x)
     dtype = adjust(dtype)
     return [x if x is None else as_tensor(x, like=dtype).astype(dtype) for x in operands]
-
-
-class Composite(Operator):
-    """A named function of other operators: `forward` takes Tensors, and needs no `backward`.
-
-    Export keeps the name where ONNX has it, and otherwise writes out the body.
-    """
-
-    keeps: ClassVar[tuple[str, ...]] = ("xs",)
-    traceable = cached = has_parts = True
-    materializes_gradients = False
-
-    def __init_subclass__(cls) -> None:
-        cls.cached &= cls.__module__.startswith("singa_lite.")  # A user's may depend on anything.
-
-    def run(self, inputs: Inputs) -> Outputs:
-        """Where its trace can be replayed, the whole body is one call on the tape."""
-        if self.cached and mode.apply is None and active.trace is None:
-            arrays, edges = arrays_of(inputs), edges_of(inputs)
-            if (signature := signature_of(self, arrays, (*map(bool, edges),))).forward:
-                return self._run_as_one(edges, arrays, signature)
-        return self._body(inputs)
-
-    def _body(self, inputs: Inputs) -> Outputs:
-        result = self.forward(*inputs)
-        return tuple(result) if isinstance(result, tuple | list) else (result,)
-
-    def compute(self, arrays: Sequence[Array | None]) -> Sequence[Array]:
-        return [y.array for y in self._body(wrapped(arrays))]
-
-    def compute_for_backward(self, wanted: Sequence[bool], arrays: Sequence[Any]) -> ForBackward:
-        """`compute`, and what the parts keep for the gradients of the `wanted` inputs."""
-        inputs = [
-            x if x is None else Tensor.wrap(x, (Node([]), 0) if want else None)
-            for x, want in zip(arrays, wanted)
-        ]
-        outputs = self._body(inputs)
-        parts = [node for node in nodes_behind(edges_of(outputs)) if isinstance(node, Call)]
-        kept = [x for call in parts for x in (*call.inputs, *call.outputs)]
-        return ForBackward([y.array for y in outputs], kept)
-
-    def backward(self, dy: Any, y: Any, *xs: Tensor | None) -> Grads:
-        """For a call that ran as one: run the body again, and differentiate that.
-
-        In a replay, the residuals stand in for the body's costly parts.
-        """
-        create_graph = mode.recording
-        with switched(recording=True):
-            inputs = [x if x is None else autograd.identity(x) for x in xs]
-            outputs = self._body(inputs)
-        dys = dy if isinstance(dy, tuple) else (dy,)
-        seeds = [(y.edge, g) for y, g in zip(outputs, dys) if y.edge and g is not None]
-        edges = [None if x is None else x.edge for x in inputs]
-        ends = {*filter(None, edges)}
-        found = dict(autograd.Pass(seeds, None, create_graph, ends, boundary=ends))
-        return [found.get(edge) if edge else None for edge in edges]

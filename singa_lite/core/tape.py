@@ -7,11 +7,11 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 from singa_lite.backend import Array
-from singa_lite.core.context import mode
-from singa_lite.core.eager_cache import Signature
+from singa_lite.core.context import context
+from singa_lite.core.signature import Signature
 
 if TYPE_CHECKING:
     from singa_lite.core.operator import Operator
@@ -47,6 +47,10 @@ class Node:
     """A place that gradients flow to. Every edge leads to a node with a lower `number`."""
 
     __slots__ = ("__weakref__", "edges", "hooks", "number")
+    run: Any = None
+    """In graph mode, the run that can compute what the node saved."""
+    entry: Any = None
+    """In graph mode, the recorded call that made the node."""
 
     def __init__(self, edges: list[Edge | None]) -> None:
         self.edges = edges
@@ -77,7 +81,7 @@ class Leaf(Node):
 class Call(Node):
     """One call of `op`, with what its `backward` needs. It is what `Tensor.creator` gives."""
 
-    __slots__ = ("inputs", "op", "outputs", "refill", "released", "residuals", "signature")
+    __slots__ = ("inputs", "op", "outputs", "refill", "released", "run", "signature")
 
     def __init__(
         self,
@@ -88,6 +92,7 @@ class Call(Node):
         signature: Signature | None = None,
     ) -> None:
         Node.__init__(self, edges)
+        self.run = None
         self.op, self.signature = op, signature or Signature()
         if not self.signature.is_outlined:
             self.signature.outline(op, inputs, outputs)
@@ -98,18 +103,30 @@ class Call(Node):
         signature, self.inputs, self.released = self.signature, [*inputs], False
         self.refill: Callable[[], None] | None = None
         """Brings back the saved values, if `checkpoint` dropped them."""
-        exporting = mode.exported_shape is not None
-        self.outputs, self.residuals = signature.outputs, outputs[len(signature.outputs) :]
-        if signature.keeps_outputs or exporting:
-            self.outputs = [*outputs[: len(signature.outputs)]]
-        for position, unkept in () if exporting else signature.dropped:
-            self.inputs[position] = unkept
+        keeps_all = context.interpreter.keeps_all_values
+        self.outputs = [*outputs] if signature.keeps_outputs or keeps_all else signature.outputs
+        if not keeps_all:
+            for position, unkept in signature.dropped:
+                self.inputs[position] = unkept
+
+    @property
+    def keeps_any(self) -> bool:
+        return self.signature.keeps_any
+
+    def saved(self) -> Sequence[Array | None]:
+        return [*self.inputs, *self.outputs]
 
     def release(self) -> None:
         """Drop the saved values. A call that saved none can be walked again."""
         if (signature := self.signature).keeps_any:
-            self.inputs, self.outputs = [*signature.inputs], signature.outputs
-            self.residuals, self.released = (), True
+            self.inputs, self.outputs, self.released = [*signature.inputs], signature.outputs, True
+
+    def maker_of(self, position: int) -> Call:
+        """The call that users know as the `creator` of this output."""
+        return self
+
+    apply_rule: ClassVar[Callable[..., Any] | None] = None
+    """For a subclass that finds its gradients by other means than its operator's `backward`."""
 
     def register_prehook(self, function: Callable[..., Any]) -> Handle:
         """Call `function(output_gradients)` before `backward`. It may return a new tuple."""

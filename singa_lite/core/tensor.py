@@ -5,27 +5,28 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from singa_lite import autograd, dtypes
 from singa_lite import device as devices
+from singa_lite import dtypes
 from singa_lite.backend import Array, NumpyArray, Shape, cast
 from singa_lite.core import views
-from singa_lite.core.context import mode
-from singa_lite.core.methods import Shorthands
+from singa_lite.core.cell import Cell
+from singa_lite.core.context import Interpreter, context
+from singa_lite.core.methods import TensorMethods
 from singa_lite.core.tape import Call, Edge, Handle, Leaf, Node
 from singa_lite.errors import ArgumentError, DTypeError, GradientError, ShapeError
-from singa_lite.ir.trace import Cell, active, watch
 
 __all__ = ["Parameter", "Tensor", "as_tensor"]
 
 Axes = int | Sequence[int] | None
 
 
-class Tensor(Cell, Shorthands):
+class Tensor(Cell, TensorMethods):
     """An n-dimensional array that can record how it was computed.
 
     `data` is copied. An array keeps its dtype, and Python floats become float32.
@@ -73,7 +74,7 @@ class Tensor(Cell, Shorthands):
     @property
     def shape(self) -> Shape:
         """The size of each axis."""
-        return self.held.shape if mode.exported_shape is None else mode.exported_shape(self)
+        return context.interpreter.shape(self)
 
     @property
     def dtype(self) -> dtypes.DType:
@@ -102,15 +103,17 @@ class Tensor(Cell, Shorthands):
 
     def numpy(self) -> NumpyArray:
         """A copy of the values, which later training leaves alone."""
-        mode.value_reads += 1
-        if mode.exported_read:
-            mode.exported_read(self)
-        outside_any_trace = active.trace is None and self.owner is None
-        return np.array(self.held if outside_any_trace else self.array, order="C")
+        interpreter = context.interpreter
+        interpreter.notice_read(self)
+        for observer in context.observers:
+            observer.value_read(self)
+        # Taking `array` would lend it, and the next compiled step would have to copy it.
+        is_plain = type(interpreter) is Interpreter and self.owner is None
+        return np.array(self.held if is_plain else self.array, order="C")
 
     def item(self) -> Any:
         """The only element, as a Python number."""
-        if self.held.size != 1:
+        if self.size != 1:
             raise ShapeError(f"A Python number needs one element, but the shape is {self.shape}.")
         return self.numpy().item()
 
@@ -138,7 +141,7 @@ class Tensor(Cell, Shorthands):
     def creator(self) -> Call | None:
         """The operator call that made this tensor, or None for a leaf."""
         node, position = self.edge or (None, 0)
-        return autograd.maker_of(node, position) if isinstance(node, Call) else None
+        return node.maker_of(position) if isinstance(node, Call) else None
 
     @property
     def is_leaf(self) -> bool:
@@ -148,29 +151,23 @@ class Tensor(Cell, Shorthands):
     @property
     def grad(self) -> Tensor | None:
         """The sum of the gradients that `backward` has brought to this leaf."""
-        if active.trace is not None:
-            active.trace.watch(self)
+        context.interpreter.notice_gradient(self)
         return self._grad
 
     @grad.setter
     def grad(self, gradient: Any) -> None:
-        if active.trace is not None:
-            active.trace.watch(self)
+        context.interpreter.notice_gradient(self)
         if gradient is not None:
             gradient = as_tensor(gradient).astype(self.dtype)
-            if gradient.held.shape != self.held.shape:
+            if gradient.shape != self.shape:
                 raise ShapeError(f"The gradient must be {self.shape}, but got {gradient.shape}.")
+        if context.journal is not None and self.owner is None:
+            context.journal.on_undo(-id(self), partial(setattr, self, "_grad", self._grad))
         self._grad = gradient
-
-    def backward(
-        self, gradient: Any = None, retain_graph: bool | None = None, create_graph: bool = False
-    ) -> None:
-        """Add this tensor's gradient to the `.grad` of every leaf that it depends on."""
-        autograd.accumulate_gradients([self], [gradient], retain_graph, create_graph)
 
     def detach(self) -> Tensor:
         """The same values, with no gradient."""
-        return views.detached(self)
+        return views.detached(self, lambda x: Tensor.wrap(x.array))
 
     @property
     def data(self) -> Tensor:
@@ -192,12 +189,6 @@ class Tensor(Cell, Shorthands):
             raise GradientError("Only a leaf accumulates a gradient. Use register_hook.")
         return self._hookable()[0].add_hook("accumulated", function)
 
-    def retain_grad(self) -> None:
-        """Fill `.grad` although this tensor is not a leaf."""
-        edge = self._hookable()
-        if not self.is_leaf:
-            autograd.retain(self, edge)
-
     def _hookable(self) -> Edge:
         if self.edge is None:
             raise GradientError("This tensor needs no gradient, so none would ever reach it.")
@@ -206,7 +197,7 @@ class Tensor(Cell, Shorthands):
     def assign(self, value: Any) -> Self:
         """Overwrite the values in place, keeping the shape and dtype."""
         source = as_tensor(value, like=self.dtype)
-        if mode.recording and (self._requires_grad or source._requires_grad):
+        if context.recording and (self._requires_grad or source._requires_grad):
             raise GradientError(
                 "An in-place write cannot be recorded for gradients. Write `y = y + ...` to make "
                 "a new tensor, or update it under autograd.no_grad()."
@@ -214,39 +205,21 @@ class Tensor(Cell, Shorthands):
         if dtypes.is_float(source.dtype) and not dtypes.is_float(self.dtype):
             raise DTypeError(f"Cannot write {source.dtype} values into a {self.dtype} tensor.")
         source = source.astype(self.dtype)
-        if source.held.shape != self.held.shape:
-            source = autograd.BroadcastTo(self.shape)(source)
+        if source.shape != self.shape:
+            source = source.broadcast_to(self.shape)
         self.array = source.array
         views.write_back(self)
         return self
 
-    def __getitem__(self, index: Any) -> Tensor:
-        if not autograd.is_basic(index):
-            return autograd.subscript(self, index)
-        return views.view(
-            self, lambda x: autograd.subscript(x, index), lambda x, part: x.__setitem__(index, part)
-        )
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self.assign(autograd.replace_at(views.refreshed(self), index, value))
-
-    def astype(self, dtype: DTypeLike) -> Tensor:
-        """The values in another dtype."""
-        return self if self.held.dtype == dtype else autograd.Cast(np.dtype(dtype))(self)
-
     __hash__ = Cell.__hash__
-
-    def __eq__(self, other: object) -> Any:
-        return autograd.equal(self, other) if isinstance(other, _COMPARABLE) else NotImplemented
-
-    def __ne__(self, other: object) -> Any:
-        return ~autograd.equal(self, other) if isinstance(other, _COMPARABLE) else NotImplemented
 
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("A 0-d tensor has no length.")
         length: Any = self.shape[0]
-        if type(length) is not int:  # Python strips a Size of its source on the way out of len().
+        if (
+            isinstance(length, int) and type(length) is not int
+        ):  # Python strips a Size of its source on the way out of len().
             length.given_by_len = True
         return int(length)
 
@@ -312,8 +285,8 @@ class Parameter(Tensor):
         **singas: Any,
     ) -> None:
         super().__init__(data, dtype, device, requires_grad, **singas)
-        if mode.layer is not None and isinstance(self.node, Leaf):
-            self.node.maker = type(mode.layer).__name__
+        if context.layer is not None and isinstance(self.node, Leaf):
+            self.node.maker = type(context.layer).__name__
 
 
 class FromArray(Tensor):
@@ -323,14 +296,13 @@ class FromArray(Tensor):
 
 
 SCALARS = (int, float, np.number, np.bool_)
-_COMPARABLE = (Tensor, np.ndarray, list, tuple, *SCALARS)
 
 
 def as_tensor(value: Any, like: dtypes.DType | None = None) -> Tensor:
     """`value` as a Tensor. A scalar takes the dtype `like`, as far as its kind allows."""
     if isinstance(value, Tensor):
         return value
-    if isinstance(value, autograd.Size) and mode.exported_shape:
+    if isinstance(value, int) and hasattr(value, "tensor") and context.interpreter.exporting:
         return value.tensor.astype(dtypes.promote_scalar(like or dtypes.int64, value))
     if like is not None and isinstance(value, SCALARS):
         with np.errstate(over="ignore"):
@@ -353,8 +325,6 @@ def _to_array(data: Any, dtype: DTypeLike | None) -> Array:
             f"Tensor takes values, but {data} looks like a shape. Use tensor.zeros({data}) for "
             f"that shape, or the list {list(data)} for those values."
         )
-    if isinstance(data, np.ndarray):
-        watch(data)
     array = np.array(data, dtype)
     if dtype is None and isinstance(data, list | tuple | float) and type(data) is not np.float64:
         array = array.astype(dtypes.float32) if array.dtype == dtypes.float64 else array

@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from singa_lite import autograd
 from singa_lite.core.context import no_grad
 
 if TYPE_CHECKING:
@@ -36,16 +35,12 @@ def reshaped(base: Tensor, read: Read) -> Tensor:
     return view(base, read, lambda x, view: x.assign(view.reshape(x.shape)))
 
 
-def detached(base: Tensor) -> Tensor:
+def detached(base: Tensor, untaped: Read) -> Tensor:
     """Keeping the view of a result must not keep the tape, with every value that it saved."""
     root = base
     while not root.is_leaf and root.origin and (parent := root.origin.base()) is not None:
         root = parent
-    return view(base, _untaped, _overwrite, weakly=not root.is_leaf)
-
-
-def _untaped(x: Tensor) -> Tensor:
-    return autograd.Tensor.wrap(x.array)
+    return view(base, untaped, _overwrite, weakly=not root.is_leaf)
 
 
 def _overwrite(x: Tensor, values: Tensor) -> None:

@@ -22,8 +22,7 @@ from singa_lite.cpu.runtime.launch import Launch, Locate
 from singa_lite.cpu.runtime.recycler import recycler
 from singa_lite.cpu.runtime.views import Block, View, aligned_bytes
 from singa_lite.dtypes import int64
-from singa_lite.ir.devices import State
-from singa_lite.ir.trace import active, untraced
+from singa_lite.ir.devices import State, kernel_timer
 from singa_lite.ir.value import Graph
 
 _ARENA, _CONSTANTS, _FIRST_INPUT = range(3)
@@ -69,7 +68,7 @@ class Segment:
 
     def run(self, arrays: tuple[NumpyArray, ...], arena: Arena) -> Any:
         """If a launch fails, the host step that will say why."""
-        if active.on_kernel is None:
+        if kernel_timer.get() is None:
             return self._run(0, len(self.launches), arrays, arena)
         for number, launch in enumerate(self.launches):
             with _timed(launch.label or launch.kernel.__name__):
@@ -87,8 +86,8 @@ class Segment:
 def _timed(name: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    if active.on_kernel is not None:
-        active.on_kernel(name, time.perf_counter() - start)
+    if timer := kernel_timer.get():
+        timer(name, time.perf_counter() - start)
 
 
 class Plan:
@@ -159,9 +158,6 @@ class Plan:
                         raise AssertionError(f"A kernel refused what {explain.label} accepts.")
                     continue
                 self._run_on_host(step, arrays)
-                if step.users_code:  # It may have taken or replaced the state.
-                    inputs = self._bind(inputs[: self._first_state], cells)
-                    arrays = (arena.memory, self.constants, *inputs, *outputs)
         finally:
             Arena.idle.append(arena)
         return [
@@ -196,7 +192,7 @@ class Plan:
             array: NumpyArray = np.asarray(bits).view(dtype)
             return array
 
-        with untraced(), _timed(step.label):
+        with _timed(step.label):
             results = step.function(*map(as_array, step.inputs))
         for view, result in zip(step.outputs, results):
             if view is not None:

@@ -5,7 +5,9 @@ A device is an array type that answers the primitives: NumPy's array, or a subcl
 time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Protocol
 
 import numpy as np
@@ -53,6 +55,19 @@ def compile_graph(
     if device not in _COMPILERS or not graph.is_numeric():
         return Interpreted(graph)
     return _COMPILERS[device](graph, examples, state_count, same_strides)
+
+
+kernel_timer: ContextVar[Callable[[str, float], None] | None] = ContextVar("timer", default=None)
+"""While profiling, an executable tells this the name and the seconds of each of its steps."""
+
+
+@contextmanager
+def timing_kernels(timer: Callable[[str, float], None]) -> Iterator[None]:
+    token = kernel_timer.set(timer)
+    try:
+        yield
+    finally:
+        kernel_timer.reset(token)
 
 
 class Interpreted:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from singa_lite.backend import AbstractArray, Array, NumpyArray, Primitive, Spec, spec_of
+from singa_lite.backend import AbstractArray, Array, NumpyArray, Primitive, Shape, Size, Spec
 
 if TYPE_CHECKING:
     from singa_lite.ir.trace import Trace
 
-HostFunction = Callable[..., Sequence[Array | None]]
+HostFunction = Callable[..., Sequence[Any]]
 
 
 def _not_computed(*arrays: Any, **settings: Any) -> Any:
@@ -42,10 +42,9 @@ class Value(AbstractArray):
         settings: dict[str, Any],
         spec: Spec,
     ) -> None:
-        self.shape, self.dtype = tuple(map(int, spec.shape)), spec.dtype
+        self.shape, self.dtype = _plain(spec.shape), spec.dtype
         self.trace, self.primitive, self.inputs, self.settings = trace, primitive, inputs, settings
-        self.number = len(trace.values)
-        trace.values.append(self)
+        self.number = trace.next_number()
 
     def answer(
         self, primitive: Primitive, arrays: tuple[Array, ...], settings: dict[str, Any], spec: Spec
@@ -58,12 +57,16 @@ class Value(AbstractArray):
             return np.asarray(self.primitive.numpy(*arrays, **self.settings), self.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NumpyArray:
-        self.trace.obstruct("reads a tensor's value")
         return np.array(self.trace.evaluate(self), dtype, copy=copy)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"%{x.number}" for x in self.inputs)
         return f"%{self.number}: {self.dtype}{list(self.shape)} = {self.primitive}({inputs})"
+
+
+def _plain(shape: Shape) -> Shape:
+    """NumPy's integers would print, and so make keys, differently."""
+    return tuple([n if isinstance(n, Size) else int(n) for n in shape])
 
 
 def ancestors(values: Iterable[Value], stop: Callable[[Value], bool] | None = None) -> list[Value]:
@@ -108,7 +111,7 @@ class Graph(NamedTuple):
         """Every value, by calling the primitives on `inputs`. Traced ones make it record them."""
         known: dict[Value, Any] = dict(zip(self.inputs, inputs))
         with np.errstate(all="ignore"):
-            for value in self.values():
+            for value in ancestors([*self.ends(), *self.effects], stop=known.__contains__):
                 arrays = [known[x] for x in value.inputs]
                 if value.primitive is CONSTANT:
                     known[value] = value.settings["array"]
@@ -116,22 +119,6 @@ class Graph(NamedTuple):
                     known[value] = value.settings["function"](*map(np.asarray, arrays))
                 elif value.primitive is HOST_RESULT:
                     known[value] = arrays[0][value.settings["position"]]
-                elif value.primitive is not INPUT:
+                else:
                     known[value] = value.primitive(*arrays, **value.settings)
         return known
-
-    def fingerprint(self) -> list[object]:
-        """Equal for two graphs that compute the same thing."""
-        place = {value: i for i, value in enumerate(self.values())}
-
-        def settings(value: Value) -> object:
-            if value.primitive is CONSTANT:
-                return value.settings["array"].tobytes()
-            # A hook written inside the step is a new function on every call.
-            return value.settings["specs"] if value.primitive is HOST_CALL else repr(value.settings)
-
-        ends = (self.inputs, self.outputs, self.updates, self.updates.values())
-        return [
-            *[(v.primitive, spec_of(v), [place[x] for x in v.inputs], settings(v)) for v in place],
-            *[[place[value] for value in values] for values in ends],
-        ]

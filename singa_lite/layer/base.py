@@ -13,10 +13,10 @@ import numpy as np
 
 from singa_lite import dtypes
 from singa_lite.autograd import Parameter, Tensor
-from singa_lite.core.context import mode
+from singa_lite.core import tree
+from singa_lite.core.context import context
 from singa_lite.core.tensor import SCALARS, FromArray
 from singa_lite.errors import ArgumentError, StateError
-from singa_lite.ir.trace import watch
 from singa_lite.layer import first_call, hooks, named_tensors
 
 __all__ = ["Layer"]
@@ -45,7 +45,7 @@ class Layer:
         if (args or kwargs) and cls.__init__ is object.__init__:
             raise TypeError(f"{cls.__name__}() takes no arguments.")
         layer = super().__new__(cls)
-        if mode.layer is not None:
+        if context.layer is not None:
             layer._made_in_forward = True
         return layer
 
@@ -63,11 +63,13 @@ class Layer:
                 f"{self._path}{name} is a Parameter, and would stop training. Assign a "
                 f"Parameter(...), or write the values with `{name}.data = ...`."
             )
-        if mode.layer is not None and name in vars(self):
+        if context.layer is not None and name in vars(self):
             old, new = ([x for _, x in _members([held])] for held in (vars(self)[name], value))
             first_call.check_not_remade(old, new, self)
         super().__setattr__(name, value)
-        if mode.layer is None:  # In `forward` it may be an input, which is only being remembered.
+        if (
+            context.layer is None
+        ):  # In `forward` it may be an input, which is only being remembered.
             first_call.adopt(value)
         if isinstance(value, Layer | Parameter):
             self._welcome(value, name)
@@ -92,12 +94,11 @@ class Layer:
 
     @property
     def training(self) -> bool:
-        """Whether Dropout and BatchNorm act as in training. An export sees False."""
-        return self._training and mode.exported_shape is None
+        """Whether Dropout and BatchNorm act as in training. An evaluation sees False."""
+        return self._training and not context.evaluating
 
     @training.setter
     def training(self, training: bool) -> None:
-        watch(self)
         self._training = bool(training)
 
     def train(self, mode: bool = True) -> Self:
@@ -195,7 +196,7 @@ class Layer:
     def register_forward_pre_hook(self, function: Callable[..., Any]) -> hooks.ForwardHook:
         """Call `function(layer, args)` before each `forward`. It may return new arguments.
 
-        Gives a handle with a `remove` method. A step in which a hook runs is not compiled.
+        Gives a handle with a `remove` method.
         """
         return hooks.ForwardHook(self, function, before=True)
 
@@ -271,7 +272,7 @@ def _managed(forward: Callable[..., Any]) -> Callable[..., Any]:
         args = self._adapted(args)
         if kwargs:
             kwargs = {name: self.adapt(value) for name, value in kwargs.items()}
-        outer, mode.layer = mode.layer, self
+        outer, context.layer = context.layer, self
         try:
             if not self._initialized:
                 first_call.initialize(self, args, kwargs)
@@ -281,10 +282,9 @@ def _managed(forward: Callable[..., Any]) -> Callable[..., Any]:
                     first_call.check_kept(self, outer)
             if self._grown:
                 self._grown = False
-            watch(self)
             return forward(self, *args, **kwargs)
         finally:
-            mode.layer = outer
+            context.layer = outer
 
     @wraps(forward)
     def managed(self: Layer, /, *args: Any, **kwargs: Any) -> Any:
@@ -315,10 +315,10 @@ _WRAPPERS = {
 
 
 def _members(container: Any, prefix: str = "") -> Iterator[tuple[str, Layer | Tensor]]:
-    for key, value in container.items() if isinstance(container, dict) else enumerate(container):
+    for key, value in (tree.children(container) or {}).items():
         if isinstance(value, (Layer, Tensor)):
             yield f"{prefix}{key}", value
-        elif isinstance(value, (list, tuple, dict)):
+        else:
             yield from _members(value, f"{prefix}{key}.")
 
 

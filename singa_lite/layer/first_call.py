@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from singa_lite.autograd import Parameter, Tensor
 from singa_lite.callers import warn
-from singa_lite.core.context import mode, switched
+from singa_lite.core.context import context, switched
 from singa_lite.core.tape import Leaf, nodes_behind
+from singa_lite.core.tracer import untraced
 from singa_lite.errors import GradientError, ShapeError, StateError
-from singa_lite.ir.trace import Trace, untraced
 from singa_lite.layer.named_tensors import give_name
+from singa_lite.transforms.jit.recording import Recording
+from singa_lite.transforms.jit.run import Run
 
 if TYPE_CHECKING:
     from singa_lite.layer.base import Layer
@@ -26,7 +30,12 @@ def initialize(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
     for name, member in before.items():
         if isinstance(member, Tensor):
             _check_reachable(member, layer._path + name)
-    with untraced(), switched(apply=None, exported_shape=None):
+    if (journal := context.journal) and journal.commits:  # A failed step forgets what it created.
+        attributes = {
+            k: copy.copy(v) if type(v) in (list, dict) else v for k, v in vars(layer).items()
+        }
+        journal.on_undo(id(layer), partial(object.__setattr__, layer, "__dict__", attributes))
+    with untraced(), switched(journal=None):
         getattr(method, "body", method)(layer, *args, **kwargs)
     if method.__module__.startswith("singa_lite."):  # A user's may mean to replace a placeholder.
         _keep_given(layer, before)
@@ -41,12 +50,15 @@ def initialize(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
 
 def rehearse(layer: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """A traced call of `forward`, which creates parameters but writes to no tensor."""
-    with untraced():
+    run = Run(Recording())
+    run.rehearsing = True
+    with untraced(), switched(layer=layer):
         args = layer._adapted(args)
-    with (trace := Trace()).recording(), switched(layer=layer, rehearsing=True):
-        layer.forward(*args, **kwargs)
-    for kept in trace.survivors():  # Such as a table that `forward` makes once and stores.
-        kept.held, kept.owner = np.asarray(kept.held), None
+
+        def forward() -> None:
+            layer.forward(*args, **kwargs)
+
+        run.execute(forward, commit=False)
 
 
 def awaited_in(layer: Layer) -> Iterator[Layer]:
@@ -65,13 +77,13 @@ def check_kept(layer: Layer, outer: Layer) -> None:
     if layer._path:
         return
     stray = _with_own_weights([layer], [x for _, x in outer.walk()])
-    if stray is not None and not stray._made_in_forward and mode.recording:
+    if stray is not None and not stray._made_in_forward and context.recording:
         warn(
             f"{type(outer).__name__} calls a {type(stray).__name__} that is not among its "
             "attributes, so checkpoints, get_params and eval() leave that out. Assign it to one, "
             "alone or in a list or a dict, or give it to register_layers."
         )
-    elif not mode.rehearsing:
+    elif not context.interpreter.rehearsing:
         _refuse_if_new(stray, outer)
 
 

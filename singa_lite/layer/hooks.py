@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
-from singa_lite.ir.trace import obstruct
+from singa_lite.core.context import context
 
 if TYPE_CHECKING:
     from singa_lite.layer.base import Layer
@@ -33,7 +33,7 @@ class ForwardHook:
 
 def around(layer: Layer, forward: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...]) -> Any:
     """`forward(args)`, with the layer's hooks in the order that they were registered."""
-    obstruct("has a forward hook")
+    context.interpreter.enter_users_code()
     hooks, args = layer._hooks, layer._adapted(args)
     for hook in hooks:
         if hook.before and (new := hook.function(layer, args)) is not None:

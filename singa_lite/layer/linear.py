@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from singa_lite import autograd, initializer, tensor
 from singa_lite.autograd import Parameter, Tensor
-from singa_lite.core.context import mode
+from singa_lite.core.context import context
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.layer.base import Layer, parameter_like
 from singa_lite.layer.low_rank import LowRank
@@ -40,7 +40,7 @@ class Linear(Layer):
     def forward(self, x: Tensor) -> Tensor:
         if not self.adapters:
             return self._affine(x, self.W)
-        if mode.exported_shape:
+        if context.interpreter.exporting:
             return self._affine(x, self.adapters["W"].merged(self.W, "W"))
         return self._affine(x, self.W) + self.adapters["W"].product(x)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from singa_lite import initializer, tensor
 from singa_lite.autograd import Parameter, Tensor, no_grad
-from singa_lite.core.context import switched
+from singa_lite.core.tracer import untraced
 from singa_lite.errors import ArgumentError, StateError
 from singa_lite.layer.base import Layer, matching, parameter_like
 from singa_lite.layer.named_tensors import name_members
@@ -32,7 +32,7 @@ class LowRank(Layer):
 
     def merged(self, weight: Tensor, name: str | None) -> Tensor:
         """The corrected weight, as one that an export stores under `name`."""
-        with no_grad(), switched(apply=None, exported_shape=None):
+        with no_grad(), untraced():
             merged = Parameter(self(weight))
         merged.name = name
         return merged

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 
 from singa_lite import backend
 from singa_lite.backend import Array
-from singa_lite.core.operator import Composite, Floating, Grads, Inputs, Promoting, promoted
+from singa_lite.core.composite import Composite
+from singa_lite.core.operator import Floating, Grads, Inputs, Promoting, promoted
 from singa_lite.core.tensor import Tensor
 from singa_lite.errors import ArgumentError
 from singa_lite.ops import unary
@@ -92,7 +93,7 @@ class Gelu(Floating):
         return (dy * (gate + x * density),)
 
 
-class Clip(Composite):
+class Clip(Composite, cached=True):
     """x limited to [low, high]. Either bound may be None, and `high` wins if they cross."""
 
     def prepare(self, inputs: Sequence[ArrayLike | None]) -> Inputs:
@@ -103,14 +104,14 @@ class Clip(Composite):
         return x if high is None else where(x > high, high, x)
 
 
-class ReLU6(Composite):
+class ReLU6(Composite, cached=True):
     """y = min(max(x, 0), 6)."""
 
     def forward(self, x: Tensor) -> Tensor:
         return where(x >= 6, 6, relu(x))
 
 
-class PRelu(Composite):
+class PRelu(Composite, cached=True):
     """y = x where it is positive, and slope * x elsewhere. `slope` broadcasts against x."""
 
     def forward(self, x: Tensor, slope: Tensor) -> Tensor:
@@ -118,7 +119,7 @@ class PRelu(Composite):
 
 
 @dataclass(frozen=True)
-class LeakyRelu(Composite):
+class LeakyRelu(Composite, cached=True):
     """y = x where it is positive, and alpha * x elsewhere."""
 
     alpha: float = 0.01
@@ -128,7 +129,7 @@ class LeakyRelu(Composite):
 
 
 @dataclass(frozen=True)
-class Elu(Composite):
+class Elu(Composite, cached=True):
     """y = x where it is positive, and alpha * (exp(x) - 1) elsewhere."""
 
     alpha: float = 1.0
@@ -139,7 +140,7 @@ class Elu(Composite):
 
 
 @dataclass(frozen=True)
-class Selu(Composite):
+class Selu(Composite, cached=True):
     """y = gamma * elu(x, alpha)."""
 
     alpha: float = 1.6732632423543772
@@ -150,7 +151,7 @@ class Selu(Composite):
 
 
 @dataclass(frozen=True)
-class Celu(Composite):
+class Celu(Composite, cached=True):
     """y = x where it is positive, and alpha * (exp(x / alpha) - 1) elsewhere."""
 
     alpha: float = 1.0
@@ -160,7 +161,7 @@ class Celu(Composite):
 
 
 @dataclass(frozen=True)
-class HardSigmoid(Composite):
+class HardSigmoid(Composite, cached=True):
     """y = alpha * x + beta, limited to [0, 1]. PyTorch's has alpha = 1/6."""
 
     alpha: float = 0.2
@@ -171,7 +172,7 @@ class HardSigmoid(Composite):
         return where(line >= 1, 1, relu(line))
 
 
-class HardSwish(Composite):
+class HardSwish(Composite, cached=True):
     """y = x * relu6(x + 3) / 6."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -179,7 +180,7 @@ class HardSwish(Composite):
 
 
 @dataclass(frozen=True)
-class Swish(Composite):
+class Swish(Composite, cached=True):
     """y = x * sigmoid(alpha * x). With alpha = 1 it is also called SiLU."""
 
     alpha: float = 1.0
@@ -188,14 +189,14 @@ class Swish(Composite):
         return x * sigmoid(x if self.alpha == 1 else x * self.alpha)
 
 
-class Mish(Composite):
+class Mish(Composite, cached=True):
     """y = x * tanh(softplus(x))."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x * softplus(x).tanh()
 
 
-class Softsign(Composite):
+class Softsign(Composite, cached=True):
     """y = x / (1 + |x|)."""
 
     def forward(self, x: Tensor) -> Tensor:

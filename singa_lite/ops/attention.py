@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from singa_lite import backend
-from singa_lite.core.operator import Composite
+from singa_lite.core.composite import Composite
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.dtypes import bool_, is_float
 from singa_lite.errors import DTypeError, ShapeError
@@ -42,7 +42,7 @@ def restricted(mask: Tensor | None, allowed: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Attention(Composite):
+class Attention(Composite, cached=True):
     """softmax(q @ k.T * scale + mask) @ v.
 
     q is (N, heads, L, E), k (N, kv_heads, S, E) and v (N, kv_heads, S, V), giving (N, heads, L, V).
@@ -123,7 +123,7 @@ def scaled_dot_product_attention(
 
 
 @dataclass(frozen=True)
-class RotaryEmbedding(Composite):
+class RotaryEmbedding(Composite, cached=True):
     """Turn pairs of features of x (N, heads, L, size) by angles that depend on the position.
 
     `cos` and `sin` are (N, L, pairs), or tables (positions, pairs) that `positions` (N, L) picks

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from singa_lite import dtypes
-from singa_lite.core.operator import Composite
+from singa_lite.core.composite import Composite
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.errors import ArgumentError, DTypeError, ShapeError
 from singa_lite.ops.checks import CheckBounds
@@ -21,7 +21,7 @@ __all__ = [
 
 
 @dataclass(frozen=True)
-class NegativeLogLikelihood(Composite):
+class NegativeLogLikelihood(Composite, cached=True):
     """-x[label] * weight[label], for log-probabilities x (N, C, ...) and labels (N, ...).
 
     Labels equal to `ignore_index` count for nothing, in the mean's divisor too. With
@@ -96,7 +96,7 @@ def _per_class(values: Tensor, x: Tensor) -> Tensor:
     return values.reshape(x.shape[1], *[1] * (x.ndim - 2))
 
 
-class SoftmaxCrossEntropy(NegativeLogLikelihood):
+class SoftmaxCrossEntropy(NegativeLogLikelihood, cached=True):
     """The negative log-likelihood of softmax(x) along axis 1."""
 
     def log_probabilities(self, x: Tensor) -> Tensor:

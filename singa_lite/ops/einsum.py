@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from singa_lite.core.operator import Composite, Inputs, promoted
+from singa_lite.core.composite import Composite
+from singa_lite.core.operator import Inputs, promoted
 from singa_lite.core.tensor import Tensor
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.ops.reductions import ReduceSum
@@ -86,7 +87,7 @@ def _labels(term: str, rank: int) -> Labels:
 
 
 @dataclass(frozen=True)
-class Einsum(Composite):
+class Einsum(Composite, cached=True):
     """NumPy's `einsum`. Operands are multiplied from left to right."""
 
     equation: str

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from singa_lite import backend
-from singa_lite.core.operator import Composite
+from singa_lite.core.composite import Composite
 from singa_lite.core.tensor import Tensor
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.ops.axes import filled, moved_axis, positions, resized
@@ -26,7 +26,7 @@ _LONGEST_DIRECT = 64
 
 
 @dataclass(frozen=True)
-class DFT(Composite):
+class DFT(Composite, cached=True):
     """y[k] = sum over t of x[t] * exp(-2 pi i k t / length), along `axis`. See `dft`."""
 
     length: int | None = None

@@ -2,7 +2,7 @@
 
 from numpy.typing import ArrayLike
 
-from singa_lite.core.operator import Composite
+from singa_lite.core.composite import Composite
 from singa_lite.core.tensor import Tensor
 from singa_lite.errors import ShapeError
 from singa_lite.ops.axes import filled, positions
@@ -13,7 +13,7 @@ from singa_lite.ops.selection import take_along_axis
 __all__ = ["Det", "det"]
 
 
-class Det(Composite):
+class Det(Composite, cached=True):
     """The determinants (...) of matrices (..., n, n), by Gaussian elimination.
 
     Each pivot is the largest entry left, so a zero pivot comes as late as it can. That keeps the

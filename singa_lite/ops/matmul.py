@@ -5,7 +5,8 @@ from typing import Any
 
 from singa_lite import backend
 from singa_lite.backend import Array
-from singa_lite.core.operator import Composite, Grads, Promoting
+from singa_lite.core.composite import Composite
+from singa_lite.core.operator import Grads, Promoting
 from singa_lite.core.tensor import Tensor
 from singa_lite.errors import ShapeError
 from singa_lite.ops.shapes import Flatten
@@ -45,7 +46,7 @@ class MatMul(Promoting):
 
 
 @dataclass(frozen=True)
-class Gemm(Composite):
+class Gemm(Composite, cached=True):
     """alpha * a @ b + beta * c on matrices, either of which may be transposed first."""
 
     alpha: float = 1.0

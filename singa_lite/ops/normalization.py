@@ -6,8 +6,9 @@ from typing import Any
 
 from singa_lite import backend
 from singa_lite.backend import Array, Shape
-from singa_lite.core.context import mode
-from singa_lite.core.operator import Composite, Floating, Grads
+from singa_lite.core.composite import Composite
+from singa_lite.core.context import context
+from singa_lite.core.operator import Floating, Grads
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.dtypes import float32, is_float, promote
 from singa_lite.errors import ArgumentError, DTypeError, ShapeError
@@ -76,7 +77,7 @@ class Standardize(Floating):
 
 
 @dataclass(frozen=True)
-class BatchNorm(Composite):
+class BatchNorm(Composite, cached=True):
     """Normalise each channel of x (N, C, ...), then apply `scale` and `bias`, all (C,).
 
     With `training`, it uses the batch's own statistics and also returns the new running mean and
@@ -98,7 +99,7 @@ class BatchNorm(Composite):
             factor = _per_channel(scale / (variance + self.epsilon).sqrt(), x)
             return ((x - _per_channel(mean, x)) * factor + _per_channel(bias, x)).astype(dtype)
         count = math.prod((x.shape[0], *x.shape[2:]))
-        if count < 1 + self.unbiased and not mode.rehearsing:
+        if count < 1 + self.unbiased and not context.interpreter.rehearsing:
             raise ShapeError(
                 f"needs more values per channel to train on, but got {x.shape}. Call eval() for "
                 "inference. For training, choose a batch size that leaves no example on its own."
@@ -121,7 +122,7 @@ class BatchNorm(Composite):
 
 
 @dataclass(frozen=True)
-class LayerNorm(Composite):
+class LayerNorm(Composite, cached=True):
     """Standardise x over `axis` and all later axes, then apply `scale` and an optional `bias`."""
 
     axis: int = -1
@@ -139,7 +140,7 @@ class LayerNorm(Composite):
         return (y if bias is None else y + bias).astype(x.dtype)
 
 
-class RMSNorm(LayerNorm):
+class RMSNorm(LayerNorm, cached=True):
     """x / sqrt(mean(x * x) + epsilon) * scale, the mean being over `axis` and all later axes."""
 
     def normalized(self, x: Tensor) -> Tensor:
@@ -147,7 +148,7 @@ class RMSNorm(LayerNorm):
 
 
 @dataclass(frozen=True)
-class GroupNorm(Composite):
+class GroupNorm(Composite, cached=True):
     """Standardise each sample of x (N, C, ...) by groups of channels. scale and bias are (C,)."""
 
     num_groups: int
@@ -164,7 +165,7 @@ class GroupNorm(Composite):
 
 
 @dataclass(frozen=True)
-class InstanceNorm(Composite):
+class InstanceNorm(Composite, cached=True):
     """Standardise each channel of each sample of x (N, C, *size). scale and bias are (C,)."""
 
     epsilon: float = 1e-5
@@ -178,7 +179,7 @@ class InstanceNorm(Composite):
 
 
 @dataclass(frozen=True)
-class LRN(Composite):
+class LRN(Composite, cached=True):
     """x / (bias + alpha * mean(x * x)) ** beta, the mean being over `size` adjacent channels."""
 
     size: int

@@ -8,7 +8,8 @@ import numpy as np
 
 from singa_lite import backend, dtypes
 from singa_lite.backend import Array, Shape, Window
-from singa_lite.core.operator import Builtin, Composite, Grads
+from singa_lite.core.composite import Composite
+from singa_lite.core.operator import Builtin, Grads
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.ops.logic import where
@@ -95,7 +96,7 @@ class MaxPool(Pool, Builtin):
 
 
 @dataclass(frozen=True)
-class AveragePool(Pool, Composite):
+class AveragePool(Pool, Composite, cached=True):
     """The mean of each window. Padding counts only with `count_include_pad`; overhang never."""
 
     count_include_pad: bool = False
@@ -113,7 +114,7 @@ class AveragePool(Pool, Composite):
         return totals / Unfold(window)(counted).sum(window.tap_axes)
 
 
-class GlobalAveragePool(Composite):
+class GlobalAveragePool(Composite, cached=True):
     """(N, C, *size) to (N, C, 1, ...)."""
 
     def forward(self, x: Tensor) -> Tensor:

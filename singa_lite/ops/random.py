@@ -11,12 +11,14 @@ import numpy as np
 
 from singa_lite import backend
 from singa_lite.backend import Array, Shape
-from singa_lite.core.context import is_training, mode
-from singa_lite.core.operator import Builtin, Composite
+from singa_lite.core.cell import Cell
+from singa_lite.core.composite import Composite
+from singa_lite.core.context import context, is_training
+from singa_lite.core.operator import Builtin
 from singa_lite.core.tensor import Tensor, as_tensor
+from singa_lite.core.tracer import untraced
 from singa_lite.dtypes import float32, int32, uint32
 from singa_lite.errors import ArgumentError
-from singa_lite.ir.trace import Cell, untraced
 from singa_lite.ops.logic import where
 
 __all__ = ["Dropout", "RandomUniform", "dropout"]
@@ -110,16 +112,23 @@ def standard_normal(shape: Shape) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Dropout(Composite):
+class Dropout(Composite, cached=True):
     """Zero each element with probability `ratio`, and scale the rest to keep the mean."""
 
     ratio: float = 0.5
     seed: int | None = None
 
+    def __post_init__(self) -> None:
+        if isinstance(self.seed, bool | np.bool_):  # PyTorch has `training` in this position.
+            raise ArgumentError(
+                f"Dropout's seed must be a number, but got {self.seed}. To switch dropout on and "
+                "off, write dropout(x, ratio, training=...)."
+            )
+
     def forward(self, x: Tensor) -> Tensor:
         if not 0 <= self.ratio <= 1:
             raise ArgumentError(f"needs a ratio from 0 to 1, but got {self.ratio}.")
-        if self.ratio == 0 or mode.exported_shape:  # A file is always in inference mode.
+        if self.ratio == 0 or context.interpreter.exporting:  # A file is always in inference mode.
             return x
         kept = RandomUniform(x.shape, self.seed)() >= self.ratio
         return where(kept, x * (1 / (1 - self.ratio) if self.ratio < 1 else 0.0), 0)
@@ -129,8 +138,5 @@ def dropout(
     x: Any, ratio: float = 0.5, seed: int | None = None, training: bool | None = None
 ) -> Tensor:
     """Dropout with a fresh mask. Inside a layer it follows that layer's `train()` and `eval()`."""
-    return (
-        Dropout(ratio, seed)(x)
-        if (is_training() if training is None else training)
-        else as_tensor(x)
-    )
+    op = Dropout(ratio, seed)  # It refuses a flag for a seed, in eval mode too.
+    return op(x) if (is_training() if training is None else training) else as_tensor(x)

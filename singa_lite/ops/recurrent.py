@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, TypeAlias
 
-from singa_lite.core.context import mode
-from singa_lite.core.operator import Composite, Inputs, Outputs
+from singa_lite.core.composite import Composite
+from singa_lite.core.context import context
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.errors import ArgumentError, ShapeError
-from singa_lite.ir.trace import active as tracing
 from singa_lite.ops import activations
 from singa_lite.ops.checks import CheckBounds
 from singa_lite.ops.logic import where
@@ -59,9 +58,6 @@ class Recurrence(Composite):
     ) -> tuple[Step, Tensor | None]:
         """One direction's step, and the bias to add to its projected input. R is (H, G * H)."""
         raise NotImplementedError
-
-    def run(self, inputs: Inputs) -> Outputs:
-        return self._body(inputs)  # As one call, it would be traced again for each length.
 
     def forward(self, x: Tensor, W: Tensor, R: Tensor, *optional: Tensor | None) -> State:
         B, lengths, h, c, P = optional + (None,) * (5 - len(optional))
@@ -138,7 +134,7 @@ class Recurrence(Composite):
 
 
 @dataclass(frozen=True)
-class _Stretch(Composite):
+class _Stretch(Composite, cached=True):
     """Consecutive steps of one direction: their outputs, and the state after them.
 
     Sequences are (steps * batch, ...). Where `active` is false, the state stays as it is.
@@ -168,7 +164,7 @@ def _parts(x: Tensor, active: Tensor | None, rows: list[int]) -> list[tuple[Tens
 def _stretches(length: int) -> list[int]:
     """Eager mode makes every length out of a few, whose traces it can replay."""
     found: list[int] = []
-    for steps in [length] if mode.apply or tracing.trace else _REPLAYED_STEPS:
+    for steps in [length] if context.interpreter.sees_parts else _REPLAYED_STEPS:
         found += [steps] * ((length - sum(found)) // steps)
     return found
 

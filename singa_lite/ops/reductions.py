@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 
 from singa_lite import backend, dtypes
 from singa_lite.backend import Array, Shape
-from singa_lite.core.operator import Builtin, Composite, Floating, Grads, Promoting
+from singa_lite.core.composite import Composite
+from singa_lite.core.operator import Builtin, Floating, Grads, Promoting
 from singa_lite.core.tensor import Axes, Tensor, as_tensor, sizes_of
 from singa_lite.errors import ShapeError
 from singa_lite.ops.logic import where
@@ -168,7 +169,7 @@ def _axes(axes: Axes) -> Shape | None:
 
 
 @dataclass(frozen=True)
-class Widened(Composite):
+class Widened(Composite, cached=True):
     """A reduction in a wider dtype. As one operator it needs no wider copy of its input."""
 
     reduction: Reduce | CumSum

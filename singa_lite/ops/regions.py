@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from singa_lite.core.operator import Composite
+from singa_lite.core.composite import Composite
 from singa_lite.core.tensor import Tensor, sizes_of
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.ops.arithmetic import maximum
@@ -21,7 +21,7 @@ __all__ = ["RoiAlign", "roi_align"]
 
 
 @dataclass(frozen=True)
-class RoiAlign(Composite):
+class RoiAlign(Composite, cached=True):
     """Each box of an image, cut into bins that pool a few samples each. See `roi_align`."""
 
     output_size: tuple[int, int]

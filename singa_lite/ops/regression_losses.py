@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from singa_lite import dtypes
-from singa_lite.core.operator import Composite, Inputs
+from singa_lite.core.composite import Composite
+from singa_lite.core.operator import Inputs
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.ops.activations import clip, relu, softplus
@@ -145,7 +146,6 @@ class Loss(Composite):
 
     t: Any = field(default=None, repr=False)
     reduction: Reduction = "mean"
-    cached = False  # Printing `t` into a signature would cost far more than the loss.
 
     def prepare(self, inputs: Sequence[Any]) -> Inputs:
         return super().prepare(inputs if self.t is None else (*inputs, as_tensor(self.t).detach()))
@@ -166,7 +166,7 @@ class BinaryCrossEntropy(Loss):
 
 
 @dataclass(frozen=True)
-class RankingLoss(Composite):
+class RankingLoss(Composite, cached=True):
     """`ranking_loss`, as SINGA's class."""
 
     M: float = 0.2
@@ -175,7 +175,7 @@ class RankingLoss(Composite):
         return ranking_loss(pos, neg, self.M)
 
 
-class CosSim(Composite):
+class CosSim(Composite, cached=True):
     """`cossim`, as SINGA's class."""
 
     forward = staticmethod(cossim)

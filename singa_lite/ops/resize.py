@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from singa_lite import dtypes
 from singa_lite.backend import NumpyArray, Shape
-from singa_lite.core.operator import Composite
+from singa_lite.core.composite import Composite
 from singa_lite.core.tensor import Tensor, as_tensor, sizes_of
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.ops.activations import clip
@@ -29,7 +29,7 @@ _ROUNDINGS: dict[str, Callable[[NumpyArray], NumpyArray]] = {
 
 
 @dataclass(frozen=True)
-class Resize(Composite):
+class Resize(Composite, cached=True):
     """ONNX's Resize: to `sizes`, or else by `scales`, with one entry for every axis.
 
     Given both, `sizes` is the result's shape and `scales` places the samples. `mode` is "nearest",

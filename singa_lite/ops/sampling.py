@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from numpy.typing import ArrayLike
 
 from singa_lite import dtypes
-from singa_lite.core.operator import Composite
+from singa_lite.core.composite import Composite
 from singa_lite.core.tensor import Tensor
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.ops.axes import filled, moved_axis, positions
@@ -87,7 +87,7 @@ _KERNELS: dict[str, Callable[[Tensor], Taps]] = {
 
 
 @dataclass(frozen=True)
-class GridSample(Composite):
+class GridSample(Composite, cached=True):
     """Images (N, C, *size) read at the points of a grid (N, *points, rank). See `grid_sample`."""
 
     mode: str = "linear"

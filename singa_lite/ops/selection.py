@@ -6,7 +6,8 @@ from numpy.typing import ArrayLike
 
 from singa_lite import backend, dtypes
 from singa_lite.backend import Array
-from singa_lite.core.operator import Builtin, Composite, Grads
+from singa_lite.core.composite import Composite
+from singa_lite.core.operator import Builtin, Grads
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.ops.checks import CheckBounds
@@ -41,7 +42,7 @@ def _flat_positions(x: Tensor, indices: Tensor, axis: int, subject: str) -> Tens
 
 
 @dataclass(frozen=True)
-class GatherElements(Composite):
+class GatherElements(Composite, cached=True):
     """y[i, j] = x[indices[i, j], j] for axis 0, and likewise for other axes and ranks."""
 
     axis: int = 0
@@ -51,7 +52,7 @@ class GatherElements(Composite):
 
 
 @dataclass(frozen=True)
-class ScatterElements(Composite):
+class ScatterElements(Composite, cached=True):
     """x with `updates` put where GatherElements would read.
 
     `reduction` combines them with what is there by "add", "mean", "mul", "max" or "min".
@@ -119,7 +120,7 @@ class TopIndices(Builtin):
 
 
 @dataclass(frozen=True)
-class TopK(Composite):
+class TopK(Composite, cached=True):
     """The k largest or smallest values along `axis`, in order, and their positions."""
 
     k: int
@@ -132,7 +133,7 @@ class TopK(Composite):
 
 
 @dataclass(frozen=True)
-class OneHot(Composite):
+class OneHot(Composite, cached=True):
     """A new `axis` of length `depth`: values[1] at each index and values[0] elsewhere.
 
     A negative index counts back, and one out of range marks nothing.

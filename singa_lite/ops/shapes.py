@@ -10,7 +10,8 @@ import numpy as np
 
 from singa_lite import backend
 from singa_lite.backend import Array, Shape
-from singa_lite.core.operator import Builtin, Composite, Grads, Promoting
+from singa_lite.core.composite import Composite
+from singa_lite.core.operator import Builtin, Grads, Promoting
 from singa_lite.core.tensor import Axes, Tensor, as_tensor, sizes_of
 from singa_lite.errors import ShapeError
 
@@ -40,7 +41,7 @@ class Reshape(Builtin):
 
 
 @dataclass(frozen=True)
-class Flatten(Composite):
+class Flatten(Composite, cached=True):
     """To 2-D: the axes before `axis` become the rows, and the rest the columns."""
 
     axis: int = 1

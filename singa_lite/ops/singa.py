@@ -5,7 +5,7 @@ from functools import reduce
 from typing import Any, ClassVar
 
 from singa_lite import dtypes
-from singa_lite.core.operator import Composite
+from singa_lite.core.composite import Composite
 from singa_lite.core.tensor import Tensor, as_tensor, sizes_of
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.ops import activations, logic, resize, selection, tiling, unary

@@ -6,7 +6,7 @@ from typing import Any
 
 from singa_lite import backend
 from singa_lite.backend import Shape
-from singa_lite.core.operator import Composite
+from singa_lite.core.composite import Composite
 from singa_lite.core.tensor import Tensor, as_tensor, sizes_of
 from singa_lite.errors import ArgumentError, ShapeError
 
@@ -17,7 +17,7 @@ __all__ = [
 
 
 @dataclass(frozen=True)
-class Tile(Composite):
+class Tile(Composite, cached=True):
     """x repeated whole, `repeats[i]` times along axis i."""
 
     repeats: Shape
@@ -45,7 +45,7 @@ class Blocks(Composite):
             raise ShapeError(f"needs (N, C, H, W) in multiples of {multiples}, but got {x.shape}.")
 
 
-class DepthToSpace(Blocks):
+class DepthToSpace(Blocks, cached=True):
     """(N, C * b * b, H, W) to (N, C, H * b, W * b). PyTorch's pixel shuffle is mode "CRD"."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ class DepthToSpace(Blocks):
         return blocks.reshape(n, c, h * b, w * b)
 
 
-class SpaceToDepth(Blocks):
+class SpaceToDepth(Blocks, cached=True):
     """(N, C, H * b, W * b) to (N, C * b * b, H, W)."""
 
     def forward(self, x: Tensor) -> Tensor:

@@ -2,9 +2,10 @@
 
 import copy
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
-from typing import Any, Self, TypedDict
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import cache, partial
+from typing import Any, ClassVar, Self, TypedDict
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,10 +13,11 @@ from numpy.typing import DTypeLike
 from singa_lite import autograd, dtypes
 from singa_lite.autograd import Parameter, Tensor, no_grad
 from singa_lite.core.backward import accumulating
-from singa_lite.core.context import mode
+from singa_lite.core.context import as_one_call, context, steps_are_skipped
 from singa_lite.core.eager_replay import LARGE
+from singa_lite.core.tracer import untraced
+from singa_lite.core.transaction import transaction
 from singa_lite.errors import ArgumentError, GradientError, ShapeError, StateError
-from singa_lite.ir.trace import active, untraced, watch
 from singa_lite.layer import Layer
 from singa_lite.opt import norms
 from singa_lite.opt.groups import Group, Params, Rate, Rated, names_of
@@ -27,6 +29,7 @@ __all__ = ["Optimizer"]
 
 ByParameter = Mapping[Tensor, Tensor]
 
+Scheduled = Mapping[tuple[Rated, str], Tensor]
 _MANY_STEPS = 64
 
 
@@ -48,8 +51,14 @@ class Optimizer(Rated):
     - `accumulate=n` updates on every nth call, with the mean of the n gradients.
     - `dtype` is SINGA's, and changes nothing: state follows its parameter, in float32 at least.
 
-    A subclass writes `updated`.
+    A subclass writes `updated`. If that reads nothing but its arguments and the optimizer's own
+    attributes, `class Name(Optimizer, pure=True)` lets graph mode skip its Python.
     """
+
+    _is_pure: ClassVar[bool] = False
+
+    def __init_subclass__(cls, pure: bool = False) -> None:
+        cls._is_pure = pure
 
     def __init__(
         self,
@@ -73,7 +82,7 @@ class Optimizer(Rated):
         self.params: tuple[Tensor, ...] | None = None
         self._accumulating: tuple[Tensor, ...] = ()
         self.applied_by_hand = False
-        self._fused_update = Compiled(self._update, warns=False)
+        self._in_graph_mode = Compiled(operator.call, warns=False)
         if params is not None:
             self._bind(params)
 
@@ -110,8 +119,21 @@ class Optimizer(Rated):
 
     def __call__(self, loss: Tensor) -> None:
         """One step: backward from `loss`, then the update."""
-        if mode.evaluating and not mode.recording:
-            return
+        if not steps_are_skipped():
+            self.as_one_call("step", self._step_from, loss)
+            self.applied_by_hand = False
+
+    def as_one_call(self, name: Hashable, function: Callable[..., object], *tensors: Any) -> None:
+        """`function(*tensors)`, which graph mode may skip for as long as the settings stay."""
+        if context.interpreter.tracer and self._is_pure and all(map(_is_tensor, tensors)):
+            versions = [group._version for group in self.groups]
+            key = (self, name, self._version, *versions, norms.is_checking())
+            as_one_call(key, function, *tensors)
+        else:
+            context.interpreter.enter_users_code()
+            function(*tensors)
+
+    def _step_from(self, loss: Tensor) -> None:
         reached: list[Tensor] = []
         try:
             reached.extend(self.backward(loss))
@@ -125,7 +147,6 @@ class Optimizer(Rated):
 
     def backward(self, loss: Tensor) -> Iterator[Tensor]:
         """Yield each of this optimizer's parameters as soon as its `.grad` is complete."""
-        watch(self)
         trainable = None if self.params is None else [p for p in self.params if p.requires_grad]
         reached = False
         if isinstance(loss, Tensor):
@@ -142,8 +163,7 @@ class Optimizer(Rated):
 
     def step(self) -> None:
         """After a `backward()` of your own: apply each parameter's `.grad`, and clear it."""
-        watch(self)
-        if mode.recording or not mode.evaluating:
+        if not steps_are_skipped():
             self.descend({} if self.applied_by_hand else take_gradients(self.with_gradients()))
 
     def with_gradients(self) -> tuple[Tensor, ...]:
@@ -162,7 +182,6 @@ class Optimizer(Rated):
 
     def apply(self, param_name: str | None, param_value: Tensor, param_grad: Tensor) -> None:
         """Update one tensor. The `step()` that follows only advances the count."""
-        watch(self)
         if self.clip_norm is not None or self.accumulate > 1:
             raise StateError("clip_norm and accumulate need a whole step. Call optimizer(loss).")
         if param_grad.shape != param_value.shape:
@@ -170,8 +189,10 @@ class Optimizer(Rated):
                 f"{param_name or 'The parameter'} is {param_value.shape}, but its gradient is "
                 f"{param_grad.shape}."
             )
-        with no_grad():
-            self._update({param_value: param_grad}, {}, 0)
+        if steps_are_skipped():
+            return
+        with no_grad(), transaction():
+            self._move({param_value: param_grad}, {}, self._scheduled())
         self.applied_by_hand = True
 
     def update(self, param: Tensor, grad: Tensor) -> None:
@@ -180,22 +201,38 @@ class Optimizer(Rated):
 
     def descend(self, gradients: ByParameter, conditions: ByParameter | None = None) -> None:
         """The update. A parameter with a 0-d bool in `conditions` moves only if that is true."""
-        conditions = conditions or {}
-        due: Tensor | int = 1
+        update = partial(self._descend, gradients, conditions or {})
         with no_grad():
-            norms.check_gradients(gradients.values())
-            if self.accumulate > 1:
-                gradients, conditions, due = self._accumulated(gradients, conditions)
-            if self.clip_norm is not None:
-                gradients = norms.clipped(gradients, self.clip_norm)
-            update = self._fused_update if self._repays_compiling(gradients) else self._update
-            update(dict(gradients), dict(conditions), due)
+            self._in_graph_mode(update) if self._repays_compiling(gradients) else update()
         self.applied_by_hand = False
+
+    def _descend(self, gradients: ByParameter, conditions: ByParameter) -> None:
+        """Schedules may be any Python, so they run first. The rest can be one call."""
+        parts: tuple[Mapping[Any, Tensor], ...] = gradients, conditions, self._scheduled()
+
+        def update(*tensors: Tensor) -> None:
+            remaining = iter(tensors)
+            with transaction():
+                self._update(*[dict(zip(part, remaining)) for part in parts])
+
+        self.as_one_call((*map(tuple, parts),), update, *[x for p in parts for x in p.values()])
+
+    def _scheduled(self) -> Scheduled:
+        """This step's value of each setting that follows a schedule."""
+        values = {}
+        for rated in (self, *self.groups):
+            if rated._schedule is not None:
+                values[rated, "lr"] = rated.lr_value
+            for name, setting in vars(rated).items():
+                if isinstance(setting, DecayScheduler) and not name.startswith("_"):
+                    context.interpreter.enter_users_code()
+                    values[rated, name] = setting(self.step_counter)
+        return values
 
     def _repays_compiling(self, gradients: ByParameter) -> bool:
         """It goes by the count that checkpoints hold, so a resumed run chooses alike."""
-        is_long_run = active.trace is None and self.step_counter.item() >= _MANY_STEPS
-        return is_long_run or sum(gradient.held.size for gradient in gradients.values()) >= LARGE
+        is_long_run = not context.interpreter.tracer and self.step_counter.item() >= _MANY_STEPS
+        return is_long_run or sum(gradient.size for gradient in gradients.values()) >= LARGE
 
     def _accumulated(
         self, gradients: ByParameter, conditions: ByParameter
@@ -219,14 +256,21 @@ class Optimizer(Rated):
                 slot.assign(autograd.where(due, 0, slot))
         return means, moves, due
 
-    def _update(self, gradients: ByParameter, conditions: ByParameter, due: Tensor | int) -> None:
-        with self.state.whole_or_not_at_all(gradients, self.step_counter):
-            self._move(gradients, conditions)
-            self.step_counter += due
+    def _update(
+        self, gradients: ByParameter, conditions: ByParameter, scheduled: Scheduled
+    ) -> None:
+        due: Tensor | int = 1
+        norms.check_gradients(gradients.values())
+        if self.accumulate > 1:
+            gradients, conditions, due = self._accumulated(gradients, conditions)
+        if self.clip_norm is not None:
+            gradients = norms.clipped(gradients, self.clip_norm)
+        self._move(gradients, conditions, scheduled)
+        self.step_counter.assign(self.step_counter + due)
 
-    def _move(self, gradients: ByParameter, conditions: ByParameter) -> None:
+    def _move(self, gradients: ByParameter, conditions: ByParameter, scheduled: Scheduled) -> None:
         groups = {parameter: group for group in self.groups for parameter in group.params}
-        rule_for = cache(self._rule)
+        rule_for = cache(partial(self._rule, scheduled))
         for parameter, gradient in gradients.items():
             slots, value, master = self.state[parameter], norms.widened(parameter), None
             condition = conditions.get(parameter)
@@ -246,16 +290,15 @@ class Optimizer(Rated):
                     slot.assign(autograd.where(condition, slot, before.get(name, 0)))
             parameter.assign(value)
 
-    def _rule(self, group: Rated, dtype: dtypes.DType) -> tuple[Self, Tensor]:
+    def _rule(self, scheduled: Scheduled, group: Rated, dtype: dtypes.DType) -> tuple[Self, Tensor]:
         """This optimizer as `updated` should see it for one group at this step, and the rate."""
-        watch(group)
         changes = {} if group is self else dict(vars(group))
-        for name, setting in (vars(self) | changes).items():
-            if isinstance(setting, DecayScheduler) and not name.startswith("_"):
-                changes[name] = setting(self.step_counter).astype(dtype)
+        for (rated, name), value in scheduled.items():
+            if name != "lr" and (rated is group or (rated is self and name not in vars(group))):
+                changes[name] = value.astype(dtype)
         rule = copy.copy(self) if changes else self
         vars(rule).update(changes)
-        return rule, group.lr_value.astype(dtype)
+        return rule, scheduled.get((group, "lr"), group._rate).astype(dtype)
 
     def scale_lr(self, factor: float) -> None:
         """Multiply the learning rate, and that of each group which has its own."""
@@ -327,6 +370,10 @@ class Optimizer(Rated):
                     yield f"{key!r} is given for {name!r}, which this optimizer does not train"
                 elif np.shape(given) not in ((), named[name].shape):
                     yield f"{key!r} of {name!r} has shape {given.shape}, not {named[name].shape}"
+
+
+def _is_tensor(x: object) -> bool:
+    return isinstance(x, Tensor)
 
 
 def take_gradients(parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:

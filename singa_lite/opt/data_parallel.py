@@ -10,8 +10,9 @@ import numpy as np
 
 from singa_lite.autograd import Parameter, Tensor
 from singa_lite.backend import NumpyArray, spec_of
-from singa_lite.core.operator import call_on_host
+from singa_lite.core.context import host_call, steps_are_skipped
 from singa_lite.core.tape import Leaf, nodes_behind
+from singa_lite.core.tracer import untraced
 from singa_lite.distributed.exchanges import (
     Bucket,
     Exchange,
@@ -24,7 +25,6 @@ from singa_lite.distributed.exchanges import (
 from singa_lite.distributed.joining import join
 from singa_lite.distributed.world import World
 from singa_lite.errors import ArgumentError, DistributedError
-from singa_lite.ir.trace import untraced, watch
 from singa_lite.layer import Layer
 from singa_lite.ops.random import generator
 from singa_lite.opt import norms
@@ -135,8 +135,7 @@ class DistOpt:
         if self.world_size == 1:
             self.opt(loss)
         else:
-            exchange = Exchange(self.world, self._buckets(threshold, loss))
-            self._step(exchange, self.opt.backward(loss))
+            self._exchanging(loss, threshold, Exchange)
 
     def backward_and_update_half(
         self,
@@ -147,8 +146,7 @@ class DistOpt:
     ) -> None:
         """One step that sends float16. `clipping` first limits each element to `clip_Value`."""
         limit = clip_Value if clipping else math.inf
-        exchange = HalfExchange(self.world, self._buckets(threshold, loss), limit)
-        self._step(exchange, self.opt.backward(loss))
+        self._exchanging(loss, threshold, HalfExchange, limit)
 
     def backward_and_sparse_update(
         self,
@@ -166,15 +164,26 @@ class DistOpt:
         if not (0 < spars <= 1 if topK else spars >= 0):
             raise ArgumentError(f"spars is a size, or with topK a fraction, but got {spars}.")
         residuals = self._shared.residuals if corr else None
-        buckets = self._buckets(threshold, loss)
-        exchange = SparseExchange(self.world, buckets, spars, topK, residuals)
-        self._step(exchange, self.opt.backward(loss))
+        self._exchanging(loss, threshold, SparseExchange, spars, topK, residuals)
+
+    def _exchanging(self, loss: Tensor, threshold: int, kind: Any, *settings: Any) -> None:
+        def step(loss: Tensor) -> None:
+            exchange = kind(self.world, self._buckets(threshold, loss), *settings)
+            self._step(exchange, self.opt.backward(loss))
+
+        if not steps_are_skipped():
+            key = (kind, threshold, *settings[:2], *[x is None for x in settings[2:]])
+            self.opt.as_one_call(key, step, loss)
 
     def backward_and_partial_update(self, loss: Tensor, threshold: int = BUCKET_SIZE) -> None:
         """One step on this rank's own gradients. Then one bucket of weights is averaged, in turn.
 
         The ranks' weights stay close, but not equal.
         """
+        if not steps_are_skipped():
+            self.opt.as_one_call(("partial", threshold), partial(self._partial, threshold), loss)
+
+    def _partial(self, threshold: int, loss: Tensor) -> None:
         buckets, world = self._buckets(threshold, loss), self.world
         turn = self.opt.step_counter % max(len(buckets), 1)
         self.opt(loss)
@@ -189,13 +198,12 @@ class DistOpt:
             return [x.astype(p.dtype) for p, x in values.items()]
 
         weights = [*map(outbound, parameters)]
-        averaged = call_on_host(average_one, [turn.array, *weights], [*map(spec_of, weights)])
+        averaged = host_call(average_one, [turn.array, *weights], [*map(spec_of, weights)])
         for parameter, array in zip(parameters, averaged):
             parameter.data = inbound(array, parameter)
 
     def step(self) -> None:
         """After a `backward()` of your own: average each `.grad`, apply it and clear it."""
-        watch(self.opt)
         if self.opt.applied_by_hand or self.world_size == 1:
             self.opt.step()
         else:
@@ -236,14 +244,13 @@ class DistOpt:
             return [total]
 
         wide = norms.widened(tensor) if tensor.dtype.kind not in "iu" else tensor
-        tensor.data = Tensor.wrap(call_on_host(summed, [wide.array])[0])
+        tensor.data = Tensor.wrap(host_call(summed, [wide.array], [spec_of(wide.array)])[0])
 
     def wait(self) -> None:
         """SINGA's scripts call this after `all_reduce`, which here has finished already."""
 
     def _buckets(self, threshold: int, loss: Tensor | None = None) -> list[Bucket]:
         """Of all the parameters that any rank might use, in an order that all ranks share."""
-        watch(self)
         known: Iterable[Any] | None = self.opt.params
         if known is None:
             model = self.opt.state.model
@@ -266,16 +273,16 @@ class DistOpt:
             own = take_gradients(parameters)
             present.extend(p in own for p in parameters)
             gradients = [outbound(own[p]) if p in own else None for p in parameters]
-            call_on_host(exchange.send, gradients, returns=())
+            host_call(exchange.send, gradients, returns=())
 
-        call_on_host(exchange.begin, [], returns=())
+        host_call(exchange.begin, [], returns=())
         for parameter in finished:
             ready.add(parameter)
             while waiting and ready.issuperset(waiting[0].parameters):
                 send_next()
         while waiting:
             send_next()
-        counts, *means = call_on_host(partial(exchange.finish, present), [], exchange.returns())
+        counts, *means = host_call(partial(exchange.finish, present), [], exchange.returns())
         parameters = [p for bucket in exchange.buckets for p in bucket.parameters]
         # As in one process, a parameter that no rank used gets no decay and no momentum.
         used = {p: Tensor.wrap(counts)[i] > 0 for i, p in enumerate(parameters) if not present[i]}

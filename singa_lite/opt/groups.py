@@ -6,8 +6,9 @@ from typing import Any
 
 from singa_lite import dtypes
 from singa_lite.autograd import Tensor
+from singa_lite.core.context import context
+from singa_lite.core.tracer import untraced
 from singa_lite.errors import ArgumentError
-from singa_lite.ir.trace import untraced
 from singa_lite.layer import Layer
 from singa_lite.layer.first_call import adopt
 
@@ -18,6 +19,14 @@ Params = Tensors | Iterable[Mapping[str, Any]]
 
 class Rated:
     """Has a learning rate. A number lives in a Tensor, so that a new one compiles nothing."""
+
+    _version = 0
+    """Counts the changes to its attributes, each of which graph mode must record anew."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("lr", "applied_by_hand") and vars(self).get(name, self) is not value:
+            vars(self)["_version"] = self._version + 1
+        super().__setattr__(name, value)
 
     def __init__(self, lr: Rate, step_counter: Tensor) -> None:
         self.step_counter = step_counter
@@ -49,6 +58,7 @@ class Rated:
         """`lr` as a 0-d Tensor, which a compiled step can use."""
         if self._schedule is None:
             return self._rate
+        context.interpreter.enter_users_code()
         return Tensor(self._schedule(self.step_counter.astype(dtypes.float64)), dtypes.float64)
 
     def saved_rate(self) -> Tensor:

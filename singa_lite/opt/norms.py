@@ -52,6 +52,10 @@ def finite_steps_only() -> Iterator[None]:
         _checking.reset(token)
 
 
+def is_checking() -> bool:
+    return _checking.get()
+
+
 def check_loss(loss: Tensor) -> None:
     if _checking.get():
         _require_finite("The loss", loss.detach())

@@ -35,7 +35,7 @@ def _decayed(gradient: Tensor, value: Tensor, weight_decay: float | Tensor) -> T
     return gradient + weight_decay * value if _in_use(weight_decay) else gradient
 
 
-class SGD(Optimizer):
+class SGD(Optimizer, pure=True):
     """Gradient descent. The momentum starts at zero, and decay is added to the gradient."""
 
     def __init__(
@@ -66,7 +66,7 @@ class SGD(Optimizer):
         return value - lr * gradient
 
 
-class RMSProp(Optimizer):
+class RMSProp(Optimizer, pure=True):
     """Divides the gradient by sqrt(running mean of its square + epsilon)."""
 
     def __init__(
@@ -89,7 +89,7 @@ class RMSProp(Optimizer):
         return value - lr * gradient / (squares + self.epsilon).sqrt()
 
 
-class AdaGrad(Optimizer):
+class AdaGrad(Optimizer, pure=True):
     """Divides the gradient by sqrt(sum of its squares so far + epsilon)."""
 
     def __init__(
@@ -110,7 +110,7 @@ class AdaGrad(Optimizer):
         return value - lr * gradient / (squares + self.epsilon).sqrt()
 
 
-class Adam(Optimizer):
+class Adam(Optimizer, pure=True):
     """Adam, with decay added to the gradient."""
 
     def __init__(
@@ -143,7 +143,7 @@ class Adam(Optimizer):
         return rate * m / ((v * correction).sqrt() + self.epsilon)
 
 
-class AdamW(Adam):
+class AdamW(Adam, pure=True):
     """Adam, with decay applied to the parameter itself."""
 
     def __init__(

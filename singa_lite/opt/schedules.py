@@ -7,7 +7,6 @@ from typing import Any
 from singa_lite import autograd, dtypes
 from singa_lite.autograd import Tensor
 from singa_lite.errors import ArgumentError
-from singa_lite.ir.trace import watch
 
 __all__ = [
     "Constant", "CosineDecay", "DecayScheduler", "ExponentialDecay", "LinearDecay", "StepDecay",
@@ -26,7 +25,6 @@ class DecayScheduler:
         raise NotImplementedError(f"{type(self).__name__} defines no call.")
 
     def __call__(self, step: Tensor | int) -> Tensor:
-        watch(self)
         return Tensor(self.call(Tensor(step, dtypes.float64)), dtypes.float64)
 
 

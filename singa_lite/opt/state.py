@@ -1,13 +1,8 @@
 """What an optimizer remembers between steps."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-
-import numpy as np
-
 from singa_lite import dtypes, tensor
 from singa_lite.autograd import Tensor
-from singa_lite.ir.trace import untraced
+from singa_lite.core.tracer import untraced
 from singa_lite.layer import Layer
 
 __all__ = ["Slots"]
@@ -36,7 +31,7 @@ class Slots:
 
 
 class Memory:
-    """Opaque to graph mode's guards, which would take a new slot for a changed setting."""
+    """Each parameter's slots, and where its name comes from."""
 
     __slots__ = ("model", "names", "slots")
 
@@ -47,18 +42,3 @@ class Memory:
 
     def __getitem__(self, parameter: Tensor) -> Slots:
         return self.slots.setdefault(parameter, Slots())
-
-    @contextmanager
-    def whole_or_not_at_all(self, parameters: Collection[Tensor], count: Tensor) -> Iterator[None]:
-        """On an exception, such as Ctrl-C, the parameters, their slots and the count go back."""
-
-        def written() -> list[Tensor]:
-            return [count, *parameters, *[t for p in parameters for t in self[p].tensors.values()]]
-
-        before = {t: t.held for t in written()}  # Not `array`, which a trace would note as a read.
-        try:
-            yield
-        except (Exception, KeyboardInterrupt):  # GeneratorExit could come long afterwards.
-            for t in written():
-                t.held, t.lent = before.get(t, np.zeros(t.shape, t.dtype)), True
-            raise

@@ -19,11 +19,12 @@ import safetensors.numpy
 from singa_lite import dtypes, files
 from singa_lite.autograd import Tensor
 from singa_lite.backend import NumpyArray
+from singa_lite.core.transaction import transaction
 from singa_lite.errors import ArgumentError, CheckpointError, StateError
 from singa_lite.layer import first_call
 from singa_lite.ops.random import Generator, generator
 from singa_lite.opt import DistOpt, Optimizer
-from singa_lite.training.undo import layers_of, undone_on_error
+from singa_lite.training.modes import layers_of
 
 if TYPE_CHECKING:
     from singa_lite.model import AnyOptimizer, Model
@@ -160,7 +161,7 @@ def load_states(model: Model, fpath: Path, *, weights_only: bool = False) -> dic
     }
     random = generator.get_state()
     try:
-        with undone_on_error(model):
+        with transaction():
             others = [key for key in arrays if not key.startswith("model/")]
             problems = [
                 *_create_parameters(model, header),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from singa_lite.autograd import no_grad
+from singa_lite.core.context import evaluating
 from singa_lite.data import leaves, map_leaves
 from singa_lite.distributed.world import ALONE
 from singa_lite.errors import ArgumentError, ShapeError
@@ -24,10 +25,10 @@ from singa_lite.training.batches import (
 )
 from singa_lite.training.callbacks import Callback
 from singa_lite.training.history import History
+from singa_lite.training.modes import in_mode
 from singa_lite.training.progress import Progress
 from singa_lite.training.run import EpochFunction, Path, Run, measure
 from singa_lite.training.steps import Logs, Loss, Metrics, Objective
-from singa_lite.training.undo import in_mode
 
 if TYPE_CHECKING:
     from singa_lite.model import AnyOptimizer, Model
@@ -149,7 +150,7 @@ def predict(model: Model, x: Any, *, batch_size: int = 32, use_graph: bool = Tru
 
     batches = batches_of(x, columns, batch_size)
     run = steps.runner(model, step, use_graph and _are_many(batches))
-    with in_mode(model, training=False):
+    with evaluating():
         shares = shares_of(batches, ALONE)
         outputs = [(steps.to_numpy(run(batch)), count) for batch, count in shares]
         if not outputs:

@@ -12,6 +12,7 @@ import numpy as np
 from singa_lite import dtypes
 from singa_lite.autograd import Parameter
 from singa_lite.backend import NumpyArray
+from singa_lite.core.context import evaluating
 from singa_lite.data import DataLoader
 from singa_lite.distributed.world import ALONE, World
 from singa_lite.errors import (
@@ -28,7 +29,6 @@ from singa_lite.training.callbacks import Callback
 from singa_lite.training.history import History
 from singa_lite.training.progress import Progress
 from singa_lite.training.steps import Logs, Means, Objective
-from singa_lite.training.undo import in_mode
 
 if TYPE_CHECKING:
     from singa_lite.model import Model
@@ -156,7 +156,7 @@ class Run:
 def measure(objective: Objective, batches: Iterable[Any], world: World) -> Logs:
     """The loss and the metrics in eval mode."""
     means, step = Means(), objective.step(training=False)
-    with in_mode(objective.model, training=False):
+    with evaluating():
         for batch, weight in shares_of(batches, world):
             means.add(step(batch), weight)
     return means.over(world)

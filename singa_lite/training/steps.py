@@ -9,17 +9,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from singa_lite.autograd import Tensor
-from singa_lite.core.context import switched
+from singa_lite.core.context import no_grad, steps_are_skipped, switched
+from singa_lite.core.transaction import transaction
 from singa_lite.data import map_leaves
 from singa_lite.distributed.world import World
 from singa_lite.errors import ArgumentError, ShapeError
-from singa_lite.ir.trace import watch
 from singa_lite.layer import Layer
 from singa_lite.opt.norms import finite_steps_only
 from singa_lite.training import metrics as known_metrics
 from singa_lite.training.batches import arguments_of, split_target
-from singa_lite.training.undo import undone_on_error
-from singa_lite.transforms.jit.compiled import Compiled, jit
+from singa_lite.transforms.jit.compiled import jit
 
 if TYPE_CHECKING:
     from singa_lite.model import Model
@@ -44,7 +43,6 @@ def runner(model: Model, step: Callable[[Any], Any], use_graph: bool) -> Callabl
         return model.adapt(value) if isinstance(value, np.ndarray | Tensor) else value
 
     def run(batch: Any) -> Any:
-        watch(model)
         return step(map_leaves(adapted, batch))
 
     run.__name__ = type(model).__name__  # The subject of graph mode's warnings.
@@ -84,9 +82,7 @@ class Objective:
         self._steps = [runner(model, step, use_graph) for step in (self._test, self._train)]
 
     def step(self, training: bool) -> Callable[[Any], Logs]:
-        """A function from a batch to its figures, which in graph mode is traced afresh."""
-        if isinstance(step := self._steps[training], Compiled):
-            self._steps[training] = step.afresh()
+        """A function from a batch to its figures."""
         return partial(self._measured, self._steps[training])
 
     def _measured(self, step: Callable[[Any], Any], batch: Any) -> Logs:
@@ -99,16 +95,12 @@ class Objective:
         return logs
 
     def _train(self, batch: Any) -> tuple[Any, Tensor]:
-        with undone_on_error(self.model), finite_steps_only():
+        with transaction(), finite_steps_only():
             return self._step(batch)
 
     def _test(self, batch: Any) -> tuple[Any, Tensor]:
-        optimizer, self.model._optimizer = self.model._optimizer, _Idle()  # type: ignore[assignment]
-        try:
-            with switched(recording=False, evaluating=self.loss is None):
-                return self._step(batch)
-        finally:
-            self.model._optimizer = optimizer
+        with no_grad():
+            return self._step(batch)
 
     def _step(self, batch: Any) -> tuple[Any, Tensor]:
         if self.loss is None:
@@ -116,10 +108,10 @@ class Objective:
         else:
             inputs, target = split_target(batch)
             prediction = forward(self.model, inputs)
-            watch(self.loss)
             with switched(layer=self.model):
                 loss = _one_number(self.loss(prediction, target), "The loss must give")
-            self.model.optimizer(loss)
+            if not steps_are_skipped():
+                self.model.optimizer(loss)
         return map_outputs(Tensor.detach, prediction) if self.metrics else None, loss.detach()
 
     def _own_step(self, batch: Any) -> tuple[Any, Tensor]:
@@ -133,19 +125,6 @@ class Objective:
             raise ArgumentError("Metrics need a train_one_batch that returns (prediction, loss).")
         loss = _one_number(loss, "The last result of train_one_batch must be the loss,")
         return outputs[0] if len(outputs) == 1 else tuple(outputs), loss
-
-
-class _Idle:
-    """Stands in for the optimizer during evaluation. Whatever is asked of it, it does nothing."""
-
-    __slots__ = ()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None: ...
-
-    def __getattr__(self, name: str) -> _Idle:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return self
 
 
 def _one_number(loss: Any, subject: str) -> Tensor:

@@ -7,8 +7,8 @@ from typing import Any, TextIO
 from singa_lite.autograd import Parameter, Tensor, no_grad
 from singa_lite.data import leaves
 from singa_lite.layer import Layer, first_call
+from singa_lite.training.modes import in_mode, layers_of
 from singa_lite.training.steps import map_outputs
-from singa_lite.training.undo import in_mode, layers_of
 
 
 def summary(model: Layer, inputs: Any = None, *, file: TextIO | None = None) -> None:

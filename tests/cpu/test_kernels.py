@@ -41,7 +41,7 @@ def plan_of(function, arrays):
     trace = Trace()
     inputs = [trace.input(spec_of(x)) for x in arrays]
     outputs = [trace.lift(y) for y in as_list(function(*inputs))]
-    return Plan(Graph(inputs, outputs, {}, trace.effects), [exact_view(x) for x in arrays])
+    return Plan(Graph(inputs, outputs, {}, [*trace.effects]), [exact_view(x) for x in arrays])
 
 
 def natively(function, *arrays):

@@ -5,7 +5,6 @@ import pytest
 
 import singa_lite
 from singa_lite import layer, models, opt
-from singa_lite.errors import EagerFallbackWarning
 from tests.checks import assert_close
 
 X = np.random.default_rng(0).standard_normal((8, 5), np.float32)
@@ -51,9 +50,8 @@ def test_a_hook_added_to_a_compiled_step_runs_on_every_call(net):
         net(X, LABELS)
     losses = []
     hook = net.register_forward_hook(lambda _, args, y: losses.append(y.sum().item()))
-    with pytest.warns(EagerFallbackWarning, match="forward hook"):
-        for _ in range(3):
-            net(X, LABELS)
+    for _ in range(3):
+        net(X, LABELS)
     hook.remove()
     net(X, LABELS)
     assert len(set(losses)) == len(losses) == 3

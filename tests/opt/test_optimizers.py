@@ -8,7 +8,7 @@ import pytest
 
 from singa_lite import Parameter, Tensor, autograd, jit, layer, opt
 from singa_lite.errors import ArgumentError, GradientError, StateError
-from singa_lite.transforms.jit.capture import Capture
+from singa_lite.ir import devices
 from tests.checks import assert_close
 
 START = [np.random.default_rng(i).standard_normal(s, "f") for i, s in enumerate([(3, 5), (5,)])]
@@ -178,8 +178,8 @@ def test_schedule_matches_pytorch(torch, compiled, schedule, theirs):
 
 
 def test_no_step_is_traced_again_as_rates_and_counters_move(monkeypatch):
-    traces, run = [], Capture.run
-    monkeypatch.setattr(Capture, "run", lambda *arguments: traces.append(run(*arguments)))
+    plans, make = [], devices.compile_graph
+    monkeypatch.setattr(devices, "compile_graph", lambda *given: plans.append(1) or make(*given))
     w, b = parameters()
     groups = [{"params": w}, {"params": b, "lr": 0.1, "beta_1": opt.LinearDecay(0.9, 9)}]
     optimizer = opt.AdamW(opt.Warmup(0.1, 3), params=groups, clip_norm=1.0, accumulate=3)
@@ -187,7 +187,7 @@ def test_no_step_is_traced_again_as_rates_and_counters_move(monkeypatch):
     for i in range(20):
         optimizer.groups[1].lr = 0.01 * i
         step()
-    assert len(traces) <= 3 and optimizer.step_counter == 6
+    assert len(plans) <= 3 and optimizer.step_counter == 6
 
 
 def test_cosine_stays_at_its_final_value():

@@ -15,7 +15,6 @@ from singa_lite.data import DataLoader
 from singa_lite.errors import (
     ArgumentError,
     BoundsError,
-    EagerFallbackWarning,
     NonFiniteError,
     ShapeError,
     StateError,
@@ -294,15 +293,6 @@ def test_checking_each_step_copies_no_weights():
         return profile.rows["[copy]"].calls
 
     assert copies(lambda net: net.fit(X, Y)) <= copies(lambda net: net(X, Y))
-
-
-def test_a_step_that_cannot_be_compiled_warns_once_for_all_epochs():
-    def loss(out, y):
-        return ENTROPY(out, y) * (2 if out.sum() > 0 else 1)
-
-    with pytest.warns(EagerFallbackWarning, match="Net runs in eager mode") as warned:
-        Net().fit(X, Y, loss=loss, optimizer=opt.SGD(), epochs=4, batch_size=8)
-    assert len(warned) == 1
 
 
 class Terminal(io.StringIO):

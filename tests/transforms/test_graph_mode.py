@@ -6,7 +6,6 @@ import itertools
 import pickle
 import random
 import re
-import sys
 import tracemalloc
 import warnings
 from types import SimpleNamespace
@@ -94,11 +93,12 @@ def plans(monkeypatch):
     return counts
 
 
-def test_the_body_runs_twice_and_the_plan_every_time(plans):
+@pytest.mark.parametrize(("pure", "times"), [(False, 6), (True, 1)])
+def test_the_body_runs_on_every_call_unless_it_is_pure(plans, pure, times):
     bodies = []
-    function = jit(lambda x: (bodies.append(1), x * 2)[1])
+    function = jit(lambda x: (bodies.append(1), x * 2)[1], pure=pure)
     assert [function(Tensor(i)).item() for i in range(6)] == [0, 2, 4, 6, 8, 10]
-    assert (len(bodies), plans.made, plans.runs) == (2, 1, 6)
+    assert (len(bodies), plans.made, plans.runs) == (times, 1, 6)
 
 
 def test_python_numbers_count_by_type_and_value():
@@ -214,17 +214,8 @@ def test_train_and_eval_alternate_without_compiling_again(plans):
     assert plans.made == 2
 
 
-def test_a_late_signature_is_compiled_once_it_has_proved_common(plans):
-    function = jit(lambda x: x * 2)
-    for length in [*range(1, 40), *[39] * 48]:
-        assert function(np.ones(length)).tolist() == [2] * length
-    assert (plans.made, plans.runs) == (6, 6)
-    assert [function(np.ones(39)).sum().item() for _ in range(5)] == [78] * 5
-    assert (plans.made, plans.runs) == (7, 11)
-
-
-def test_fit_compiles_again_only_for_a_change_that_its_trace_shows(plans, tmp_path):
-    net, scale = models.MLP(3, [4]), tmp_path / "scale"  # No guard can see a file.
+def test_fit_follows_a_file_and_compiles_nothing_for_a_new_epoch(plans, tmp_path):
+    net, scale = models.MLP(3, [4]), tmp_path / "scale"
     scale.write_text("1")
     history = net.fit(
         np.ones((12, 2)),
@@ -236,8 +227,7 @@ def test_fit_compiles_again_only_for_a_change_that_its_trace_shows(plans, tmp_pa
         callbacks=[lambda epoch, _: scale.write_text("1" if epoch < 2 else "7")],
     )
     assert history["loss"] == [1, 1, 1, 7, 7]
-    assert plans.made == 3  # The first call creates the parameters.
-    assert net.predict(np.ones((2, 2))).shape == (2, 3) and plans.made == 3
+    assert plans.made == 2  # With the number as a constant, and as an input.
 
 
 def test_a_new_learning_rate_compiles_nothing(plans):
@@ -336,7 +326,7 @@ def test_a_numpy_operator_is_called_on_every_step(plans):
         return [net(X, Y) for _ in range(2)] + steps(net)
 
     assert_same_training(script)
-    assert plans.runs == 4
+    assert plans.runs == 3 * 6  # Up to forward, up to backward, and the rest.
 
 
 def test_a_numpy_operator_whose_shape_varies():
@@ -345,8 +335,7 @@ def test_a_numpy_operator_whose_shape_varies():
             return x[x > 0]
 
     calls = [(Tensor(x),) for x in [[1.0, -1.0]] * 3 + [[1.0, 2.0], [-1.0, -2.0]]]
-    with pytest.warns(EagerFallbackWarning, match="vary in shape"):
-        assert_same_calls(lambda: lambda x: Positive()(x) * 2, calls)
+    assert_same_calls(lambda: lambda x: Positive()(x) * 2, calls)
 
 
 def test_a_delayed_error_is_raised_only_where_backward_needs_it():
@@ -417,17 +406,31 @@ def test_batches_of_any_size():
     assert_same_training(lambda net: [net(X[:n], Y[:n]) for n in [8, 8, 8, 3, 8, 5, 3, 3, 8]])
 
 
-def test_tracing_stops_while_it_does_not_pay_and_resumes_when_it_does(plans):
+def test_a_number_that_changes_becomes_an_input(plans):
     function, x = jit(lambda x, n: x * n), Tensor(1.0)
     assert [function(x, n).item() for n in range(300)] == [*range(300)]
-    assert plans.made < 40
-    assert all(function(x, -1).item() == -1 for _ in range(120))
+    assert (plans.made, plans.runs) == (2, 300)
+
+
+def test_a_setting_of_a_composite_may_change_on_every_call(plans):
+    calls = [(Tensor(X), 0.01 * n) for n in range(1, 40)]
+    assert_same_calls(lambda: autograd.dropout, calls)
+    assert plans.made <= 3
+
+
+def test_a_function_that_never_settles_pauses_and_names_the_line(plans):
+    function, x = jit(lambda x, fill: -autograd.Pad((1, 0), value=fill)(x)[0]), Tensor([1.0])
+    line = f"{__file__}:{function.__wrapped__.__code__.co_firstlineno}"
+    with pytest.warns(EagerFallbackWarning, match=re.escape(line)):
+        assert [function(x, float(n)).item() for n in range(300)] == [*range(0, -300, -1)]
+    assert plans.made < 25
+    assert all(function(x, -1.0).item() == 1 for _ in range(300))
     runs = plans.runs
-    assert function(x, -1).item() == -1 and plans.runs == runs + 1
+    assert function(x, -1.0).item() == 1 and plans.runs == runs + 1
 
 
-def test_a_thousand_shapes_leave_memory_bounded(monkeypatch):
-    monkeypatch.setattr(sys.modules[jit.__module__], "_FREE_PLANS", np.inf)  # Compile every one.
+@pytest.mark.filterwarnings("ignore::singa_lite.errors.EagerFallbackWarning")
+def test_a_thousand_shapes_leave_memory_bounded():
     function = jit(lambda x: (x * 2).sum(1))
 
     def memory_after(lengths):
@@ -480,24 +483,22 @@ def own_generator():
 
 
 IMPURE = {
-    f"{__file__}:{branching.__code__.co_firstlineno + 2}": branching,
-    "reads a tensor's value": lambda: lambda x: x[x > 0],
-    "changes a list on every call": counting,
-    "changes Warming": Warming,
-    "draws from an iterator": ticking,
-    "keeps a tensor": remembering,
+    "branch": branching,
+    "mask": lambda: lambda x: x[x > 0],
+    "list": counting,
+    "attribute": Warming,
+    "iterator": ticking,
+    "stored tensor": remembering,
     "numpy.random": lambda: lambda x: x * 2 if np.random.rand() < 0.2 else x,
-    "or random": lambda: lambda x: x + random.random(),
-    "draws from numpy": own_generator,
+    "random": lambda: lambda x: x + random.random(),
+    "generator": own_generator,
 }
 
 
-@pytest.mark.parametrize("cause", IMPURE, ids=range(len(IMPURE)))
-def test_impure_code_gives_eager_results_and_one_warning(cause):
+@pytest.mark.parametrize("cause", IMPURE)
+def test_impure_code_gives_eager_results(cause):
     calls = [(Tensor([value, 1.0]),) for value in (1.0, 2.0, -5.0, 3.0, -7.0, 1.0, 1.0, 2.0, 2.0)]
-    with pytest.warns(EagerFallbackWarning, match=re.escape(cause)) as caught:
-        assert_same_calls(IMPURE[cause], calls)
-    assert len(caught) == 1 and "slower" in str(caught[0].message)
+    assert_same_calls(IMPURE[cause], calls)
 
 
 def test_a_step_that_reads_its_loss_still_trains_alike():
@@ -509,14 +510,12 @@ def test_a_step_that_reads_its_loss_still_trains_alike():
                 self.optimizer(loss)
             return loss
 
-    with pytest.warns(EagerFallbackWarning):
-        assert_same_training(lambda net: steps(net, 7), Peeking)
+    assert_same_training(lambda net: steps(net, 7), Peeking)
 
 
 def test_the_first_call_of_an_impure_function_can_be_differentiated():
     x = Tensor([1.0, 2.0], requires_grad=True)
-    with pytest.warns(EagerFallbackWarning):
-        jit(lambda x: (x * x * x[0].item()).sum())(x).backward()
+    jit(lambda x: (x * x * x[0].item()).sum())(x).backward()
     assert x.grad.tolist() == [2, 4]
 
 
@@ -525,10 +524,9 @@ def test_an_update_made_by_a_hook_trains_alike():
         p -= 0.1 * p.grad
         p.grad = None
 
-    with pytest.warns(EagerFallbackWarning, match="hook"):
-        assert_same_training(
-            lambda net: [net.last.W.register_post_accumulate_grad_hook(descend), steps(net)][1]
-        )
+    assert_same_training(
+        lambda net: [net.last.W.register_post_accumulate_grad_hook(descend), steps(net)][1]
+    )
 
 
 @pytest.mark.parametrize("good_steps", [1, 2, 4])

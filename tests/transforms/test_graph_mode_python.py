@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from singa_lite import Parameter, Tensor, autograd, jit, layer, model, opt, tensor
-from singa_lite.errors import EagerFallbackWarning
 from singa_lite.training import callbacks
 from tests.checks import assert_close
 
@@ -109,15 +108,6 @@ def test_a_changed_setting_takes_effect_wherever_it_is_held(make, use, change):
     assert function(x).item() == 6
 
 
-def test_a_slice_of_a_huge_array_hides_no_change_to_the_rest():
-    table = np.ones(2**21, "f")
-    function = jit(lambda x: x * table[5:6] * table.max())
-    with pytest.warns(EagerFallbackWarning, match="bytes of NumPy array"):
-        assert [function(Tensor(2.0)).item() for _ in range(3)] == [2, 2, 2]
-    table[9:] = 3
-    assert function(Tensor(2.0)).item() == 6
-
-
 def test_a_counter_that_matters_only_after_some_calls():
     calls = 0
 
@@ -127,48 +117,26 @@ def test_a_counter_that_matters_only_after_some_calls():
         calls += 1
         return x * (2 if calls > 4 else 1)
 
-    with pytest.warns(EagerFallbackWarning, match="changes a variable"):
-        assert [warming_up(Tensor(1.0)).item() for _ in range(6)] == [1, 1, 1, 1, 2, 2]
+    assert [warming_up(Tensor(1.0)).item() for _ in range(6)] == [1, 1, 1, 1, 2, 2]
 
 
 LATE = [1] * 4 + [2] * 2
 CONSUMERS = {
-    "pop": (lambda: LATE[::-1], list.pop, "changes a list"),
-    "generator": (lambda: (n for n in LATE), next, "draws from an iterator"),
-    "attribute": (lambda: nested(iter(LATE), "it"), lambda h: next(h.it), "draws from an iterator"),
+    "pop": (lambda: LATE[::-1], list.pop),
+    "generator": (lambda: (n for n in LATE), next),
+    "attribute": (lambda: nested(iter(LATE), "it"), lambda h: next(h.it)),
 }
 
 
-@pytest.mark.parametrize(("make", "take", "cause"), CONSUMERS.values(), ids=CONSUMERS)
-def test_a_source_that_each_call_takes_from(make, take, cause):
+@pytest.mark.parametrize(("make", "take"), CONSUMERS.values(), ids=CONSUMERS)
+def test_a_source_that_each_call_takes_from(make, take):
     source = make()
     function = jit(lambda x: x * take(source))
-    with pytest.warns(EagerFallbackWarning, match=cause):
-        assert [function(Tensor(1.0)).item() for _ in LATE] == LATE
-
-
-def test_data_too_large_to_compare_matters_only_if_the_step_looks_inside():
-    net, rows = layer.Linear(1), np.ones((2**20, 2), "f")
-    net.rows, net.batches, net.names = rows, iter(rows), [[]] * 5000
-    measuring, reading = jit(lambda x: net(x) * rows.shape[1]), jit(lambda x: x * rows[0, 0])
-    assert len({measuring(rows[:1]).item() for _ in range(4)}) == 1
-    with pytest.warns(EagerFallbackWarning, match="looks into 8,388,608 bytes of NumPy array"):
-        assert [reading(Tensor(1.0)).item() for _ in range(3)] == [1, 1, 1]
-    rows[0] = 3
-    assert reading(Tensor(1.0)).item() == 3
-
-
-def test_a_string_names_a_large_array_only_where_names_are_looked_up():
-    data, batch = types.SimpleNamespace(rows=np.ones(2**20), scale=2), {"rows": Tensor(1.0)}
-    assert jit(lambda batch: batch["rows"] * data.scale)(batch).item() == 2
-    assert jit(lambda x: x * data.rows.size)(Tensor(1.0)).item() == 2**20
-    for read in (lambda name: getattr(data, name)), (lambda name: vars(data)[name]):
-        with pytest.warns(EagerFallbackWarning, match="bytes of NumPy array"):
-            jit(lambda x, read=read: x * read("rows")[0])(Tensor(1.0))
+    assert [function(Tensor(1.0)).item() for _ in LATE] == LATE
 
 
 @pytest.mark.parametrize("is_read", [False, True])
-def test_a_hook_may_keep_notes_unless_the_step_reads_them(is_read, recwarn):
+def test_a_hook_may_keep_notes_that_the_step_reads(is_read):
     weight, notes, other = Parameter(1.0), {"calls": 0}, {"calls": 0}
     consulted = (lambda: notes["calls"]) if is_read else (lambda: other["calls"])
 
@@ -182,7 +150,7 @@ def test_a_hook_may_keep_notes_unless_the_step_reads_them(is_read, recwarn):
         return autograd.grad(y, weight)[0]
 
     assert [step().item() for _ in range(6)] == (LATE if is_read else [1] * 6)
-    assert (notes["calls"], len(recwarn)) == (6, is_read)
+    assert notes["calls"] == 6
 
 
 def test_fit_follows_a_setting_of_the_loss_from_batch_to_batch():
@@ -201,14 +169,6 @@ def test_fit_follows_a_setting_of_the_loss_from_batch_to_batch():
     assert losses == LATE
 
 
-def test_a_log_that_is_kept_on_the_model_is_named_as_the_cause_of_eager_calls():
-    net = layer.Tanh()
-    net.log, function = [], jit(net)
-    with pytest.warns(EagerFallbackWarning, match="Tanh.log, which keeps changing"):
-        for _ in range(40):
-            net.log.append(function(Tensor(0.0)).item())
-
-
 def test_changes_to_a_list_or_a_dict_among_the_arguments_reach_the_caller():
     @jit
     def remember(x, cache):
@@ -217,9 +177,8 @@ def test_changes_to_a_list_or_a_dict_among_the_arguments_reach_the_caller():
 
     fixed, seen = np.ones(2), []
     cache = {"total": Tensor(0.0), "seen": seen, "fixed": fixed}
-    with pytest.warns(EagerFallbackWarning, match="a list or a dict that it was given"):
-        for i in range(4):
-            remember(Tensor(float(i)), cache)
+    for i in range(4):
+        remember(Tensor(float(i)), cache)
     assert cache["total"].item() == 6 and [x.item() for x in seen] == [0, 2, 4, 6]
     assert cache["seen"] is seen and cache["fixed"] is fixed
 

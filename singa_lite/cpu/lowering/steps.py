@@ -7,7 +7,6 @@ from itertools import chain
 from typing import Any
 
 from singa_lite import backend
-from singa_lite.backend import NumpyArray
 from singa_lite.cpu.kernels import copies, loops, products
 from singa_lite.cpu.kernels.epilogues import Epilogue
 from singa_lite.cpu.kernels.formulas import Formula, Step
@@ -27,17 +26,12 @@ class HostStep:
     inputs: list[View]
     outputs: list[View | None]
     label: str
-    users_code: bool = False
 
     def views(self) -> list[View]:
         return [view for view in (*self.inputs, *self.outputs) if view is not None]
 
     def overwrites(self) -> list[tuple[Block, Block]]:
         return []
-
-
-class StalePlan(Exception):
-    """Users' code returned other shapes than it did when it was traced."""
 
 
 Steps = list[Launch | HostStep]
@@ -177,14 +171,4 @@ class Lowering:
         function, specs = call.settings["function"], call.settings["specs"]
         used = {y.settings["position"]: self.views[y] for y in self.schedule.layout.users[call]}
         inputs, outputs = self._places(call.inputs), [*map(used.get, range(len(specs)))]
-
-        def checked(*arrays: NumpyArray) -> Sequence[Any]:
-            # The arena is reused, and users' code may keep what it is given.
-            results: Sequence[Any] = function(*[array.copy() for array in arrays])
-            if tuple(None if x is None else backend.spec_of(x) for x in results) != specs:
-                raise StalePlan
-            return results
-
-        if call.settings["declared"]:
-            return HostStep(function, inputs, outputs, "host call")
-        return HostStep(checked, inputs, outputs, "host call", users_code=True)
+        return HostStep(function, inputs, outputs, "host call")

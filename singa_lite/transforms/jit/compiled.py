@@ -1,197 +1,162 @@
-"""`jit`: a function with a cache of plans."""
+"""`jit`: a function, and the recording that its calls share."""
 
-import itertools
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
 from functools import partial
-from threading import RLock
+from operator import is_not
 from typing import Any
 
 import numpy as np
 
-from singa_lite.autograd import Tensor
 from singa_lite.callers import users_line
-from singa_lite.core.context import is_training, mode
-from singa_lite.core.tensor import FromArray
-from singa_lite.cpu.lowering.steps import StalePlan
+from singa_lite.core import tree
+from singa_lite.core.context import as_one_call, context, is_training
+from singa_lite.core.tensor import FromArray, Tensor
 from singa_lite.errors import EagerFallbackWarning
-from singa_lite.ir.trace import Obstacle, active
-from singa_lite.ir.value import HOST_CALL
-from singa_lite.transforms.jit.capture import Capture
-from singa_lite.transforms.jit.replay import Replay
-from singa_lite.transforms.jit.trees import Arguments
+from singa_lite.ir.trace import key_of
+from singa_lite.transforms.jit.recording import Recording
+from singa_lite.transforms.jit.run import Run
 
-_MOST_SIGNATURES, _MOST_PLANS_EACH = 128, 4
-_FREE_PLANS, _PATIENCE = 6, 50
-"""Only the first few plans are made at once. Each costs about what it saves in `_PATIENCE` calls,
-so a later one waits until its signature has run eagerly that often. A new number or length on every
-call then costs no more than eager mode."""
-
-_now = itertools.count().__next__
+_PATIENCE = 12
+"""After this many calls in a row that each needed a new plan, a function pauses in eager mode."""
+_FIRST_PAUSE = 64
+_SPARE_ENTRIES, _MOST_VERSIONS = 4096, 32
+"""A recording starts afresh once it holds this many versions of the longest call, plus a few."""
 
 
-def jit(function: Callable[..., Any]) -> "Compiled":
-    """Run a function of Tensors in graph mode: traced, fused, and replayed as native code.
+def jit(function: Callable[..., Any], pure: bool = False) -> "Compiled":
+    """Run a function of Tensors in graph mode, where its operators are fused into native code.
 
-    It gives what the function gives, up to rounding. Arrays among the arguments become Tensors.
-    A function that cannot be replayed runs eagerly, after one warning that says why.
+    Its Python still runs on every call, so it gives what the function gives, up to rounding. Arrays
+    among the arguments become Tensors. `pure=True` promises that it depends on its arguments and on
+    other tensors alone, and has no effect but on tensors. Its Python then need not run again.
     """
-    return Compiled(function)
-
-
-@dataclass(slots=True)
-class _Entry:
-    """The plans for one signature, and how many calls have found none since the last was made."""
-
-    replays: list[Replay] = field(default_factory=list)
-    misses: int = 0
-    last_use: int = 0
-
-    def replay_for(self, arguments: list[Any]) -> Replay | None:
-        for replay in self.replays:
-            if replay.holds(arguments):
-                return replay
-        return None
+    return Compiled(function, pure)
 
 
 class Compiled:
-    """A function under `jit`. Slots keep its cache out of sight of its own guards."""
+    """A function under `jit`."""
 
-    __slots__ = (
-        "__wrapped__", "_cache", "_changes", "_eager_while", "_free", "_lock", "_spares", "_warned",
-    )  # fmt: skip
-
-    def __init__(self, function: Callable[..., Any], warns: bool = True) -> None:
-        self.__wrapped__ = function
-        self._cache: dict[object, _Entry] = {}
-        self._eager_while: Callable[[], bool] | None = None
-        self._changes, self._free, self._lock = 0, _FREE_PLANS, RLock()
-        self._warned = not warns
-        self._spares: list[Replay] = []
-
-    def afresh(self) -> "Compiled":
-        """The function with nothing traced. Where a new trace matches an old, it takes its plan."""
-        fresh = Compiled(self.__wrapped__, not self._warned)
-        fresh._spares = [replay for entry in self._cache.values() for replay in entry.replays]
-        return fresh
+    def __init__(
+        self, function: Callable[..., Any], pure: bool = False, warns: bool = True
+    ) -> None:
+        self.__wrapped__, self._pure, self._warns = function, pure, warns
+        self._recording, self._longest = Recording(), 0
+        self._new_plans_in_a_row, self._eager_calls_left, self._pause = 0, 0, _FIRST_PAUSE
 
     def __get__(self, instance: object, owner: type) -> Any:
         return self if instance is None else partial(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, (self.__wrapped__, not self._warned)
+        return Compiled, (self.__wrapped__, self._pure, self._warns)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if mode.profile is not None and mode.apply is mode.profile.apply and not active.trace:
-            with mode.profile.by_kernel():
-                return self(*args, **kwargs)
-        arguments = Arguments(args, kwargs)
-        observed = active.trace or mode.apply or mode.exported_shape
-        if observed or (self._eager_while and self._eager_while()):
-            return self._run_eagerly(arguments)
-        key = (arguments.form, mode.recording, is_training(), *_signature(arguments.leaves))
-        with self._lock:
-            entry = self._cache.get(key) or self._new_entry(key)
-            entry.last_use = _now()
-            replay = entry.replay_for(arguments.leaves)
-            if self._is_due(entry) if replay is None else not replay.confirmed:
-                return self._trace(arguments, entry.replays, replay)
-        if replay is None:
-            self._warn_if_unsettled(entry.replays)
-            return self._run_eagerly(arguments)
-        try:
-            return replay.run(arguments.leaves)
-        except StalePlan:
-            self._give_up("changes branch, or has a hook or operator whose results vary in shape")
-        return self._run_eagerly(arguments)
+        function = self._call_as_one if self._pure else self.__wrapped__
+        call = _with_tensors(function, args, kwargs)
+        interpreter, observers = context.interpreter, context.observers
+        if interpreter.sees_parts or interpreter.exporting:
+            return call()
+        if self._eager_calls_left > 0 or any(observer.needs_values for observer in observers):
+            self._eager_calls_left -= 1
+            return call()
+        run = Run(self._recording)
+        result = run.execute(call)
+        if run.compiled:
+            self._count_new_plan(run)
+        else:
+            self._new_plans_in_a_row = 0
+        return result
 
-    def _new_entry(self, key: object) -> _Entry:
-        if len(self._cache) >= _MOST_SIGNATURES:
-            del self._cache[min(self._cache.items(), key=lambda item: item[1].last_use)[0]]
-        return self._cache.setdefault(key, _Entry())
+    def _call_as_one(self, *args: Any, **kwargs: Any) -> Any:
+        mode = (self, is_training(), context.evaluating)
+        if not kwargs and all(isinstance(x, Tensor) for x in args):
+            return as_one_call(mode, self.__wrapped__, *args)
+        paths, leaves = zip(*tree.leaves_with_paths((args, kwargs)))
+        positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
 
-    def _is_due(self, entry: _Entry) -> bool:
-        """Count a call that found no plan, and say whether to make one."""
-        entry.misses += 1
-        if self._free <= 0 and entry.misses < _PATIENCE:
-            return False
-        self._free, entry.misses = self._free - 1, 0
-        return True
+        def function(*tensors: Tensor) -> Any:
+            new = dict(enumerate(leaves)) | dict(zip(positions, tensors))
+            positional, named = tree.with_leaves((args, kwargs), new.values())
+            return self.__wrapped__(*positional, **named)
 
-    def _warn_if_unsettled(self, replays: list[Replay]) -> None:
-        """The latest plan went stale before it could be used even twice."""
-        if replays and not replays[0].confirmed and not replays[0].snapshot.holds():
-            changed = replays[0].snapshot.what_changed()
-            self._give_up(f"can see {changed}, which keeps changing", lambda: False)
+        key = (mode, paths, *map(_key_of_argument, leaves))
+        return as_one_call(key, function, *[leaves[i] for i in positions])
 
-    def _run_eagerly(self, arguments: Arguments) -> Any:
-        tensors = (FromArray(x) if isinstance(x, np.ndarray) else x for x in arguments.leaves)
-        return arguments.call(self.__wrapped__, tensors)
-
-    def _trace(self, arguments: Arguments, replays: list[Replay], first: Replay | None) -> Any:
-        """Each plan is traced twice. If the traces differ, something else decides what it does."""
-        self._eager_while = None
-        capture = Capture()
-        capture.run(self.__wrapped__, arguments)
-        replay = Replay(capture)
-        self._changes = self._changes + 1 if capture.changed else 0
-        if self._changes > 1:  # Once may be a layer's initialisation.
-            self._give_up(capture.obstacle or f"changes {capture.changed} on every call")
-        elif capture.obstacle and not capture.changed:
-            self._give_up(capture.obstacle, replay.snapshot.holds)
-        elif not capture.changed:
-            fingerprint = (
-                capture.graph().fingerprint(),
-                replay.result_form,
-                [*map(id, replay.cells)],
-            )
-            if first is None:
-                replay.fingerprint = fingerprint
-                self._find_plan(replay, capture)
-                replays[:] = [replay, *replays[: _MOST_PLANS_EACH - 1]]
-            elif first.fingerprint == fingerprint:
-                first.confirmed, replay = True, first
-            else:
-                self._give_up("computes something else each time, as if it counted its calls")
-        if capture.obstacle or capture.ran_host_code or self._eager_while:
-            outputs = capture.finish_eagerly()
-            capture.forget_arrays()
-            return replay.deliver(outputs, arguments.leaves)
-        if replay.plan is None:
-            replay.compile(capture)
-        capture.forget_arrays()  # First, or the weights would be in memory twice.
-        return replay.run(arguments.leaves)
-
-    def _find_plan(self, replay: Replay, capture: Capture) -> None:
-        # A fingerprint says nothing of the Python functions that a plan calls.
-        calls_host = any(value.primitive is HOST_CALL for value in capture.effects)
-        for spare in () if calls_host else self._spares:
-            if spare.fingerprint == replay.fingerprint:
-                replay.plan, replay.confirmed = spare.plan, spare.confirmed
-                return
-        replay.compile(capture)
-
-    def _give_up(self, why: Obstacle | str, while_: Callable[[], bool] = lambda: True) -> None:
-        self._eager_while = while_
-        if not self._warned:
-            self._warned = True
-            cause, line = why if isinstance(why, Obstacle) else (why, users_line())
+    def _count_new_plan(self, run: Run) -> None:
+        self._longest = max(self._longest, run.turn)
+        if len(self._recording.entries) > _SPARE_ENTRIES + _MOST_VERSIONS * self._longest:
+            self._recording = Recording()
+        self._new_plans_in_a_row += 1
+        if self._new_plans_in_a_row < _PATIENCE:
+            return
+        self._new_plans_in_a_row = _PATIENCE - 3  # After the pause, a few calls show if it settled.
+        self._eager_calls_left, self._pause = self._pause, 2 * self._pause
+        if self._warns:
+            self._warns, line = False, run.first_miss or users_line()
             subject = getattr(self.__wrapped__, "__self__", self.__wrapped__)
             name = getattr(subject, "__name__", type(subject).__name__)
-            message = f"{name} runs in eager mode, which is slower, because it {cause} ({line})."
+            message = (
+                f"{name} runs in eager mode for now, which is slower, because each of its last "
+                f"{_PATIENCE} calls computed something new, starting at {line}."
+            )
             warnings.warn_explicit(message, EagerFallbackWarning, line.file, line.number)
 
 
-def _signature(arguments: list[Any]) -> list[object]:
-    """What a plan assumes of its arguments, including which of them are one and the same."""
-    signature: list[object] = []
-    first: dict[int, int] = {}
-    for position, x in enumerate(arguments):
-        signature.append(first.setdefault(id(x), position))
-        if isinstance(x, Tensor):
-            history = x.node and (type(x.node), x.node.hooks)
-            signature += x.held.shape, x.held.dtype, x._requires_grad, history
+class _Identity(int):
+    """Stands for an object in a key. It is the object's id, which it keeps from being reused."""
+
+    thing: object
+
+
+def _key_of_argument(leaf: object) -> Hashable:
+    if isinstance(leaf, Tensor):
+        return Tensor
+    if leaf is None or isinstance(leaf, int | float | str | bytes | np.generic):
+        return key_of(leaf)
+    identity = _Identity(id(leaf))
+    identity.thing = leaf
+    return _Identity, identity
+
+
+def _with_tensors(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Callable[[], Any]:
+    """The call, with a Tensor for each array among the arguments."""
+    copies: list[tuple[Any, Any, list[Any]]] = []
+    originals: dict[int, Any] = {}
+
+    def converted(node: Any) -> Any:
+        if isinstance(node, np.ndarray):
+            new = FromArray(node)
+        elif isinstance(node, tuple | list | dict) and (inside := tree.children(node)):
+            items = {key: converted(child) for key, child in inside.items()}
+            if not any(map(is_not, items.values(), inside.values())):
+                return node
+            new = tree.rebuilt(node, items)
+            copies.append((node, new, [*items.values()]))
         else:
-            signature += x.shape, x.dtype
-    return signature
+            return node
+        originals[id(new)] = node
+        return new
+
+    positional = [x if isinstance(x, Tensor) else converted(x) for x in args]
+    named = {name: converted(x) for name, x in kwargs.items()}
+    if not copies:
+        return partial(function, *positional, **named)
+
+    def call() -> Any:
+        """A list or a dict that held arrays is a copy, so what is done to it is passed on."""
+        try:
+            return function(*positional, **named)
+        finally:
+            for original, copy, before in copies:
+                after = tree.children(copy) or {}
+                is_changed = len(after) != len(before) or any(map(is_not, after.values(), before))
+                if is_changed or (isinstance(copy, dict) and [*copy] != [*original]):
+                    items = {key: originals.get(id(x), x) for key, x in after.items()}
+                    original.clear()
+                    original.update(items) if isinstance(copy, dict) else original.extend(
+                        items.values()
+                    )
+
+    return call

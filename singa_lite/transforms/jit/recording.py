@@ -1,0 +1,145 @@
+"""What all calls of one compiled function share. Threads may race: they only repeat work."""
+
+import copy
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from singa_lite.backend import Array, Guard, Size, Spec, hint, spec_of
+from singa_lite.core import tree
+from singa_lite.core.cell import Cell
+from singa_lite.core.operator import Operator
+from singa_lite.core.tape import Edge, Node
+from singa_lite.core.tensor import Tensor
+from singa_lite.core.traced import Traced
+from singa_lite.core.tracer import SharedTrace
+from singa_lite.ir.value import Value
+from singa_lite.transforms.jit.varying import Pattern, Sizes
+
+
+class Checkpoint(NamedTuple):
+    """In a log: of the last `length` items, only the `results` are to be kept."""
+
+    length: int
+    results: Sequence[Value]
+
+
+@dataclass(eq=False, slots=True)
+class StateUse:
+    """How a call depended on tensors other than its arguments, and what it did to them."""
+
+    cells: list[Cell]
+    values: list[Value | None]
+    """What each of the `cells` stood for before the call, or None if nothing had read it."""
+    tensors: list[Tensor]
+    requires_grad: list[bool]
+    leaves: list[Node]
+    hooks: list[object]
+    gradient_holders: list[Tensor]
+    gradients: list[Value | None]
+    walked: frozenset[int]
+    """The earlier calls, by their position on the run's tape, that a backward pass went through."""
+    first_reads: dict[Cell, Value] = field(default_factory=dict)
+    last_values: dict[Cell, Value] = field(default_factory=dict)
+    writes: dict[Cell, Value] = field(default_factory=dict)
+    new_gradients: dict[Tensor, Value | None] = field(default_factory=dict)
+    released: frozenset[int] = frozenset()
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """One recorded call into the library."""
+
+    guards: tuple[Guard, ...]
+    state: StateUse | None
+    is_opaque: bool = False
+    """Whether its Python has to run each time. The calls that it makes are then matched instead."""
+    outputs: Sequence[Value | None] = ()
+    result: Any = None
+    """For `as_one_call`: the result, with `OUTPUT` in the place of each of the `outputs`."""
+    traced: Traced | None = None
+    """The function for its call on the tape, if it makes one."""
+    parameter_edges: list[Edge | None] = field(default_factory=list)
+    """Those of the parameters that it read, which follow the arguments' on that call."""
+    is_local: bool = True
+    """Whether its key settles all of the tape behind it."""
+    log: Sequence[Value | Checkpoint] = ()
+    effects: dict[Value, None] = field(default_factory=dict)
+
+
+OUTPUT = object()
+_MOST_VARIANTS = 8
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.trace = SharedTrace()
+        self.entries: dict[Hashable, list[Entry]] = {}
+        self.segments: dict[Hashable, list[Any]] = {}
+        self.varying_operators: dict[Hashable, Pattern] = {}
+        self._operators: dict[Hashable, Pattern] = {}
+        self._floats: dict[Hashable, list[Any] | None] = {}
+        self._shapes: dict[Hashable, Pattern] = {}
+        self._inputs: dict[Hashable, Value] = {}
+        self._state: dict[Cell, Value] = {}
+        self._numbers: dict[Hashable, tuple[bytes, Value] | None] = {}
+
+    def add(self, key: Hashable, entry: Entry) -> None:
+        self.entries[key] = [*self.entries.get(key, ())[1 - _MOST_VARIANTS :], entry]
+
+    def state_input(self, cell: Cell) -> Value:
+        """The input that stands for this very cell, in every call."""
+        if (value := self._state.get(cell)) is None:
+            value = self._state.setdefault(cell, self.trace.input(spec_of(cell.held)))
+        return value
+
+    def is_state(self, cell: Cell, value: Value) -> bool:
+        return self._state.get(cell) is value
+
+    def input(self, turn: int, array: Array, sizes: Sizes) -> Value:
+        """The input for whichever array a call brings in at this `turn`."""
+        shape, dtype = array.shape, array.dtype
+        # The first shapes keep a plan of their own, which is the fastest kind.
+        if not sizes and (value := self._inputs.get((turn, shape, dtype))):
+            return value
+        pattern = self._shapes.get(place := (turn, len(shape), dtype))
+        dims = (pattern or self._shapes.setdefault(place, Pattern(shape))).match(shape, sizes)
+        sizes.shapes += (dims,)
+        if (value := self._inputs.get(key := (turn, dims, dtype))) is None:
+            value = self._inputs.setdefault(key, self.trace.input(Spec(dims, dtype)))  # type: ignore[arg-type]
+        return value
+
+    def constant(self, turn: int, number: Any) -> Value | None:
+        """An array of one element as a constant, unless this `turn` has brought another before."""
+        place, contents = (turn, number.dtype, number.shape), number.tobytes()
+        if place not in self._numbers:
+            self._numbers[place] = contents, self.trace.lift(number)
+        if (known := self._numbers[place]) and known[0] == contents:
+            return known[1]
+        self._numbers[place] = None
+        return None
+
+    def has_varying_floats(self, place: Hashable, op: Operator) -> bool:
+        """Whether a setting such as a dropout ratio has differed at this `place`."""
+        floats = [x for x in tree.leaves(vars(op)) if isinstance(x, float | np.floating)]
+        if self._floats.setdefault(place, floats) != floats:
+            self._floats[place] = None
+        return self._floats[place] is None
+
+    def generalised(self, place: Hashable, op: Operator, sizes: Sizes) -> Operator:
+        """`op`, with a symbolic size for each integer that has differed at this `place`."""
+        settings = tree.leaves(vars(op))
+        positions = [i for i, x in enumerate(settings) if type(x) is int or isinstance(x, Size)]
+        if not positions:
+            return op
+        integers = [hint(settings[i]) for i in positions]
+        pattern = self._operators.setdefault((place, *positions), Pattern(integers))
+        for i, size in zip(positions, pattern.match(integers, sizes)):
+            settings[i] = size
+        if pattern.varies:
+            self.varying_operators[place] = pattern
+        general = copy.copy(op)
+        vars(general).update(tree.with_leaves(vars(op), settings))
+        return general

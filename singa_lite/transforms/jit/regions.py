@@ -1,0 +1,200 @@
+"""Watching one call as it is recorded, to find all that it depends on and all that it does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from singa_lite.core import tree
+from singa_lite.core.cell import Cell
+from singa_lite.core.operator import Inputs, Operator
+from singa_lite.core.tape import Call, Edge, Leaf, Node, next_number, nodes_behind
+from singa_lite.core.tensor import Parameter, Tensor
+from singa_lite.core.traced import Port, Traced, new_port
+from singa_lite.ir.value import Value
+from singa_lite.transforms.jit.recording import OUTPUT, Entry, StateUse
+
+if TYPE_CHECKING:
+    from singa_lite.transforms.jit.run import Run
+
+_CONSTANT_RESULTS = (type(None), bool, int, float, str)
+
+
+class CompiledCall(Operator):
+    """What a call of `as_one_call` is named on the tape."""
+
+    def __repr__(self) -> str:
+        return "a compiled function"
+
+
+def is_parameter(cell: Cell | None) -> bool:
+    """Whether it is known by identity, from one call to the next."""
+    return type(cell) is Parameter and cell.owner is None
+
+
+class Region:
+    """While it is `run.region`, operators are traced and not matched.
+
+    Anything that could not be done again without running the Python calls `run.leave_region`.
+    """
+
+    def __init__(self, run: Run, arguments: Inputs) -> None:
+        self.run, self.first_node = run, next_number()
+        self.own: set[int] = {id(x) for x in arguments if x is not None and x.owner is run}
+        """The ids of the cells whose values come from the arguments."""
+        self.cells: dict[Cell, Value | None] = {}
+        self.tensors: dict[Tensor, bool] = {}
+        self.gradients: dict[Tensor, Value | None] = {}
+        self.found_gradients: set[Cell] = set()
+        self.walked: set[int] = set()
+        self.written: set[Cell] = set()
+        self._released = frozenset(run.released)
+        self._starts = len(run.sizes.guards), len(run.log), len(run.plain_calls)
+        self._first_cell = len(run.cells)
+
+    def made(self, cell: Cell) -> bool:
+        if cell.owner is not self.run:
+            return False
+        cells = self.run.cells
+        self.own.update(id(reference()) for reference in cells[self._first_cell :])
+        self._first_cell = len(cells)
+        return id(cell) in self.own
+
+    def note_read(self, cell: Cell) -> None:
+        if cell in self.cells or cell in self.found_gradients or self.made(cell):
+            return
+        has_history = isinstance(cell, Tensor) and cell.edge and not is_parameter(cell)
+        if cell.owner is not None or has_history:
+            self.run.leave_region()
+            return
+        self.cells[cell] = self.run.current.get(cell)
+        if isinstance(cell, Tensor):
+            self.tensors.setdefault(cell, cell.requires_grad)
+
+    def note_gradient(self, tensor: Tensor) -> None:
+        if tensor in self.gradients or self.made(tensor):
+            return
+        gradient = tensor._grad
+        if not is_parameter(tensor) or (gradient is not None and gradient.edge):
+            self.run.leave_region()
+            return
+        self.tensors.setdefault(tensor, tensor.requires_grad)
+        self.gradients[tensor] = None if gradient is None else self.run.value_of(gradient)
+        if gradient is not None:
+            self.found_gradients.add(gradient)
+
+    def note_backward(self, nodes: Sequence[Node]) -> None:
+        """A backward pass is about to walk these."""
+        is_settled = True
+        for node in nodes:
+            if isinstance(node, Leaf) and is_parameter(leaf := node.tensor()) and leaf is not None:
+                self.tensors.setdefault(leaf, leaf.requires_grad)
+            elif node.entry and node.run is self.run and node.entry.is_local and not node.hooks:
+                self.walked.add(node.position)  # type: ignore[attr-defined]
+            elif node.number < self.first_node:
+                is_settled = False
+        if not is_settled or not self.run.changed.isdisjoint(self.walked):
+            self.run.leave_region()
+
+    def opaque_entry(self) -> Entry:
+        """It holds for as long as the hooks stay, since they may be the cause."""
+        leaves = [tensor.node for tensor in self.tensors if tensor.node]
+        hooks: list[object] = [leaf.hooks for leaf in leaves]
+        state = StateUse([], [], [], [], leaves, hooks, [], [], frozenset())
+        return Entry((), state if leaves else None, is_opaque=True)
+
+    def entry(self, outputs: Sequence[Value | None], traced: Traced | None) -> Entry:
+        run, (first_guard, first_item, first_call) = self.run, self._starts
+        for reference in run.plain_calls[first_call:]:
+            if call := reference():
+                call.run = None  # It now belongs to the recording, and serves every run.
+        del run.plain_calls[first_call:]
+        log: list[Any] = run.log[first_item:]
+        effects = [item for item in log if isinstance(item, Value) and item.primitive.can_fail]
+        return Entry(
+            guards=tuple(dict.fromkeys(run.sizes.guards[first_guard:])),
+            state=self._state_use(),
+            outputs=outputs,
+            traced=traced,
+            log=log,
+            effects=dict.fromkeys(effects),
+        )
+
+    def _state_use(self) -> StateUse | None:
+        if not (self.cells or self.tensors or self.walked):
+            return None
+        run, leaves = self.run, [tensor.node for tensor in self.tensors if tensor.node]
+        after = {x: None if x._grad is None else run.value_of(x._grad) for x in self.gradients}
+        return StateUse(
+            cells=[*self.cells],
+            values=[*self.cells.values()],
+            tensors=[*self.tensors],
+            requires_grad=[*self.tensors.values()],
+            leaves=leaves,
+            hooks=[leaf.hooks for leaf in leaves],
+            gradient_holders=[*self.gradients],
+            gradients=[*self.gradients.values()],
+            walked=frozenset(self.walked),
+            first_reads={cell: run.first[cell] for cell, was in self.cells.items() if not was},
+            last_values={cell: run.current[cell] for cell in self.cells},
+            writes={cell: run.writes[cell] for cell in self.cells if cell in self.written},
+            new_gradients={x: new for x, new in after.items() if new is not self.gradients[x]},
+            released=frozenset(run.released - self._released),
+        )
+
+    def entry_for(self, op: Operator | None, inputs: Inputs, result: Any) -> Entry | None:
+        """For a function that took `inputs`, or None if its Python has to run each time."""
+        run, leaves = self.run, tree.leaves(result)
+        outputs = [y for y in leaves if isinstance(y, Tensor) and not is_parameter(y)]
+        others = [y for y in leaves if not isinstance(y, Tensor)]
+        if not all(isinstance(y, _CONSTANT_RESULTS) for y in others) or self._changed_history():
+            return None
+        if not all(self._is_new(y, inputs) for y in outputs) or (op and len(outputs) < len(leaves)):
+            return None
+        ports = [Port(run.trace.lift(y.held), y.edge) for y in outputs]
+        parameters = [x for x in self.cells if isinstance(x, Tensor) and x.edge]
+        traced = None
+        if any(port.edge for port in ports):
+            given = [x if x is None else Port(run.value_of(x), x.edge) for x in inputs]
+            given += [Port(run.first[x], x.edge) for x in parameters]
+            if (traced := self._detached(op or CompiledCall(), given, ports)) is None:
+                return None
+        entry = self.entry([port.value for port in ports], traced)
+        entry.parameter_edges = [x.edge for x in parameters]
+        is_output = {*map(id, outputs)}
+        entry.result = tree.map_leaves(lambda y: OUTPUT if id(y) in is_output else y, result)
+        return entry
+
+    def _changed_history(self) -> bool:
+        """Whether it froze or thawed a tensor, or left a `.grad` that is itself on the tape."""
+        if any(tensor.requires_grad != was for tensor, was in self.tensors.items()):
+            return True
+        return any(x._grad is not None and x._grad.edge for x in self.gradients)
+
+    def _is_new(self, y: Tensor, inputs: Inputs) -> bool:
+        """Whether it is a plain result. An input, or a view of one, would pass writes on to it."""
+        base: Tensor | None = y
+        while base is not None:
+            if not self.made(base) or any(base is x for x in inputs):
+                return False
+            base = base.origin and base.origin.base()
+        return type(y) is Tensor and not isinstance(y.node, Leaf)
+
+    def _detached(
+        self, op: Operator, inputs: Sequence[Port | None], outputs: Sequence[Port]
+    ) -> Traced | None:
+        """Cut the new calls loose from this run's tape. None if they hold on to it elsewhere."""
+        own = [port and new_port(port.value, bool(port.edge)) for port in inputs]
+        inner: dict[Edge | None, Edge | None] = {}
+        for port, twin in zip(inputs, own):
+            if port and twin and port.edge:
+                inner.setdefault(port.edge, twin.edge)
+        calls = nodes_behind([port.edge for port in outputs], inner)
+        for call in calls:
+            is_new = isinstance(call, Call) and call.number > self.first_node
+            if not is_new or call.hooks or not call.op.traceable:  # type: ignore[attr-defined]
+                return None
+        for call in calls:
+            call.edges = [inner.get(edge, edge) for edge in call.edges]
+        ports = [Port(value, inner.get(edge, edge)) for value, edge in outputs]
+        return Traced(op, self.run.trace, own, ports)
