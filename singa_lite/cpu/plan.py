@@ -1,33 +1,42 @@
-"""A compiled graph: native segments over one arena, with host steps between them."""
+"""A compiled graph: native segments over one arena, with host steps between them.
+
+Sizes that vary stay expressions through all of the planning. A run evaluates them under the
+caller's bindings, so one plan serves every size that passes the guards made while it was planned.
+"""
 
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import compress, groupby
+from functools import lru_cache
+from itertools import chain, compress, groupby
 from operator import attrgetter
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from singa_lite.backend import Array, NumpyArray, Shape
+from singa_lite.backend import Array, NumpyArray
+from singa_lite.backend.sizes import hint
+from singa_lite.cpu.kernels.offsets import with_tables_filled
 from singa_lite.cpu.lowering import commits
-from singa_lite.cpu.lowering.fusion import Schedule
+from singa_lite.cpu.lowering.fusion import Fusion
 from singa_lite.cpu.lowering.layout import Layout
 from singa_lite.cpu.lowering.passes import optimize
-from singa_lite.cpu.lowering.steps import HostStep, Lowering, Steps
+from singa_lite.cpu.lowering.steps import Lowering
 from singa_lite.cpu.runtime import pool
-from singa_lite.cpu.runtime.arena import Arena, padded, plan_offsets
-from singa_lite.cpu.runtime.launch import Launch, Locate
+from singa_lite.cpu.runtime.arena import Arena
+from singa_lite.cpu.runtime.launch import HostStep, Launch, Steps
+from singa_lite.cpu.runtime.program import FIRST_EXTERNAL, Instance, Place, Program
 from singa_lite.cpu.runtime.recycler import recycler
-from singa_lite.cpu.runtime.views import Block, View, aligned_bytes
-from singa_lite.dtypes import int64
+from singa_lite.cpu.runtime.varying import same
+from singa_lite.cpu.runtime.views import View
 from singa_lite.ir.devices import State, kernel_timer
-from singa_lite.ir.value import Graph
+from singa_lite.ir.value import Graph, Value
 
-_ARENA, _CONSTANTS, _FIRST_INPUT = range(3)
-"""The slots of the tuple of arrays that a run works on. The outputs follow the inputs."""
+_INSTANCES_KEPT = 8
+_NO_PROGRESS = np.zeros((), np.int64)
 
+Arrays = tuple[NumpyArray, ...]
 _form_of = attrgetter("shape", "strides", "dtype")
 _held_by, _is_lent = attrgetter("held"), attrgetter("lent")
 
@@ -40,54 +49,36 @@ def exact_view(array: NumpyArray) -> View:
     return view.strided(array.shape, [stride // array.itemsize for stride in array.strides])
 
 
-def dense_view(array: NumpyArray) -> View:
-    """A view without gaps or repeats, which later arrays of this shape can be copied into."""
-    plain = array.flags.c_contiguous or 0 in array.strides
-    return View.new(array.shape, array.dtype) if plain else exact_view(array).like()
-
-
 def compile_plan(
-    graph: Graph, examples: Sequence[Any], state_count: int, same_strides: bool
+    graph: Graph, examples: Sequence[Array], state_count: int, same_strides: bool
 ) -> "Plan":
-    view_of = exact_view if same_strides else dense_view
-    return Plan(graph, [*map(view_of, examples)], state_count)
+    def expected(value: Value, array: NumpyArray) -> View:
+        if same_strides and same(value.shape, array.shape):
+            return exact_view(array)
+        # Without gaps or repeats, so that any later array can be copied into it.
+        plain = array.flags.c_contiguous or 0 in array.strides
+        return View.new(value.shape, array.dtype, None if plain else exact_view(array).order)
+
+    return Plan(graph, [*map(expected, graph.inputs, map(np.asarray, examples))], state_count)
 
 
-class Segment:
-    """Consecutive launches, run by one native call."""
+class Segment(NamedTuple):
+    """Consecutive launches, run by one native call. They start at row `first` of the table."""
 
-    def __init__(self, launches: list[Launch], locate: Locate) -> None:
-        self.launches = launches
-        self._code = [launch.code() for launch in launches]
-        words = [launch.words(locate) for launch in launches]
-        self._words = np.array([word for row in words for word in row], int64)
-        starts = self._words.ctypes.data + 8 * np.cumsum([0, *map(len, words)])
-        self._table = np.array([*map(pool.table_row, launches, self._code, starts)], int64)
-        self.address = self._table.ctypes.data
-        self.parallel = bool(self._table[:, pool.MOST_CHUNKS].max() > 1)
-
-    def run(self, arrays: tuple[NumpyArray, ...], arena: Arena) -> Any:
-        """If a launch fails, the host step that will say why."""
-        if kernel_timer.get() is None:
-            return self._run(0, len(self.launches), arrays, arena)
-        for number, launch in enumerate(self.launches):
-            with _timed(launch.label or launch.kernel.__name__):
-                if explain := self._run(number, 1, arrays, arena):
-                    return explain
-        return None
-
-    def _run(self, first: int, count: int, arrays: tuple[Any, ...], arena: Arena) -> Any:
-        table = self.address + first * 8 * pool.ROW_WORDS
-        failed = pool.run(table, count, arrays, arena.scratch_address, self.parallel)
-        return self.launches[first + failed - 1].explain if failed else None
+    first: int
+    launches: list[Launch]
 
 
-@contextmanager
-def _timed(name: str) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    if timer := kernel_timer.get():
-        timer(name, time.perf_counter() - start)
+class _Sized:
+    """What a run needs to know at certain sizes."""
+
+    def __init__(self, instance: Instance, input_count: int, output_count: int) -> None:
+        self.instance = instance
+        self.inputs = instance.places[:input_count]
+        self.forms = [*map(_form_of, self.inputs)]
+        outputs = instance.places[input_count : input_count + output_count]
+        self.results = [place[:5] for place in outputs]
+        self.output_bytes = list({place.slot: place.nbytes for place in outputs}.values())
 
 
 class Plan:
@@ -100,97 +91,107 @@ class Plan:
         graph = optimize(graph)
         self._first_state = len(graph.inputs) - state_count
         state = graph.inputs[self._first_state :]
-        layout = Layout(graph, expected, state)
-        steps = Lowering(Schedule(layout, graph.updates)).steps
-        self._outputs = commits.output_views(graph, layout.views, steps)
-        merged = commits.commit_state(graph, layout.views, steps, self._outputs)
-
-        self._inputs = [layout.views[value] for value in graph.inputs]
-        self._forms = [(view.shape, _byte_strides(view), view.dtype) for view in self._inputs]
         self._written = [value in graph.updates for value in state]
-        self._output_blocks = list(dict.fromkeys(view.block for view in self._outputs))
-        external = [view.block for view in self._inputs] + self._output_blocks
-        self._places = {block: (slot, 0) for slot, block in enumerate(external, _FIRST_INPUT)}
-        self._places |= {block: self._places[state] for block, state in merged.items()}
-        self._place_the_rest(steps)
-        self._results = [self._describe(view) for view in self._outputs]
+        layout = Layout(graph, expected, state)
+        steps = with_tables_filled(Lowering(Fusion(layout, graph.updates)).steps)
+        inputs = [layout.views[value] for value in graph.inputs]
+        outputs = commits.output_views(graph, layout.views, steps)
+        merged, restores, progress = commits.commit_state(graph, layout.views, steps, outputs)
 
-        self.steps: list[Segment | HostStep] = []
-        for native, run in groupby(steps, lambda step: isinstance(step, Launch)):
-            same: list[Any] = list(run)
-            self.steps += [Segment(same, self._places.__getitem__)] if native else same
+        external = dict.fromkeys(view.storage for view in (*inputs, *outputs, progress))
+        slots = {storage: slot for slot, storage in enumerate(external, FIRST_EXTERNAL)}
+        slots |= {new: slots[old] for new, old in merged.items()}
+        exposed = [*inputs, *outputs, *_views_for_host(steps)]
+        self._exposed = {view: number for number, view in enumerate(exposed)}
+        program = Program([*steps, *chain.from_iterable(restores)], slots, exposed)
+        self._symbols, self.constants = program.symbols, program.constants
+        self.nbytes = self.constants.nbytes
+        self.steps = _in_segments(steps)
+        self._restores, row = list[Segment](), len(program.launches)
+        for launches in reversed(restores):
+            row -= len(launches)
+            self._restores.insert(0, Segment(row, launches))
 
-    def _place_the_rest(self, steps: Steps) -> None:
-        def blocks(step: Launch | HostStep) -> list[Block]:
-            explain = step.explain if isinstance(step, Launch) else None
-            views = [*step.views(), *(explain.inputs if explain else ())]
-            return [view.block for view in views if view.block not in self._places]
+        @lru_cache(maxsize=_INSTANCES_KEPT)
+        def sized(*symbol_values: int) -> _Sized:
+            return _Sized(program.instantiate(*symbol_values), len(inputs), len(outputs))
 
-        uses = [*map(blocks, steps)]
-        offsets, self.arena_bytes = plan_offsets(
-            [[b for b in u if b.contents is None] for u in uses],
-            [step.overwrites() for step in steps],
-        )
-        self._places |= {block: (_ARENA, offset) for block, offset in offsets.items()}
-        constants = {b: b.contents for u in uses for b in u if b.contents is not None}
-        starts = np.cumsum([0, *[padded(block.nbytes) for block in constants]]).tolist()
-        self.constants, self.nbytes = aligned_bytes(starts[-1]), starts[-1]
-        for (block, contents), start in zip(constants.items(), starts):
-            self.constants[start : start + block.nbytes] = contents.reshape(-1).view(np.uint8)
-            self._places[block] = (_CONSTANTS, start)
-
-    def _describe(self, view: View) -> tuple[Any, ...]:
-        slot, start = self._places[view.block]
-        offset = start + view.offset * view.dtype.itemsize if view.size else 0
-        return view.shape, view.dtype, slot, offset, _byte_strides(view)
+        self._sized = sized
+        self._fixed = None if self._symbols else sized()
 
     def run(self, arguments: Sequence[Any], cells: Sequence[State] = ()) -> list[NumpyArray]:
         """The outputs. The cells are updated if it succeeds, and left alone if it raises."""
-        outputs = [recycler.allocate(block.nbytes) for block in self._output_blocks]
-        arena = Arena.borrow(self.arena_bytes)
+        sized = self._fixed or self._sized(*map(hint, self._symbols))
+        instance, outputs = sized.instance, [*map(recycler.allocate, sized.output_bytes)]
+        progress = np.zeros((), np.int64) if self._restores else _NO_PROGRESS
+        inputs = self._bind(sized, arguments, cells)
+        arena = Arena.borrow(instance.arena_bytes)
+        arrays = (arena.memory, self.constants, *inputs, *outputs, progress)
         try:
-            inputs = self._bind(arguments, cells)
-            arrays = (arena.memory, self.constants, *inputs, *outputs)
             for step in self.steps:
                 if isinstance(step, Segment):
-                    if explain := step.run(arrays, arena):
-                        self._run_on_host(explain, arrays)
-                        raise AssertionError(f"A kernel refused what {explain.label} accepts.")
-                    continue
-                self._run_on_host(step, arrays)
+                    self._run_segment(step, instance, arrays, arena)
+                else:
+                    self._run_on_host(step, instance, arrays)
+        except BaseException:
+            for segment in reversed(self._restores[: int(progress)]):
+                self._run_segment(segment, instance, arrays, arena)
+            raise
         finally:
             Arena.idle.append(arena)
         return [
             np.ndarray(shape, dtype, arrays[slot], offset, strides)
-            for shape, dtype, slot, offset, strides in self._results
+            for shape, dtype, slot, offset, strides in sized.results
         ]
 
-    def _bind(self, arguments: Sequence[NumpyArray], cells: Sequence[State]) -> list[NumpyArray]:
+    def _bind(
+        self, sized: _Sized, arguments: Sequence[NumpyArray], cells: Sequence[State]
+    ) -> list[NumpyArray]:
         """The inputs, each laid out as planned, and none that gets written shared with anyone."""
         if any(map(_is_lent, compress(cells, self._written))):
-            views = self._inputs[self._first_state :]
-            for cell, view in compress(zip(cells, views), self._written):
+            places = sized.inputs[self._first_state :]
+            for cell, place in compress(zip(cells, places), self._written):
                 if cell.lent and not recycler.is_sole_user(cell):
-                    cell.held = _copy_as(cell.held, view)
+                    cell.held = _copy_as(cell.held, place)
                 cell.lent = False
         arrays = [*arguments, *map(_held_by, cells)]
-        if [*map(_form_of, arrays)] != self._forms:
-            for i, view in enumerate(self._inputs):
-                if not _lies_as(arrays[i], view):
-                    arrays[i] = _copy_as(arrays[i], view)
+        if (forms := [*map(_form_of, arrays)]) != sized.forms:
+            for i, place in enumerate(sized.inputs):
+                if forms[i] == sized.forms[i]:
+                    continue
+                if not _lies_as(arrays[i], place):
+                    arrays[i] = _copy_as(arrays[i], place)
                     if (j := i - self._first_state) >= 0:
                         cells[j].held, cells[j].lent = arrays[i], False
-                self._forms[i] = _form_of(arrays[i])  # An axis of size 1 may have any stride.
+                sized.forms[i] = _form_of(arrays[i])  # An axis of size 1 may have any stride.
         return arrays
 
-    def _run_on_host(self, step: HostStep, arrays: tuple[NumpyArray, ...]) -> None:
+    def _run_segment(
+        self, segment: Segment, instance: Instance, arrays: Arrays, arena: Arena
+    ) -> None:
+        first, launches = segment
+        if kernel_timer.get() is None:
+            self._run_rows(first, launches, instance, arrays, arena)
+            return
+        for row, launch in enumerate(launches, first):
+            if instance.table[row * pool.ROW_WORDS + pool.ITEMS]:
+                with _timed(launch.label or launch.kernel.__name__):
+                    self._run_rows(row, [launch], instance, arrays, arena)
+
+    def _run_rows(
+        self, first: int, launches: list[Launch], instance: Instance, arrays: Arrays, arena: Arena
+    ) -> None:
+        table = instance.address + first * 8 * pool.ROW_WORDS
+        failed = pool.run(table, len(launches), arrays, arena.scratch_address, instance.parallel)
+        if failed:
+            explain = launches[failed - 1].explain
+            assert explain is not None
+            self._run_on_host(explain, instance, arrays)
+            raise AssertionError(f"A kernel refused what {explain.label} accepts.")
+
+    def _run_on_host(self, step: HostStep, instance: Instance, arrays: Arrays) -> None:
         def as_array(view: View) -> NumpyArray:
-            shape, dtype, slot, offset, strides = self._describe(view)
-            start = (arrays[slot].ctypes.data + offset, False)
-            layout = {"data": start, "shape": shape, "strides": strides, "version": 3}
-            bits = SimpleNamespace(__array_interface__={**layout, "typestr": f"V{dtype.itemsize}"})
-            array: NumpyArray = np.asarray(bits).view(dtype)
-            return array
+            return _array_at(instance.places[self._exposed[view]], arrays)
 
         with _timed(step.label):
             results = step.function(*map(as_array, step.inputs))
@@ -199,17 +200,53 @@ class Plan:
                 as_array(view)[...] = result
 
 
-def _byte_strides(view: View) -> Shape:
-    return tuple(stride * view.dtype.itemsize for stride in view.strides)
+def _views_for_host(steps: Steps) -> Iterator[View]:
+    for step in steps:
+        if isinstance(step, HostStep):
+            yield from step.views()
+        elif step.explain is not None:
+            yield from step.explain.inputs
 
 
-def _lies_as(array: NumpyArray, view: View) -> bool:
-    assert (array.shape, array.dtype) == (view.shape, view.dtype)
-    return all(a == b for n, a, b in zip(view.shape, array.strides, _byte_strides(view)) if n > 1)
+def _in_segments(steps: Steps) -> list[Segment | HostStep]:
+    result: list[Segment | HostStep] = []
+    row = 0
+    for _, run in groupby(steps, type):
+        alike = list(run)
+        if launches := [step for step in alike if isinstance(step, Launch)]:
+            result.append(Segment(row, launches))
+            row += len(launches)
+        result += [step for step in alike if isinstance(step, HostStep)]
+    return result
 
 
-def _copy_as(array: Array, view: View) -> NumpyArray:
-    memory = recycler.allocate(view.block.nbytes)
-    copy = np.ndarray(view.shape, view.dtype, memory, 0, _byte_strides(view))
+@contextmanager
+def _timed(name: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    if timer := kernel_timer.get():
+        timer(name, time.perf_counter() - start)
+
+
+def _array_at(place: Place, arrays: Arrays) -> NumpyArray:
+    whole = arrays[place.slot]
+    if 0 in place.shape:
+        return np.empty(place.shape, place.dtype)
+    if whole.flags.c_contiguous:
+        return np.ndarray(place.shape, place.dtype, whole, place.offset, place.strides)
+    # An input that has gaps, or runs backwards, is no buffer. Strides can still reach all of it.
+    first_bytes = whole[(*[slice(1)] * whole.ndim, None)].view(np.uint8)
+    start = as_strided(first_bytes, (2, place.dtype.itemsize), (place.offset, 1))[1]
+    elements = as_strided(start, (*place.shape, place.dtype.itemsize), (*place.strides, 1))
+    return elements.view(place.dtype)[..., 0]
+
+
+def _lies_as(array: NumpyArray, place: Place) -> bool:
+    assert (array.shape, array.dtype) == (place.shape, place.dtype)
+    return all(a == b for n, a, b in zip(place.shape, array.strides, place.strides) if n > 1)
+
+
+def _copy_as(array: Array, place: Place) -> NumpyArray:
+    copy = np.ndarray(place.shape, place.dtype, recycler.allocate(place.nbytes), 0, place.strides)
     copy[...] = array
     return copy

@@ -11,9 +11,9 @@ import singa_lite
 from singa_lite import backend, dtypes
 from singa_lite.backend import Window, spec_of
 from singa_lite.cpu.language import functions, target
-from singa_lite.cpu.lowering.steps import HostStep
 from singa_lite.cpu.plan import Plan, exact_view
 from singa_lite.cpu.runtime import compiler, launch
+from singa_lite.cpu.runtime.launch import HostStep
 from singa_lite.ir.trace import Trace
 from singa_lite.ir.value import Graph
 from tests.checks import as_list, assert_close
@@ -48,6 +48,11 @@ def natively(function, *arrays):
     plan = plan_of(function, arrays)
     assert not [step.label for step in plan.steps if isinstance(step, HostStep)]
     return plan.run(arrays)
+
+
+def has_epilogue(each):
+    variant = each.settings.get("variant")
+    return bool(each.settings.get("epilogue") or getattr(variant, "epilogue", None))
 
 
 def check(function, *arrays, tolerance=3e-6):
@@ -176,7 +181,7 @@ class TestAtEveryWidth:
         arrays = x, w, floats(channels, 1, 1), floats(channels, 65)
         check(block, *arrays, tolerance=1e-5)
         (segment,) = plan_of(block, arrays).steps
-        assert sum(bool(each.settings.get("epilogue")) for each in segment.launches) == 2
+        assert sum(map(has_epilogue, segment.launches)) == 2
 
     @pytest.mark.parametrize("channels", SIZES)
     def test_pooling(self, channels):

@@ -3,9 +3,11 @@
 `patches` is (N, C, *positions, *kernel), w is (M, C / groups, *kernel), y is (N, M, *positions).
 """
 
+from singa_lite.backend.sizes import larger
 from singa_lite.cpu.kernels.epilogues import Epilogue
 from singa_lite.cpu.kernels.products import contract, contract_into
 from singa_lite.cpu.runtime.launch import Launch
+from singa_lite.cpu.runtime.varying import typical
 from singa_lite.cpu.runtime.views import View, coalesce, joined
 
 _ENOUGH_BANDS = 8
@@ -39,26 +41,30 @@ def weight_gradient(patches: View, w: View, y: View) -> list[Launch]:
     )
 
 
-def input_gradient(patches: View, w: View, y: View) -> list[Launch]:
+def input_gradient(patches: View, w: View, y: View, overlap: int) -> list[Launch]:
     """Add each position's y @ w into its patch, so that no stride wastes products on zeros.
 
     Patches overlap, so threads share out images. Where those are few, they share out bands of
-    rows: first the even ones, which do not touch each other, and then the odd ones.
+    rows: first the even ones, which do not touch each other, and then the odd ones. A patch
+    reaches into those of the next `overlap` rows.
     """
-    images, rows, rank = y.shape[0], y.shape[2], w.ndim - 2
-    overlap = (w.shape[2] - 1) * patches.strides[2 + rank] // patches.strides[2]
-    height = max(rows * images // (2 * _ENOUGH_BANDS), overlap, 1)
-    if images >= _ENOUGH_BANDS or rows < 4 * height:
+    images, rows = y.shape[0], y.shape[2]
+    height = larger(rows * images // (2 * _ENOUGH_BANDS), max(overlap, 1))
+    if typical(images) >= _ENOUGH_BANDS or typical(rows) < 4 * typical(height):
         return _add_patches(patches.split(2, 1), w, y.split(2, 1))
-    count, launches = rows // height, []
-    for chosen, bands, size in [
-        (range(count * height), range(0, count, 2), count),
-        (range(count * height), range(1, count, 2), count),
-        (range(count * height, rows), range(1), 1),
-    ]:
-        x_part, y_part = (v.along(2, chosen).split(2, size).along(2, bands) for v in (patches, y))
-        launches += _add_patches(x_part, w, y_part)
-    return launches
+    count = rows // height
+
+    def alternate_bands(x: View, first: int) -> View:
+        return x.split(2, count, height).along(2, first, (count + 1 - first) // 2, step=2)
+
+    def rest(x: View) -> View:
+        return x.along(2, count * height, rows % height).split(2, 1)
+
+    return [
+        *_add_patches(alternate_bands(patches, 0), w, alternate_bands(y, 0)),
+        *_add_patches(alternate_bands(patches, 1), w, alternate_bands(y, 1)),
+        *_add_patches(rest(patches), w, rest(y)),
+    ]
 
 
 def _add_patches(patches: View, w: View, y: View) -> list[Launch]:

@@ -1,16 +1,18 @@
 """Kernels whose positions come from data. Each checks them before it touches memory."""
 
 from singa_lite.cpu.language import target as targets
-from singa_lite.cpu.language.kernel import Buffer, Kernel
-from singa_lite.cpu.language.values import Value
+from singa_lite.cpu.language.buffers import Buffer
+from singa_lite.cpu.language.expressions import Expr
+from singa_lite.cpu.language.kernel import Kernel
 from singa_lite.cpu.runtime.launch import Launch
-from singa_lite.cpu.runtime.views import View
+from singa_lite.cpu.runtime.varying import ceil_div
+from singa_lite.cpu.runtime.views import View, is_long
 from singa_lite.dtypes import int64
 
 _COLUMNS = 256
 
 
-def _checked(k: Kernel, index: Value, low: Value, high: Value) -> Value:
+def _checked(k: Kernel, index: Expr, low: Expr, high: Expr) -> Expr:
     signed, index = index.dtype.kind == "i", index.astype(int64)
     k.fail_if((index < (low if signed else k.max(low, 0))) | (index >= high))
     return k.where(index < 0, index + high, index)
@@ -45,16 +47,16 @@ def check(holds: View) -> list[Launch]:
 
 
 def _lanes(x: View) -> int:
-    return targets.current().lanes(x.dtype) if x.shape[2] > 1 else 1
+    return targets.current().lanes(x.dtype) if is_long(x.shape[2]) else 1
 
 
 def take(x: View, indices: View, y: View) -> list[Launch]:
     """y[:, i, :] = x[:, indices[i], :]."""
     settings = {"lanes": _lanes(x)}
-    return [Launch(_take, y.shape[:2], [x, indices, y], settings, 4 * y.size / _lanes(x))]
+    return [Launch(_take, y.shape[:2], [x, indices, y], settings, 4 * y.size // _lanes(x))]
 
 
 def scatter(y: View, indices: View, updates: View, add: bool) -> list[Launch]:
     """y[:, indices[i], :] = updates[:, i, :], or with `add` +=."""
-    grid, settings = (y.shape[0], -(-y.shape[2] // _COLUMNS)), {"lanes": _lanes(y), "add": add}
-    return [Launch(_scatter, grid, [y, indices, updates], settings, 6 * updates.size / _lanes(y))]
+    grid, settings = (y.shape[0], ceil_div(y.shape[2], _COLUMNS)), {"lanes": _lanes(y), "add": add}
+    return [Launch(_scatter, grid, [y, indices, updates], settings, 6 * updates.size // _lanes(y))]

@@ -1,10 +1,12 @@
 """Kernels that walk the middle axis of (before, along, after) in order."""
 
 from singa_lite.cpu.language import target as targets
-from singa_lite.cpu.language.kernel import Buffer, Kernel
-from singa_lite.cpu.language.values import Value
+from singa_lite.cpu.language.buffers import Buffer
+from singa_lite.cpu.language.expressions import Expr
+from singa_lite.cpu.language.kernel import Kernel
 from singa_lite.cpu.runtime.launch import Launch
-from singa_lite.cpu.runtime.views import View
+from singa_lite.cpu.runtime.varying import ceil_div
+from singa_lite.cpu.runtime.views import View, is_long
 from singa_lite.dtypes import int64
 
 MOST_RANKED = 128
@@ -21,9 +23,9 @@ def _cumsum(k: Kernel, x: Buffer, y: Buffer, *, lanes: int) -> None:
 
 
 def cumsum(x: View, y: View) -> list[Launch]:
-    lanes = targets.current().lanes(x.dtype) if x.shape[2] > 1 else 1
-    grid = (x.shape[0], -(-x.shape[2] // lanes))
-    return [Launch(_cumsum, grid, [x, y], {"lanes": lanes}, 4 * x.size / lanes)]
+    lanes = targets.current().lanes(x.dtype) if is_long(x.shape[2]) else 1
+    grid = (x.shape[0], ceil_div(x.shape[2], lanes))
+    return [Launch(_cumsum, grid, [x, y], {"lanes": lanes}, 4 * x.size // lanes)]
 
 
 def _top_indices(k: Kernel, x: Buffer, y: Buffer, *, largest: bool) -> None:
@@ -31,7 +33,7 @@ def _top_indices(k: Kernel, x: Buffer, y: Buffer, *, largest: bool) -> None:
     count = y.shape[1]
     values, places = (k.scratch((MOST_RANKED,), dtype) for dtype in (x.dtype, int64))
 
-    def beats(new: Value, old: Value) -> Value:
+    def beats(new: Expr, old: Expr) -> Expr:
         high, low = (new, old) if largest else (old, new)
         return ~(high <= low) & low.equals(low)  # type: ignore[no-any-return]
 

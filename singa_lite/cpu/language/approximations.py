@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from singa_lite.cpu.language.values import Value, across_lanes, fma
+from singa_lite.cpu.language.expressions import Expr, across_lanes, fma
 from singa_lite.dtypes import float32, float64, int32, int64
 
 
-def c_function(name: str, *operands: Value) -> Value:
+def c_function(name: str, *operands: Expr) -> Expr:
     """A function of the C library, lane by lane."""
     k, symbol = operands[0].k, name + "f" * (operands[0].dtype == float32)
     vectors = k.matched(*operands)
     lanes = [[x.lane(i) for x in vectors] for i in range(vectors[0].lanes)]
-    return k.vector([Value(k, k.call(symbol, xs[0].type, *xs), xs[0].dtype) for xs in lanes])
+    return k.vector([Expr(k, k.call(symbol, xs[0].type, *xs), xs[0].dtype) for xs in lanes])
 
 
 @cache
@@ -26,7 +26,7 @@ def _fit(function: Callable[[float], float], low: float, high: float, degree: in
     return list(series.convert(kind=np.polynomial.Polynomial).coef)
 
 
-def polynomial(x: Value, function: Any, low: float, high: float, degree: int) -> Value:
+def polynomial(x: Expr, function: Any, low: float, high: float, degree: int) -> Expr:
     """The polynomial that meets `function` at the Chebyshev points from `low` to `high`."""
     *rest, top = _fit(function, low, high, degree)
     y = x.k.value(top, x.dtype)
@@ -39,7 +39,7 @@ _LN2_HIGH = 355 / 512  # Few bits, so that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
 
-def exp(x: Value) -> Value:
+def exp(x: Expr) -> Expr:
     """2^n * exp(r), where x = n ln 2 + r."""
     k = x.k
     x = k.where(x < -104, -104, k.where(x > 89, 89, x))  # Beyond these: 0 and infinity.
@@ -52,12 +52,12 @@ def exp(x: Value) -> Value:
     return y
 
 
-def expm1(x: Value) -> Value:
+def expm1(x: Expr) -> Expr:
     near = x * polynomial(x, lambda r: math.expm1(r) / r, -0.7, 0.7, 7)
     return x.k.where(abs(x) < 0.7, near, exp(x) - 1)
 
 
-def _mantissa_and_exponent(x: Value) -> tuple[Value, Value]:
+def _mantissa_and_exponent(x: Expr) -> tuple[Expr, Expr]:
     """m and n, where x = m * 2^n and m is near 1."""
     k, subnormal = x.k, x < 2.0**-126
     bits = k.where(subnormal, x * 2.0**24, x).bits_as(int32)
@@ -66,30 +66,30 @@ def _mantissa_and_exponent(x: Value) -> tuple[Value, Value]:
     return m, k.where(subnormal, exponent - 24, exponent).astype(float32)
 
 
-def _log_near_one(m: Value, degree: int) -> tuple[Value, Value]:
+def _log_near_one(m: Expr, degree: int) -> tuple[Expr, Expr]:
     """Two factors of 2 atanh((m - 1) / (m + 1))."""
     s = (m - 1) / (m + 1)
     return s, polynomial(s * s, lambda u: 2 * math.atanh(u**0.5) / u**0.5, 0, 0.03, degree)
 
 
-def _unless_special(x: Value, logarithm: Value) -> Value:
+def _unless_special(x: Expr, logarithm: Expr) -> Expr:
     special = x.k.where(x.equals(0), -math.inf, x.k.where(x < 0, math.nan, x))
     return x.k.where((x > 0) & (x < math.inf), logarithm, special.astype(logarithm.dtype))
 
 
-def log(x: Value) -> Value:
+def log(x: Expr) -> Expr:
     m, n = _mantissa_and_exponent(x)
     return _unless_special(x, fma(n, _LN2_HIGH, fma(*_log_near_one(m, 3), n * _LN2_LOW)))
 
 
-def log1p(x: Value) -> Value:
+def log1p(x: Expr) -> Expr:
     """log(1 + x), corrected for what that sum rounds away."""
     rounded = 1 + x
     lost = x.k.where((rounded > 0) & (x < math.inf), (x - (rounded - 1)) / rounded, 0)
     return x.k.where(rounded.equals(1), x, log(rounded) + lost)
 
 
-def power(x: Value, y: Value) -> Value:
+def power(x: Expr, y: Expr) -> Expr:
     """2^(y log2 |x|), in double precision: an error in the logarithm grows with the result."""
     k, (x, y) = x.k, x.k.matched(x, y)
     m, n = (part.astype(float64) for part in _mantissa_and_exponent(abs(x)))
@@ -111,7 +111,7 @@ _PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # The sine is what a double le
 _LARGEST_ANGLE = 2.0**24
 
 
-def _wave(name: str, x: Value, phase: float) -> Value:
+def _wave(name: str, x: Expr, phase: float) -> Expr:
     """sin(x + phase * pi) = (-1)^n sin(r), where x = (n - phase) * pi + r."""
     k, wide = x.k, x.astype(float64)
     n = k.intrinsic("rint", fma(wide, 1 / math.pi, phase))
@@ -124,40 +124,40 @@ def _wave(name: str, x: Value, phase: float) -> Value:
     return result.value
 
 
-def sin(x: Value) -> Value:
+def sin(x: Expr) -> Expr:
     return x.k.where(x.equals(0), x, _wave("sin", x, 0))
 
 
-def cos(x: Value) -> Value:
+def cos(x: Expr) -> Expr:
     return _wave("cos", x, 0.5)
 
 
-def tan(x: Value) -> Value:
+def tan(x: Expr) -> Expr:
     return sin(x) / cos(x)  # type: ignore[no-any-return]
 
 
-def arctan(x: Value) -> Value:
+def arctan(x: Expr) -> Expr:
     k, is_steep = x.k, abs(x) > 1
     t = k.where(is_steep, 1 / abs(x), abs(x))
     angle = t * polynomial(t * t, lambda u: math.atan(u**0.5) / u**0.5, 0, 1, 9)
     return k.intrinsic("copysign", k.where(is_steep, math.pi / 2 - angle, angle), x)
 
 
-def arcsin(x: Value) -> Value:
+def arcsin(x: Expr) -> Expr:
     return arctan(x / x.k.intrinsic("sqrt", (1 - x) * (1 + x)))
 
 
-def arccos(x: Value) -> Value:
+def arccos(x: Expr) -> Expr:
     return 2 * arctan(x.k.intrinsic("sqrt", (1 - x) / (1 + x)))  # type: ignore[no-any-return]
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: Expr) -> Expr:
     near = x * polynomial(x * x, lambda u: math.tanh(u**0.5) / u**0.5, 0, 0.4, 5)
     far = x.k.intrinsic("copysign", 1 - 2 / (exp(2 * abs(x)) + 1), x)
     return x.k.where(abs(x) < 0.625, near, far)
 
 
-def erf(x: Value) -> Value:
+def erf(x: Expr) -> Expr:
     near = x * polynomial(x * x, lambda u: math.erf(u**0.5) / u**0.5, 0, 1, 6)
     t = x.k.where(abs(x) > 4, 4, abs(x)) - 1  # Past 4 it rounds to 1.
     tail = polynomial(t, lambda t: math.erfc(t + 1) ** (1 / 8), 0, 3, 8)

@@ -3,41 +3,41 @@
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 from singa_lite.cpu.language import approximations
 from singa_lite.cpu.language import target as targets
 from singa_lite.cpu.language.approximations import c_function
-from singa_lite.cpu.language.values import Value, supports
+from singa_lite.cpu.language.expressions import Expr, supports
 from singa_lite.dtypes import DType, extremes, float16, float32, is_half
 
 
-def maximum(a: Value, b: Value) -> Value:
+def maximum(a: Expr, b: Expr) -> Expr:
     return a.k.where((a > b) | a.differs(a), a, b)
 
 
-def minimum(a: Value, b: Value) -> Value:
+def minimum(a: Expr, b: Expr) -> Expr:
     return a.k.where((a < b) | a.differs(a), a, b)
 
 
-def sign(x: Value) -> Value:
+def sign(x: Expr) -> Expr:
     return x.k.where(x.differs(x), x, (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype))
 
 
-def _shift(shift: Callable[[Value, Value], Value], x: Value, count: Value) -> Value:
+def _shift(shift: Callable[[Expr, Expr], Expr], x: Expr, count: Expr) -> Expr:
     """LLVM leaves a shift by the whole width undefined; NumPy shifts everything out."""
     last = 8 * x.dtype.itemsize - 1
     emptied = shift(shift(x, x.k.value(last, x.dtype)), x.k.value(1, x.dtype))
     return x.k.where((count >= 0) & (count <= last), shift(x, count & last), emptied)
 
 
-def _transcendental(name: str, *xs: Value) -> Value:
+def _transcendental(name: str, *xs: Expr) -> Expr:
     if xs[0].dtype == float32 and name not in _LANE_BY_LANE:
         return getattr(approximations, name)(*xs)  # type: ignore[no-any-return]
     return c_function("pow" if name == "power" else name.replace("arc", "a"), *xs)
 
 
-def _intrinsic(name: str, x: Value) -> Value:
+def _intrinsic(name: str, x: Expr) -> Expr:
     return x.k.intrinsic(name, x)
 
 
@@ -48,13 +48,13 @@ _TRANSCENDENTAL = {
     **dict.fromkeys(_LANE_BY_LANE, 32),
 }
 
-ELEMENTWISE: dict[str, Callable[..., Value]] = {
+ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": operator.truediv,
     "negative": operator.neg,
-    "equal": Value.equals,
+    "equal": Expr.equals,
     "less": operator.lt,
     "less_equal": operator.le,
     "bitwise_and": operator.and_,
@@ -73,13 +73,19 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
 COSTS = {**_TRANSCENDENTAL, "sqrt": 4}
 """Roughly how many of the other functions each of these is worth."""
 
-REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], Callable[[DType], Any]]] = {
-    "sum": (operator.add, lambda dtype: 0),
-    "prod": (operator.mul, lambda dtype: 1),
-    "max": (maximum, lambda dtype: extremes(dtype)[0]),
-    "min": (minimum, lambda dtype: extremes(dtype)[1]),
+
+class Reducer(NamedTuple):
+    combine: Callable[[Expr, Expr], Expr]
+    identity: Callable[[DType], float]
+    """Gives the value that leaves any other unchanged."""
+
+
+REDUCTIONS = {
+    "sum": Reducer(operator.add, lambda dtype: 0),
+    "prod": Reducer(operator.mul, lambda dtype: 1),
+    "max": Reducer(maximum, lambda dtype: extremes(dtype)[0]),
+    "min": Reducer(minimum, lambda dtype: extremes(dtype)[1]),
 }
-"""How each combines two values, and the value that leaves the other unchanged."""
 
 
 def implements(name: str, *dtypes: DType) -> bool:
@@ -89,7 +95,7 @@ def implements(name: str, *dtypes: DType) -> bool:
     return known and all(map(supports, dtypes)) and (name != "power" or dtypes[0].kind == "f")
 
 
-def transposed(rows: list[Value]) -> list[Value]:
+def transposed(rows: list[Expr]) -> list[Expr]:
     """The columns of a square block. Each round interleaves the top half with the bottom half."""
     n, half = len(rows), len(rows) // 2
     zipped = [i // 2 + n * (i % 2) for i in range(2 * n)]

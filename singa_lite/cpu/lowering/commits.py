@@ -1,63 +1,115 @@
 """The end of a plan: handing over the outputs, and writing the new state last and together."""
 
+from dataclasses import replace
+from typing import NamedTuple
+
 from singa_lite.cpu.kernels import copies
-from singa_lite.cpu.lowering.steps import HostStep, Steps
-from singa_lite.cpu.runtime.views import Block, View
+from singa_lite.cpu.runtime.launch import HostStep, Launch, Steps
+from singa_lite.cpu.runtime.varying import same, typical
+from singa_lite.cpu.runtime.views import Storage, View
+from singa_lite.dtypes import int64
 from singa_lite.ir.value import Graph, Value
 
 
 def output_views(graph: Graph, views: dict[Value, View], steps: Steps) -> list[View]:
-    """Each output in a block that the caller can keep, copied there if it is part of another."""
-    inputs = {views[value].block for value in graph.inputs}
+    """Each output in a storage that the caller can keep, copied there if it is part of another."""
+    inputs = {views[value].storage for value in graph.inputs}
     results: dict[Value, View] = {}
     for value in dict.fromkeys(graph.outputs):
         view = results[value] = views[value]
-        borrowed = view.block in inputs or view.block.contents is not None
-        if borrowed or view.block.nbytes > 2 * view.size * view.dtype.itemsize:
+        borrowed = view.storage in inputs or view.storage.contents is not None
+        if borrowed or typical(view.storage.nbytes) > 2 * typical(view.size) * view.dtype.itemsize:
             results[value] = view.like()
             steps += copies.copy(view, results[value])
     return [results[value] for value in graph.outputs]
 
 
+class Commit(NamedTuple):
+    merged: dict[Storage, Storage]
+    """Each storage that can be some state's own, with that of the state."""
+    restores: list[list[Launch]]
+    """What undoes each of the writes that go into the state early, in their order."""
+    progress: View
+    """Counts those writes while a run may still fail, and is 0 again after."""
+
+
 def commit_state(
     graph: Graph, views: dict[Value, View], steps: Steps, outputs: list[View]
-) -> dict[Block, Block]:
-    """Add the steps that write the state. Returns the blocks that can be the state's own instead.
+) -> Commit:
+    """Add the steps that write the state, so that a failed run changes nothing.
 
-    Nothing is written before the last step that can fail, so a failed run changes nothing.
+    Most state is written after the last step that can fail. A scatter into state, as into a
+    key-value cache, goes straight in, since later steps read it and a copy would cost too much.
+    It saves what it overwrites.
     """
-    state = {views[old].block for old in graph.updates}
+    state = {views[old].storage for old in graph.updates}
     updates = {}
-    for old, new in graph.updates.items():
-        updates[old] = views[new]
-        if views[new].block in state:  # As in a swap: it must be read before it is overwritten.
-            updates[old] = views[new].like()
-            steps += copies.copy(views[new], updates[old])
+    for old, new in [(views[x], views[y]) for x, y in graph.updates.items()]:
+        updates[old] = new
+        if new.storage in state:  # As in a swap: it must be read before it is overwritten.
+            updates[old] = new.like()
+            steps += copies.copy(new, updates[old])
 
-    first_use: dict[Block, int] = {}
-    last_use: dict[Block, int] = {}
+    first_use: dict[Storage, int] = {}
+    last_use: dict[Storage, int] = {}
     for position, step in enumerate(steps):
         for view in step.views():
-            first_use.setdefault(view.block, position)
-            last_use[view.block] = position
+            first_use.setdefault(view.storage, position)
+            last_use[view.storage] = position
     risky = [i for i, step in enumerate(steps) if isinstance(step, HostStep) or step.explain]
-    taken = {view.block for view in outputs} | {views[value].block for value in graph.inputs}
+    taken = {view.storage for view in outputs} | {views[value].storage for value in graph.inputs}
+    sources = {new.storage for new in updates.values()}
 
-    def can_overwrite(old: View, new: View) -> bool:
-        whole = new.same_places(old) and new.block.nbytes == old.block.nbytes
-        if not whole or new.block in taken or new.block.contents is not None:
-            return False
-        written, last_read = first_use.get(new.block, -1), last_use.get(old.block, -1)
-        if written <= max(risky, default=-1) or last_read > written:
-            return False
-        launch = steps[written]
-        return last_read < written or (old.block, new.block) in launch.overwrites()
+    def overwrites(old: Storage, new: Storage) -> bool:
+        """Whether `new` is first written by the last step to read `old`, or later still."""
+        written, last_read = first_use[new], last_use.get(old, -1)
+        return last_read < written or (
+            last_read == written and (old, new) in steps[written].overwrites()
+        )
 
-    merged = {}
-    for old, source in updates.items():
-        if can_overwrite(views[old], source):
-            merged[source.block] = views[old].block
-            taken.add(source.block)
-        else:
-            steps += copies.copy(source, views[old])
-    return merged
+    def scatters(old: Storage, new: Storage) -> list[Storage]:
+        """The results of a chain of scatters from `old` to `new`, if all could be in one place."""
+        chain: list[Storage] = []
+        while new is not old:
+            if new in taken or new not in first_use or (chain and new in sources):
+                return []
+            clone = steps[first_use[new]]
+            if isinstance(clone, HostStep) or clone.undo is None:
+                return []
+            chain.append(new)
+            new = clone.in_place[0][0].storage
+            if not overwrites(new, chain[-1]):
+                return []
+        return chain
+
+    merged, early = dict[Storage, Storage](), list[int]()
+    for old, new in updates.items():
+        chain = []
+        if new.same_places(old) and same(new.storage.nbytes, old.storage.nbytes):
+            chain = scatters(old.storage, new.storage)
+            early += [first_use[storage] for storage in chain]
+            late = first_use.get(new.storage, -1) > max(risky, default=-1)
+            free = new.storage not in taken and new.storage.contents is None
+            if late and free and overwrites(old.storage, new.storage):
+                chain = [new.storage]
+        merged |= dict.fromkeys(chain, old.storage)
+        taken.update(chain)
+        if not chain:
+            steps += copies.copy(new, old)
+    progress = View.new((), int64)
+    return Commit(merged, _save_instead_of_cloning(steps, sorted(early), progress), progress)
+
+
+def _save_instead_of_cloning(
+    steps: Steps, positions: list[int], progress: View
+) -> list[list[Launch]]:
+    restores: list[list[Launch]] = []
+    for count, position in reversed(list(enumerate(positions, 1))):
+        clone = steps[position]
+        assert isinstance(clone, Launch) and clone.undo is not None
+        saving = [replace(x, label="save", explain=clone.explain) for x in clone.undo.save]
+        steps[position : position + 1] = saving + copies.fill(progress, count)
+        restores.insert(0, clone.undo.restore)
+    if positions:
+        steps += copies.fill(progress, 0)
+    return restores

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from singa_lite import backend
-from singa_lite.backend import Shape
 from singa_lite.cpu.kernels import loops
 from singa_lite.cpu.language import functions
 from singa_lite.cpu.lowering.layout import Layout
 from singa_lite.cpu.lowering.ordering import ordered
-from singa_lite.cpu.runtime.views import Block
+from singa_lite.cpu.runtime.varying import same, typical
+from singa_lite.cpu.runtime.views import Axes, Storage, is_long
 from singa_lite.ir.value import CONSTANT, INPUT, Value
 
 _MOST_INLINED, _MOST_PER_GROUP, _MOST_REPEATED = 48, 160, 8
@@ -18,13 +18,13 @@ _CACHED_ELEMENTS = 1 << 15
 
 
 @dataclass(eq=False)
-class Group:
+class FusionGroup:
     """One loop over the shape of `domain`. It computes `roots`, reducing along `axes`."""
 
     domain: Value
-    axes: Shape = ()
+    axes: Axes = ()
     roots: list[Value] = field(default_factory=list)
-    size: int = 0
+    cost: int = 0
     repeated: list[Value] = field(default_factory=list)
     """Roots of earlier groups that this one computes again, from what it loads anyway."""
 
@@ -43,7 +43,7 @@ def _domain(value: Value) -> Value:
     return value if isinstance(value.primitive, backend.Elementwise) else value.inputs[0]
 
 
-class Schedule:
+class Fusion:
     """`steps` holds groups, and the values that run alone, in order.
 
     A value is inlined where it has one user, or is cheaper to compute again than to store. The
@@ -53,31 +53,32 @@ class Schedule:
     def __init__(self, layout: Layout, updates: Mapping[Value, Value]) -> None:
         self.layout, self.updated = layout, {new: old for old, new in updates.items()}
         self._last_check = -1
-        self.steps: list[Group | Value] = []
+        self.steps: list[FusionGroup | Value] = []
         self.inlined: set[Value] = set()
         self.stored = set(layout.ends)
         """Values that something outside their own group reads."""
         self._leaves: dict[Value, list[Value]] = {}
         self._cost: dict[Value, int] = {}
         self.position: dict[Value, int] = {}
-        self.readers: dict[Block, set[int]] = defaultdict(set)
-        """The positions of the steps that read each block."""
-        self._last_reader: dict[Block, int] = {}
+        self.readers: dict[Storage, set[int]] = defaultdict(set)
+        """The positions of the steps that read each storage."""
+        self._last_reader: dict[Storage, int] = {}
         for value in ordered(layout, self.updated, _fusable):
             self._add(value)
         for step in self.steps:
-            if isinstance(step, Group):
+            if isinstance(step, FusionGroup):
                 self._repeat_cheap_leaves(step)
 
-    def _repeat_cheap_leaves(self, group: Group) -> None:
+    def _repeat_cheap_leaves(self, group: FusionGroup) -> None:
         leaves = dict.fromkeys(leaf for root in group.roots for leaf in self._leaves[root])
         for leaf in leaves:
             if leaf in group.roots or leaf not in self._leaves or _domain(leaf) is not leaf:
                 continue
             at_hand = [
-                x in leaves or (x.size < leaf.size and x in self.stored) for x in self._leaves[leaf]
+                x in leaves or (typical(x.size) < typical(leaf.size) and x in self.stored)
+                for x in self._leaves[leaf]
             ]
-            large = leaf.shape == group.domain.shape and leaf.size > _CACHED_ELEMENTS
+            large = same(leaf.shape, group.domain.shape) and typical(leaf.size) > _CACHED_ELEMENTS
             if large and all(at_hand) and self._cost[leaf] <= _MOST_REPEATED:
                 group.repeated.append(leaf)
 
@@ -88,7 +89,7 @@ class Schedule:
             self.stored.update(value.inputs)
             if value not in self.layout.aliases:
                 for x in value.inputs:
-                    self.readers[self.layout.views[x].block].add(len(self.steps))
+                    self.readers[self.layout.views[x].storage].add(len(self.steps))
                 self._last_check = len(self.steps) if value.primitive.can_fail else self._last_check
                 self.steps.append(value)
             alias = value in self.layout.aliases
@@ -108,38 +109,42 @@ class Schedule:
         users, cost = self.layout.users[value], self._cost[value]
         if _domain(value) is not value or value in self.layout.ends or cost > _MOST_INLINED:
             return False
-        if not all(_fusable(user) and _domain(user).shape == value.shape for user in users):
+        if not all(_fusable(user) and same(_domain(user).shape, value.shape) for user in users):
             return False
-        streams = sum(leaf.size == value.size for leaf in self._leaves[value])
+        streams = len([leaf for leaf in self._leaves[value] if same(leaf.size, value.size)])
         return len(users) == 1 or (streams <= 1 and cost <= _MOST_REPEATED)
 
     def _add_root(self, root: Value) -> None:
         leaves, domain = self._leaves[root], _domain(root)
         ready = max(self.position[leaf] for leaf in leaves)
         if root in self.updated:  # Ahead of a check or a read, it could not overwrite the state.
-            reads = self.readers[self.layout.views[self.updated[root]].block]
+            reads = self.readers[self.layout.views[self.updated[root]].storage]
             ready = max(ready, self._last_check, *reads)
-        streams = [self.layout.views[x].block for x in leaves if x.size == domain.size > 1]
-        candidates = [ready, *[self._last_reader.get(block, -1) for block in streams]]
+        streams = [
+            self.layout.views[x].storage
+            for x in leaves
+            if same(x.size, domain.size) and is_long(x.size)
+        ]
+        candidates = [ready, *[self._last_reader.get(storage, -1) for storage in streams]]
         position = next((i for i in candidates if i >= max(ready, 0) and self._fits(root, i)), None)
         if position is None:
             position = len(self.steps)
-            self.steps.append(Group(domain))
+            self.steps.append(FusionGroup(domain))
         group = self.steps[position]
-        assert isinstance(group, Group)
+        assert isinstance(group, FusionGroup)
         group.roots.append(root)
-        group.size += self._cost[root]
+        group.cost += self._cost[root]
         if is_reduction(root):
             group.axes = root.settings["axes"]
         self.position[root] = position
         for leaf in leaves:
-            self.readers[self.layout.views[leaf].block].add(position)
+            self.readers[self.layout.views[leaf].storage].add(position)
         self._last_reader |= dict.fromkeys(streams, position)
         self.stored.update(leaf for leaf in leaves if self.position[leaf] != position)
 
     def _fits(self, root: Value, position: int) -> bool:
         group = self.steps[position]
-        if not isinstance(group, Group) or group.size + self._cost[root] > _MOST_PER_GROUP:
+        if not isinstance(group, FusionGroup) or group.cost + self._cost[root] > _MOST_PER_GROUP:
             return False
         if backend.fold in (root.primitive, group.roots[0].primitive):
             return False
@@ -150,8 +155,8 @@ class Schedule:
             return False
         shape, like = group.domain.shape, self.layout.views[group.domain]
         reduced = tuple(1 if axis in group.axes else n for axis, n in enumerate(shape))
-        needs_totals = any(leaf.shape != shape for leaf in inside)
+        needs_totals = any(not same(leaf.shape, shape) for leaf in inside)
         if needs_totals and not loops.sweeps_at_once(like, group.axes):
             return False
-        on_totals = needs_totals and root.shape == reduced and _domain(root) is root
-        return _domain(root).shape == shape or on_totals
+        on_totals = needs_totals and same(root.shape, reduced) and _domain(root) is root
+        return same(_domain(root).shape, shape) or on_totals

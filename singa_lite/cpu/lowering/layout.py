@@ -1,12 +1,16 @@
 """Where each value lies in memory. Users see NCHW; images are stored channels-last."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from itertools import accumulate
 from operator import mul
 
 from singa_lite import backend
 from singa_lite.backend import Shape, Window
-from singa_lite.cpu.runtime.views import View
+from singa_lite.backend.sizes import Dim
+from singa_lite.cpu.runtime.varying import same, typical
+from singa_lite.cpu.runtime.views import Axes, View, is_long
 from singa_lite.ir.value import CONSTANT, HOST_RESULT, INPUT, Graph, Value, users_of
 
 _IMAGES = (backend.conv, backend.conv_transpose)
@@ -16,11 +20,11 @@ _ENOUGH_CHANNELS = 3
 """To fill more of a vector than the taps of a window would."""
 
 
-def channels_last(rank: int) -> Shape:
+def channels_last(rank: int) -> Axes:
     return (0, *range(2, rank), 1)
 
 
-def filters_last(rank: int) -> Shape:
+def filters_last(rank: int) -> Axes:
     return (*range(2, rank), 1, 0)
 
 
@@ -42,18 +46,24 @@ def _samples(value: Value) -> bool:
     return value.primitive is backend.unfold
 
 
-def _region_in(whole: Value, part: Value) -> backend.Region | None:
-    """Where `part` lies in `whole`, if it lies there once and without gaps."""
+def _is_identity(embedding: Value) -> bool:
+    steps = [r.step for r in embedding.settings["region"]]
+    return same(embedding.shape, embedding.inputs[0].shape) and all(step == 1 for step in steps)
+
+
+def _corner_in(whole: Value, part: Value) -> list[Dim] | None:
+    """Where `part` starts in `whole`, if it lies there once and without gaps."""
     if whole.primitive is backend.embed:
         region: backend.Region = whole.settings["region"]
-        return region if all(r.step == 1 for r in region) else None
+        return [r.start for r in region] if all(r.step == 1 for r in region) else None
     if whole.primitive is not backend.concatenate or whole.inputs.count(part) > 1:
         return None
     axis = whole.settings["axis"]
-    start = sum(x.shape[axis] for x in whole.inputs[: whole.inputs.index(part)])
-    spans = [range(start, start + n) if a == axis else range(n) for a, n in enumerate(part.shape)]
     # An axis of size 1 has no place in the order, so it cannot tell where the whole's belongs.
-    return tuple(spans) if part.shape[axis] > 1 or axis == 0 else None
+    if axis > 0 and not is_long(part.shape[axis]):
+        return None
+    start = sum(x.shape[axis] for x in whole.inputs[: whole.inputs.index(part)])
+    return [start if a == axis else 0 for a in range(part.ndim)]
 
 
 def _merged_by(user: Value, value: Value) -> Shape | None:
@@ -70,11 +80,16 @@ def _reshaped_order(order: Sequence[int], old: Shape, new: Shape, wanted: Shape)
     """
     cuts = {*accumulate(old, mul)} & {*accumulate(new, mul)}
 
-    def groups(shape: Shape) -> list[int]:
-        return [*accumulate((n * (n in cuts) for n in accumulate(shape, mul, initial=1)), max)]
+    def groups(shape: Shape) -> list[Dim]:
+        """For each axis, the last cut before it. Axes that share one are mixed."""
+        found: list[Dim] = [0]
+        for elements in accumulate(shape, mul, initial=1):
+            found.append(elements if elements in cuts else found[-1])
+        return found[1:]
 
-    places = {groups(old)[axis]: place for place, axis in enumerate(order) if old[axis] > 1}
-    return sorted(range(len(wanted)), key=lambda axis: places.get(groups(wanted)[axis], -1))
+    old_groups, wanted_groups = groups(old), groups(wanted)
+    places = {old_groups[axis]: place for place, axis in enumerate(order) if is_long(old[axis])}
+    return sorted(range(len(wanted)), key=lambda axis: places.get(wanted_groups[axis], -1))
 
 
 class Layout:
@@ -87,7 +102,7 @@ class Layout:
         self.values = graph.values()
         self.users, self.ends = users_of(self.values), graph.ends()
         self._inputs = dict(zip(graph.inputs, expected))
-        for weight in {*state, *[x for x in graph.inputs if x.size <= _CHEAP_TO_COPY]}:
+        for weight in {*state, *[x for x in graph.inputs if typical(x.size) <= _CHEAP_TO_COPY]}:
             if any(u.primitive in _IMAGES and u.inputs[1] is weight for u in self.users[weight]):
                 self._inputs[weight] = View.new(
                     weight.shape, weight.dtype, filters_last(weight.ndim)
@@ -128,8 +143,10 @@ class Layout:
             return None
         source = self.views[value.inputs[0]]
         match value.primitive:
-            case backend.embed if value.settings["region"] == tuple(map(range, value.shape)):
+            case backend.embed if _is_identity(value):
                 return source if source.strides[1:2] == (1,) else None
+            case backend.barrier:
+                return source
             case backend.reshape:
                 return source.reshape(value.shape)
             case backend.transpose:
@@ -145,19 +162,23 @@ class Layout:
     def _place(self, value: Value, order: Sequence[int]) -> None:
         """A value that is about to be padded or joined is written straight into the larger one."""
         sampled = value.primitive is backend.embed and any(map(_samples, self.users[value]))
-        if (sampled or value.primitive is backend.fold) and value.shape[1] >= _ENOUGH_CHANNELS:
+        if (sampled or value.primitive is backend.fold) and typical(
+            value.shape[1]
+        ) >= _ENOUGH_CHANNELS:
             order = channels_last(value.ndim)
             self._firm.add(value)
         view = View.new(value.shape, value.dtype, order)
         for user in self.users[value] if value not in self.ends else ():
-            if (region := _region_in(user, value)) is None or self._nesting > _DEEPEST_NESTING:
+            if (corner := _corner_in(user, value)) is None or self._nesting > _DEEPEST_NESTING:
                 continue
             if user not in self.views:
                 self._firm.update([user] if value in self._firm else [])
                 self._nesting += 1
                 self._place(user, order)
                 self._nesting -= 1
-            inside = self.views[user].slice(region)
+            inside = self.views[user]
+            for axis, (start, length) in enumerate(zip(corner, value.shape)):
+                inside = inside.along(axis, start, length)
             if inside.order == view.order:
                 view = inside
                 break
@@ -171,7 +192,7 @@ class Layout:
                 return merged if merged[-1:] == list(order[-1:]) else order
         return order
 
-    def _follow(self, value: Value, source: Value) -> Shape:
+    def _follow(self, value: Value, source: Value) -> Axes:
         if source in self._firm:
             self._firm.add(value)
         return self.views[source].order
@@ -193,6 +214,8 @@ class Layout:
         match primitive:
             case backend.embed | backend.concatenate:
                 return self._order_of_largest(value, value.inputs)
+            case backend.scatter if not value.settings["add"]:  # So that it can work in place.
+                return self._order_of_largest(value, value.inputs[:1])
             case backend.scatter if value.inputs[2] in self._firm and value.inputs[1].ndim > 1:
                 axis, added = value.settings["axis"], value.inputs[1].ndim - 1
                 order = self._follow(value, value.inputs[2])
@@ -202,7 +225,7 @@ class Layout:
             case backend.reshape if (x := value.inputs[0]) in self._firm:
                 source = self.views[x].order
                 order = _reshaped_order(source, x.shape, value.shape, value.shape)
-                if value.shape[order[-1]] == x.shape[source[-1]]:  # The copy keeps its vectors.
+                if same(value.shape[order[-1]], x.shape[source[-1]]):  # The copy keeps its vectors.
                     self._firm.add(value)
                     return order
             case backend.fold:
@@ -227,15 +250,17 @@ class Layout:
         return range(product.ndim)
 
     def _order_of_largest(self, value: Value, candidates: Sequence[Value]) -> Sequence[int]:
-        """Follow the operand that it would cost most to read across the grain."""
+        """Follow the operand that it would cost most to read in another order than its own."""
 
         def spans(x: Value) -> int:
             view = self.views[x]
-            return sum(n > 1 and stride != 0 for n, stride in zip(view.shape, view.strides))
+            return len(
+                [n for n, s in zip(view.shape, view.strides) if is_long(n) and not same(s, 0)]
+            )
 
         def is_telling(x: Value) -> bool:
             """An operand that is broadcast says little, unless it is an image's."""
-            whole = spans(x) >= sum(n > 1 for n in value.shape)
+            whole = spans(x) >= len([n for n in value.shape if is_long(n)])
             return x.ndim == value.ndim and (whole or (x in self._firm and spans(x) > 2))
 
         telling = sorted(filter(is_telling, candidates), key=lambda x: x not in self._firm)

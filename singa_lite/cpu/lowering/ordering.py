@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from singa_lite import backend
 from singa_lite.cpu.lowering.layout import Layout
+from singa_lite.cpu.runtime.varying import same, typical
 from singa_lite.ir.value import CONSTANT, INPUT, Value
 
 _LARGE = 1 << 15
@@ -20,7 +21,7 @@ def ordered(
     """
     values, views, updating = layout.values, layout.views, _only_for_state(layout, updated)
     last_check = max((value.number for value in values if value.primitive.can_fail), default=-1)
-    last_read = {views[x].block: y.number for y in values if y not in updating for x in y.inputs}
+    last_read = {views[x].storage: y.number for y in values if y not in updating for x in y.inputs}
     # Until the next kernel of its own, a product that reads the weight may wait for its epilogue.
     pauses = [
         y.number - 1 for y in values if y.inputs and not fusable(y) and y not in layout.aliases
@@ -30,9 +31,9 @@ def ordered(
     for value in values:
         soonest = max((turn[x] for x in value.inputs), default=-1)
         if value in updating and value in updated:
-            soonest = max(soonest, last_check, last_read.get(views[updated[value]].block, -1))
+            soonest = max(soonest, last_check, last_read.get(views[updated[value]].storage, -1))
             soonest = pauses[bisect_left(pauses, soonest)]
-        is_setting = value.size == 1 and soonest < 0 and fusable(value)
+        is_setting = same(value.size, 1) and soonest < 0 and fusable(value)
         moves = value in updating or is_setting or value.primitive in (INPUT, CONSTANT)
         turn[value] = min(soonest, value.number) if moves else value.number
     return sorted(values, key=turn.__getitem__)
@@ -42,7 +43,7 @@ def _only_for_state(layout: Layout, updated: Mapping[Value, Value]) -> set[Value
     """The large elementwise values that nothing but new state depends on."""
     found: set[Value] = set()
     for value in reversed(layout.values):
-        large = value.size > _LARGE and isinstance(value.primitive, backend.Elementwise)
+        large = typical(value.size) > _LARGE and isinstance(value.primitive, backend.Elementwise)
         is_result = value in layout.ends and value not in updated
         if large and not is_result and found.issuperset(layout.users[value]):
             found.add(value)

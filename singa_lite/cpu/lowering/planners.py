@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from singa_lite import backend
-from singa_lite.backend import Primitive
+from singa_lite.backend import Primitive, Shape
+from singa_lite.backend.sizes import Dim
 from singa_lite.cpu.kernels import convolution, copies, indexing, products, scans, winograd
 from singa_lite.cpu.kernels.epilogues import Epilogue
-from singa_lite.cpu.language.values import supports
+from singa_lite.cpu.language.expressions import supports
 from singa_lite.cpu.lowering.layout import channels_last, filters_last, unfolded, with_axes
 from singa_lite.cpu.lowering.passes.convolutions import FEW_CHANNELS, suits_winograd
-from singa_lite.cpu.runtime.launch import Launch
+from singa_lite.cpu.runtime.launch import Launch, Undo
 from singa_lite.cpu.runtime.views import View, evenly_spaced
 from singa_lite.dtypes import DType
 
@@ -41,7 +43,11 @@ def _is_number(dtype: DType) -> bool:
     return supports(dtype) and dtype.kind != "b"
 
 
-def _reshaped(x: View, shape: Sequence[int], launches: list[Launch]) -> View:
+def _fits_an_integer(dtype: DType) -> bool:
+    return dtype.itemsize <= 8
+
+
+def _reshaped(x: View, shape: Sequence[Dim], launches: list[Launch]) -> View:
     """x as `shape`, by way of a copy if it has to be."""
     view = x.reshape(shape)
     if view is None:
@@ -51,7 +57,7 @@ def _reshaped(x: View, shape: Sequence[int], launches: list[Launch]) -> View:
 
 
 @_plans(backend.reshape)
-def _plan_reshape(y: View, x: View, shape: Any) -> list[Launch]:
+def _plan_reshape(y: View, x: View, shape: Shape) -> list[Launch]:
     return _reshape(y, x)
 
 
@@ -64,25 +70,30 @@ def _reshape(y: View, x: View) -> list[Launch]:
 
 @_plans(backend.concatenate)
 def _plan_concatenate(y: View, *xs: View, axis: int) -> list[Launch]:
-    launches, start = [], 0
-    for run in evenly_spaced([x for x in xs if x.size]):
+    launches: list[Launch] = []
+    start: Dim = 0
+    for run in evenly_spaced([x for x in xs if not x.is_empty]):
         count, length = run.shape[0], run.shape[1 + axis]
-        parts = y.along(axis, range(start, start := start + count * length)).split(axis, count)
+        parts = y.along(axis, start, count * length).split(axis, count, length)
+        start += count * length
         others = [a for a in range(parts.ndim) if a != axis]
         launches += copies.copy(run, parts.transpose(axis, *others))
     return launches
 
 
 @_plans(backend.embed)
-def _plan_embed(y: View, x: View, shape: Any, region: backend.Region, fill: float) -> list[Launch]:
+def _plan_embed(
+    y: View, x: View, shape: Shape, region: backend.Region, fill: float
+) -> list[Launch]:
     inside = y.slice(region)
     copying = copies.copy(x, inside)
     if any(r.step != 1 for r in region):
         return copies.fill(y, fill) + copying
     for axis in y.order:
-        for border in range(region[axis].start), range(region[axis].stop, y.shape[axis]):
-            copying += copies.fill(y.along(axis, border), fill)
-        y = y.along(axis, region[axis])
+        start, stop = region[axis].start, region[axis].start + x.shape[axis]
+        copying += copies.fill(y.along(axis, 0, start), fill)
+        copying += copies.fill(y.along(axis, stop, y.shape[axis] - stop), fill)
+        y = y.along(axis, start, x.shape[axis])
     return copying
 
 
@@ -103,8 +114,9 @@ def _three_axes(
     return _reshaped(x, [*map(math.prod, spans)], launches)
 
 
-@_plans(backend.take, supports)
+@_plans(backend.take, _fits_an_integer)
 def _plan_take(y: View, x: View, indices: View, axis: int) -> list[Launch]:
+    x, y = copies.as_bits(x), copies.as_bits(y)
     launches: list[Launch] = []
     source = _three_axes(x, x.order, axis, 1, launches)
     flat = _reshaped(indices, [indices.size], launches)
@@ -113,22 +125,29 @@ def _plan_take(y: View, x: View, indices: View, axis: int) -> list[Launch]:
     return launches + _into(target, shape, lambda out: indexing.take(source, flat, out))
 
 
-@_plans(backend.scatter, _is_number)
-def _plan_scatter(
-    y: View, x: View, indices: View, updates: View, axis: int, add: bool
-) -> list[Launch]:
+@_plans(backend.scatter, _fits_an_integer)
+def _plan_scatter(y: View, x: View, indices: View, updates: View, axis: int, add: bool) -> Planned:
+    if not add:
+        x, y, updates = map(copies.as_bits, (x, y, updates))
+    if not _is_number(y.dtype):
+        return None
     launches: list[Launch] = []
     source = _three_axes(updates, y.order, axis, indices.ndim, launches)
     flat = _reshaped(indices, [indices.size], launches)
 
     def write(out: View) -> list[Launch]:
-        return _reshape(out, x.transpose(*y.order)) + indexing.scatter(out, flat, source, add)
+        writing = indexing.scatter(out, flat, source, add)
+        if not (x.is_whole and y.is_whole and x.same_places(y)):
+            return _reshape(out, x.transpose(*y.order)) + writing
+        old = View.new(source.shape, y.dtype)
+        undo = Undo(indexing.take(out, flat, old), indexing.scatter(out, flat, old, add=False))
+        return [replace(copies.clone(x, y), undo=undo), *writing]
 
     shape = (source.shape[0], y.shape[axis], source.shape[2])
     return launches + _into(y.transpose(*y.order), shape, write)
 
 
-def _into(y: View, shape: Sequence[int], write: Callable[[View], list[Launch]]) -> list[Launch]:
+def _into(y: View, shape: Sequence[Dim], write: Callable[[View], list[Launch]]) -> list[Launch]:
     """`write` y as `shape`, by way of a copy if it has to be."""
     if (target := y.reshape(shape)) is not None:
         return write(target)
@@ -174,12 +193,13 @@ def _plan_conv(
 
 @_plans(backend.conv_transpose, _is_real)
 def _plan_conv_transpose(
-    x: View, y: View, w: View, window: backend.Window, groups: int, size: Any
+    x: View, y: View, w: View, window: backend.Window, groups: int, size: Shape
 ) -> list[Launch]:
     launches, dense = copies.fill(x, 0), View.new(w.shape, w.dtype, filters_last(w.ndim))
     if w.shape[1] < FEW_CHANNELS and not w.same_places(dense):  # So that taps can join them.
         launches, w = launches + copies.copy(w, dense), dense
-    return launches + convolution.input_gradient(unfolded(x, window), w, y)
+    overlap = (window.spans[0] - 1) // window.strides[0]
+    return launches + convolution.input_gradient(unfolded(x, window), w, y, overlap)
 
 
 @_plans(backend.conv_weight_gradient, _is_real)

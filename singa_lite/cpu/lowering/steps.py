@@ -1,134 +1,119 @@
 """From scheduled values to launches of kernels, or where there is none, to steps on the host."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
-from typing import Any
 
 from singa_lite import backend
 from singa_lite.cpu.kernels import copies, loops, products
 from singa_lite.cpu.kernels.epilogues import Epilogue
-from singa_lite.cpu.kernels.formulas import Formula, Step
-from singa_lite.cpu.lowering.fusion import Group, Schedule
+from singa_lite.cpu.kernels.formulas import Formula, Term
+from singa_lite.cpu.lowering.fusion import Fusion, FusionGroup
 from singa_lite.cpu.lowering.layout import unfolded
 from singa_lite.cpu.lowering.planners import planned
-from singa_lite.cpu.runtime.launch import Launch
-from singa_lite.cpu.runtime.views import Block, View
+from singa_lite.cpu.runtime.launch import HostStep, Launch, Steps
+from singa_lite.cpu.runtime.varying import same
+from singa_lite.cpu.runtime.views import View
 from singa_lite.ir.value import HOST_CALL, HOST_RESULT, Value
 
-
-@dataclass
-class HostStep:
-    """Python in the middle of a plan: `outputs = function(*inputs)`. None discards a result."""
-
-    function: Callable[..., Sequence[Any]]
-    inputs: list[View]
-    outputs: list[View | None]
-    label: str
-
-    def views(self) -> list[View]:
-        return [view for view in (*self.inputs, *self.outputs) if view is not None]
-
-    def overwrites(self) -> list[tuple[Block, Block]]:
-        return []
-
-
-Steps = list[Launch | HostStep]
 _FURTHEST_EPILOGUE = 8
 """A product waits this many steps at most for its epilogue, since its inputs stay in memory."""
 
 
 class Lowering:
-    """`steps` does what the schedule says."""
+    """`steps` does what the fusion has laid down."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self.views = schedule, schedule.layout.views
+    def __init__(self, fusion: Fusion) -> None:
+        self.fusion, self.views = fusion, fusion.layout.views
         self.steps: Steps = []
         self._packed: dict[tuple[Value, int], View] = {}
-        carried = dict(filter(None, map(self._epilogue_at, range(len(schedule.steps)))))
+        carried = dict(filter(None, map(self._epilogue_at, range(len(fusion.steps)))))
         waiting = {product for product, _ in carried.values()}
-        for step in schedule.steps:
-            if isinstance(step, Group):
+        for step in fusion.steps:
+            if isinstance(step, FusionGroup):
                 self.steps += self._alone(*carried[step]) if step in carried else self._group(step)
             elif step.primitive is HOST_CALL:
                 self.steps.append(self._host_call(step))
             elif step.primitive is not HOST_RESULT and step not in waiting:
                 self.steps += self._recurrent(step) if self._recurs(step) else self._alone(step)
 
-    def _formula(self, group: Group, results: Sequence[Value]) -> tuple[Formula, list[Value]]:
+    def _formula(self, group: FusionGroup, results: Sequence[Value]) -> tuple[Formula, list[Value]]:
         """The formula for `results`, and the values that it loads."""
-        members, steps, leaves = {*group.roots, *group.repeated}, list[Step](), list[Value]()
+        members, terms, leaves = {*group.roots, *group.repeated}, list[Term](), list[Value]()
         numbers: dict[Value, int] = {}
 
         def number(value: Value) -> int:
             if value not in numbers:
-                if value in members or value in self.schedule.inlined:
+                if value in members or value in self.fusion.inlined:
                     operands = tuple(map(number, value.inputs))
-                    steps.append(Step(value.primitive.name, operands, value.dtype))
+                    terms.append(Term(value.primitive.name, operands, value.dtype))
                 else:
-                    steps.append(Step("load", (len(leaves),), value.dtype))
+                    terms.append(Term("load", (len(leaves),), value.dtype))
                     leaves.append(value)
-                numbers[value] = len(steps) - 1
+                numbers[value] = len(terms) - 1
             return numbers[value]
 
         numbered = tuple(map(number, results))
-        return Formula(tuple(steps), numbered), leaves
+        return Formula(tuple(terms), numbered), leaves
 
-    def _kept(self, group: Group) -> list[Value]:
-        return [root for root in group.roots if root in self.schedule.stored]
+    def _kept(self, group: FusionGroup) -> list[Value]:
+        return [root for root in group.roots if root in self.fusion.stored]
 
     def _places(self, values: Sequence[Value]) -> list[View]:
         return [self.views[value] for value in values]
 
-    def _group(self, group: Group) -> Sequence[Launch]:
+    def _group(self, group: FusionGroup) -> Sequence[Launch]:
         if group.roots[0].primitive is backend.fold:
             return self._fold(group)
         formula, leaves = self._formula(group, kept := self._kept(group))
         like, xs, ys = self.views[group.domain], self._places(leaves), self._places(kept)
-        inputs, outputs = ([copies.with_the_grain(v, like) for v in views] for views in (xs, ys))
+        inputs, outputs = ([copies.in_the_order_of(v, like) for v in views] for views in (xs, ys))
         return [
             *chain.from_iterable(map(copies.copy, xs, inputs)),
             *loops.loop(formula, inputs, outputs, like, group.axes),
             *chain.from_iterable(map(copies.copy, outputs, ys)),
         ]
 
-    def _fold(self, group: Group) -> Sequence[Launch]:
+    def _fold(self, group: FusionGroup) -> Sequence[Launch]:
         """The patches are stored, or added, through the view that would unfold the result."""
         image, window = self.views[group.roots[0]], group.roots[0].settings["window"]
         formula, leaves = self._formula(group, [group.domain])
         patches = unfolded(image, window)
         overlaps = any(span > stride for span, stride in zip(window.spans, window.strides))
-        clearing = copies.fill(image, 0) if overlaps or patches.size < image.size else []
+        clearing = copies.fill(image, 0) if overlaps or not same(patches.size, image.size) else []
         formula, shared = (
             replace(formula, adds=overlaps),
             range(2, patches.ndim) if overlaps else (),
         )
         return clearing + loops.loop(formula, self._places(leaves), [patches], patches, shared)
 
-    def _epilogue_at(self, position: int) -> tuple[Group, tuple[Value, Epilogue]] | None:
+    def _epilogue_at(self, position: int) -> tuple[FusionGroup, tuple[Value, Epilogue]] | None:
         """If the step there is the first to read a recent product, that product can carry it."""
-        group = self.schedule.steps[position]
-        if not isinstance(group, Group) or group.axes or group.roots[0].primitive is backend.fold:
+        group = self.fusion.steps[position]
+        if (
+            not isinstance(group, FusionGroup)
+            or group.axes
+            or group.roots[0].primitive is backend.fold
+        ):
             return None
         kept = self._kept(group)
-        if any(root in self.schedule.updated for root in kept):
+        if any(root in self.fusion.updated for root in kept):
             return None  # A loop of its own can overwrite the state in place.
         for x in self._formula(group, kept)[1]:
-            readers = self.schedule.readers[self.views[x].block]
-            near = position - self.schedule.position[x] <= _FURTHEST_EPILOGUE
-            if not (near and self._carries(x)) or x.shape != group.domain.shape:
+            readers = self.fusion.readers[self.views[x].storage]
+            near = position - self.fusion.position[x] <= _FURTHEST_EPILOGUE
+            if not (near and self._carries(x)) or not same(x.shape, group.domain.shape):
                 continue
             formula, leaves = self._formula(group, [x, *kept])
             place, outputs = self.views[x], self._places([x, *kept])
-            if readers == {position} and x not in self.schedule.layout.ends:
+            if readers == {position} and x not in self.fusion.layout.ends:
                 # Nothing else reads it, so its partial sums go where the first result will.
                 formula, outputs = replace(formula, results=formula.results[1:]), outputs[1:]
                 place = outputs[0] if outputs[0].dtype == x.dtype else place
             others = self._places(leaves[1:])
             epilogue = Epilogue(formula, [place, *others], outputs, place)
             first = min(readers) == position and all(
-                v.block is not self.views[x].block for v in others
+                v.storage is not self.views[x].storage for v in others
             )
             if first and place.order == self.views[x].order and epilogue.fits():
                 return group, (x, epilogue)
@@ -143,7 +128,7 @@ class Lowering:
         if value.primitive is not backend.matmul or value.ndim != 2 or value.dtype.char not in "fd":
             return False
         weight = value.inputs[1]
-        reused = len(self.schedule.layout.users[weight]) > 3
+        reused = len(self.fusion.layout.users[weight]) > 3
         return reused and self.views[value].strides[1] == 1 and weight.size > 0
 
     def _recurrent(self, value: Value) -> Sequence[Launch]:
@@ -161,14 +146,15 @@ class Lowering:
         if (launches := planned(value.primitive, y, xs, value.settings | extra)) is None:
             return [on_host]
         can_fail = value.primitive in (backend.check, backend.take, backend.scatter)
+        explain = replace(on_host, outputs=[]) if can_fail else None
         return [
-            replace(launch, label=launch.label or name, explain=on_host if can_fail else None)
+            replace(launch, label=launch.label or name, explain=explain)
             for launch in launches
-            if math.prod(launch.grid)
+            if not same(launch.items, 0)
         ]
 
     def _host_call(self, call: Value) -> HostStep:
         function, specs = call.settings["function"], call.settings["specs"]
-        used = {y.settings["position"]: self.views[y] for y in self.schedule.layout.users[call]}
+        used = {y.settings["position"]: self.views[y] for y in self.fusion.layout.users[call]}
         inputs, outputs = self._places(call.inputs), [*map(used.get, range(len(specs)))]
         return HostStep(function, inputs, outputs, "host call")

@@ -5,17 +5,17 @@ import itertools
 import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from threading import RLock
 from typing import Any
 
 from singa_lite.cpu.language.kernel import Function
+from singa_lite.cpu.language.llvm import llvm
 from singa_lite.cpu.language.target import Target
 
-_lock = RLock()  # LLVM's objects are not safe to share between threads.
 _library_numbers = itertools.count()
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -24,53 +24,54 @@ class Code:
     """A loaded function. `address` is good for as long as this object lives."""
 
     def __init__(self, name: str, key: str, target: Target, build: Callable[[], Function]) -> None:
-        from llvmlite import binding
-
-        with _lock:
+        with llvm() as binding:
             image = _cached(repr((target, key)), lambda: object_code(build()))
             builder = binding.JITLibraryBuilder().add_object_img(image).add_current_process()
-            self._library = builder.export_symbol(name).link(_linker(), str(next(_library_numbers)))
-        self.address: int = self._library[name]
+            library = builder.export_symbol(name).link(_linker(), str(next(_library_numbers)))
+            self.address: int = library[name]
+        weakref.finalize(self, _unload, library).atexit = False
+
+
+def _unload(library: Any) -> None:
+    with llvm():
+        library.close()
 
 
 def object_code(function: Function) -> bytes:
-    from llvmlite import binding
-
-    machine = _machine(function.target)
-    module = binding.parse_assembly(function.source())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    tuning = binding.create_pipeline_tuning_options(speed_level=1)
-    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
-    passes = binding.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
-    return bytes(machine.emit_object(module))
+    with llvm() as binding:
+        machine = _machine(function.target)
+        module = binding.parse_assembly(function.source())
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        tuning = binding.create_pipeline_tuning_options(speed_level=1)
+        tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+        passes = binding.create_pass_builder(machine, tuning)
+        passes.getModulePassManager().run(module, passes)
+        return bytes(machine.emit_object(module))
 
 
 @cache
 def _machine(target: Target) -> Any:
-    from llvmlite import binding
-
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
     # The linker on Windows makes no stubs, so there any address may be far away.
     far = "windows" in target.triple
-    return binding.Target.from_triple(target.triple).create_target_machine(
-        target.cpu,
-        target.features,
-        reloc="pic",
-        codemodel="jitdefault" if far else "small",
-        jit=far,
-    )
+    with llvm() as binding:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+        return binding.Target.from_triple(target.triple).create_target_machine(
+            target.cpu,
+            target.features,
+            reloc="pic",
+            codemodel="jitdefault" if far else "small",
+            jit=far,
+        )
 
 
 @cache
 def _linker() -> Any:
-    from llvmlite import binding
-
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    return binding.create_lljit_compiler(use_jit_link=sys.platform != "win32")
+    with llvm() as binding:
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        return binding.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
 def cache_folder() -> Path:

@@ -1,86 +1,158 @@
 """One run of a kernel over a grid, and how its arguments reach it.
 
-Sizes and strides travel at run time, so one compiled kernel serves every shape. Only dtypes,
-ranks, strides of 0 and 1, and the keyword settings are compiled in.
+Sizes and strides travel at run time, as 64-bit words. Only dtypes, ranks, strides of 0 and 1, and
+the keyword settings are compiled in.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
+from singa_lite.backend.sizes import Dim, Size
 from singa_lite.cpu.language import target as targets
-from singa_lite.cpu.language.kernel import Buffer, Kernel
+from singa_lite.cpu.language.buffers import Buffer
+from singa_lite.cpu.language.expressions import Expr
+from singa_lite.cpu.language.kernel import Kernel
 from singa_lite.cpu.language.target import Target
-from singa_lite.cpu.language.values import Value
 from singa_lite.cpu.runtime.compiler import Code
-from singa_lite.cpu.runtime.views import Block, View
+from singa_lite.cpu.runtime.varying import same
+from singa_lite.cpu.runtime.views import Storage, View
+from singa_lite.dtypes import DType
 
-Locate = Callable[[Block], tuple[int, int]]
-"""Gives the position of a block's array in the tuple that a step receives, and its byte offset."""
+Locate = Callable[[Storage], tuple[int, Dim]]
+"""Gives the slot of a storage's array in the tuple that a run works on, and its byte offset."""
+Settings = dict[str, Any]
+
+
+@dataclass
+class HostStep:
+    """Python in the middle of a plan: `outputs = function(*inputs)`. None discards a result."""
+
+    function: Callable[..., Sequence[Any]]
+    inputs: list[View]
+    outputs: list[View | None]
+    label: str
+
+    def views(self) -> list[View]:
+        return [view for view in (*self.inputs, *self.outputs) if view is not None]
+
+    def overwrites(self) -> list[tuple[Storage, Storage]]:
+        return []
 
 
 @dataclass
 class Launch:
-    """`kernel(k, *arguments, **settings)`, whose arguments are views, integers or lists of them."""
+    """`kernel(k, *arguments, **settings)`.
+
+    An argument is a view, a size, None, or a list or a named tuple of arguments. The kernel gets a
+    buffer for each view, and an expression for each size.
+    """
 
     kernel: Callable[..., None]
-    grid: Sequence[int]
+    grid: Sequence[Dim]
     arguments: Sequence[Any]
-    settings: dict[str, Any] = field(default_factory=dict)
-    cycles: float = 0
+    settings: Settings = field(default_factory=dict)
+    cycles: Dim = 0
     """Roughly how long it takes one core, which decides whether to share it out."""
-    grain: int = 1
+    grain: Dim = 1
     """How many consecutive items are best kept together."""
     label: str = ""
     in_place: Sequence[tuple[View, View]] = ()
     """Each (input, output) that may coincide: no element is read once it has been written."""
-    explain: Any = None
+    explain: HostStep | None = None
     """For a kernel that can fail: the host step that raises its error."""
+    enabled: Dim = 1
+    """0 at the sizes for which it is skipped."""
+    special_cases: Sequence[tuple[Dim, Settings]] = ()
+    """Other settings, each for the sizes at which its flag is 1. The last that applies is used."""
+    undo: "Undo | None" = None
+    """For a copy that later launches change only a little: how to do without it."""
+
+    @property
+    def items(self) -> Dim:
+        return math.prod(self.grid) * self.enabled
 
     def views(self) -> Iterator[View]:
         return (x for x in _leaves(self.arguments) if isinstance(x, View))
 
-    def overwrites(self) -> list[tuple[Block, Block]]:
-        """Each (read, written) pair of blocks that could be one and the same."""
+    def overwrites(self) -> list[tuple[Storage, Storage]]:
+        """Each (read, written) pair of storages that could be one and the same."""
         views = list(self.views()) if self.in_place else []
         return [
-            (x.block, y.block)
+            (x.storage, y.storage)
             for x, y in self.in_place
-            if x.block.nbytes == y.block.nbytes
-            and all(view.same_places(y) for view in views if view.block in (x.block, y.block))
+            if same(x.storage.nbytes, y.storage.nbytes)
+            and all(view.same_places(y) for view in views if view.storage in (x.storage, y.storage))
         ]
 
-    def code(self) -> Code:
+    def code(self, settings: Settings) -> Code:
         signature = _signature([self.grid, *self.arguments])
-        return _compile(targets.current(), self.kernel, signature, tuple(self.settings.items()))
+        return _compile(targets.current(), self.kernel, signature, tuple(settings.items()))
 
-    def words(self, locate: Locate) -> list[int]:
-        words: list[int] = []
+    def words(self, locate: Locate) -> list[Dim]:
+        words: list[Dim] = []
         for x in _leaves([self.grid, *self.arguments]):
             if isinstance(x, View):
-                slot, start = locate(x.block)
+                slot, start = locate(x.storage)
                 words += [slot, start + x.offset * x.dtype.itemsize, *x.shape, *x.strides]
-            else:
+            elif x is not None:
                 words.append(x)
         return words
 
 
-@dataclass(frozen=True)
-class _ViewType:
-    dtype: Any
+class Undo(NamedTuple):
+    """Lets the changes go into the original. `save` keeps what they overwrite, for `restore`."""
+
+    save: list[Launch]
+    restore: list[Launch]
+
+
+Steps = list[Launch | HostStep]
+
+
+def either(
+    flag: Dim, if_set: Callable[[], list[Launch]], otherwise: Callable[[], list[Launch]]
+) -> list[Launch]:
+    """Two ways to one result. If the `flag` varies, both are planned and each run skips one."""
+    if not isinstance(flag, Size):
+        return if_set() if flag else otherwise()
+    return [
+        *[replace(launch, enabled=launch.enabled * (1 - flag)) for launch in otherwise()],
+        *[replace(launch, enabled=launch.enabled * flag) for launch in if_set()],
+    ]
+
+
+class _ViewType(NamedTuple):
+    dtype: DType
     strides: tuple[int | None, ...]
 
 
-def _leaves(tree: Any) -> Iterator[Any]:
+class _SequenceType(NamedTuple):
+    record: type[Any] | None
+    """The class of a named tuple."""
+    parts: tuple[Any, ...]
+
+
+def _leaves(tree: Sequence[Any]) -> list[Any]:
+    leaves = []
     for x in tree:
-        yield from _leaves(x) if isinstance(x, list | tuple) else [x]
+        if isinstance(x, (list, tuple)):
+            leaves += _leaves(x)
+        else:
+            leaves.append(x)
+    return leaves
 
 
 def _signature(x: Any) -> Any:
+    """What is compiled in of an argument."""
     if isinstance(x, View):
-        return _ViewType(x.dtype, tuple(int(s) if s in (0, 1) else None for s in x.strides))
-    return tuple(map(_signature, x)) if isinstance(x, list | tuple) else None
+        known = [None if isinstance(s, Size) or s not in (0, 1) else int(s) for s in x.strides]
+        return _ViewType(x.dtype, tuple(known))
+    if isinstance(x, (list, tuple)):
+        return _SequenceType(type(x) if hasattr(x, "_fields") else None, tuple(map(_signature, x)))
+    return None if x is None else int
 
 
 @lru_cache(maxsize=2048)
@@ -100,8 +172,11 @@ def _generate(target: Target, kernel: Callable[..., None], signature: Any, setti
     words = (table[i] for i in range(1 << 30))
 
     def argument(kind: Any) -> Any:
+        if isinstance(kind, _SequenceType):
+            parts = [argument(part) for part in kind.parts]
+            return kind.record(*parts) if kind.record else parts
         if not isinstance(kind, _ViewType):
-            return next(words) if kind is None else [argument(part) for part in kind]
+            return None if kind is None else next(words)
         start = k.pointer(_data_of(k, next(words)) + next(words), kind.dtype)
         shape = tuple(next(words) for _ in kind.strides)
         strides = tuple(w if known is None else known for known, w in zip(kind.strides, words))
@@ -112,7 +187,7 @@ def _generate(target: Target, kernel: Callable[..., None], signature: Any, setti
     return k
 
 
-def _data_of(k: Kernel, slot: Value) -> Value:
+def _data_of(k: Kernel, slot: Expr) -> Expr:
     """The data pointer of an array in a Python tuple, which NumPy's ABI puts after the header.
 
     Asking for it in Python costs a microsecond per array: as much as a whole small step.

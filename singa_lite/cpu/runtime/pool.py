@@ -6,29 +6,32 @@ descheduled delays nobody for long. No result depends on who ran which chunk.
 """
 
 import ctypes
-import math
 import os
 import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import numpy as np
+
+from singa_lite.backend import NumpyArray
+from singa_lite.backend.sizes import Dim
 from singa_lite.cpu.language import target as targets
-from singa_lite.cpu.language.kernel import SCRATCH_BYTES, Buffer, Function, Index
-from singa_lite.cpu.language.values import Value
+from singa_lite.cpu.language.expressions import Expr, Index
+from singa_lite.cpu.language.kernel import SCRATCH_BYTES, Function
 from singa_lite.cpu.runtime.compiler import Code
 from singa_lite.cpu.runtime.launch import Launch
 from singa_lite.cpu.runtime.views import aligned_bytes
 from singa_lite.dtypes import int64
 from singa_lite.errors import ArgumentError
 
-# A row of the table of launches. A chunk is a whole number of grains.
-FUNCTION, WORDS, ITEMS, GRAIN, GRAINS, MOST_CHUNKS = range(6)
-ROW_WORDS = 6
+# A row of the table of launches. WORDS counts the words from the row to the launch's arguments.
+FUNCTION, WORDS, ITEMS, GRAIN, CYCLES = range(5)
+ROW_WORDS = 5
 
 # The words that threads share, those of different writers on different cache lines.
 _LINE = 16
-_EPOCH, _ROW, _ARRAYS, _CHUNKS, _THREADS = range(5)
+_EPOCH, _ROW, _ARRAYS, _GRAINS, _CHUNKS, _THREADS = range(6)
 _DONE, _FAILED = _LINE, _LINE + 1
 _BUSY = 2 * _LINE
 _SHARES = 3 * _LINE
@@ -41,42 +44,45 @@ _IDLE_YIELDS = 200
 """After this many a worker with nothing to do goes to sleep, which is within a few ms."""
 
 
-def table_row(launch: Launch, code: Code, words_address: int) -> list[int]:
-    items = math.prod(launch.grid)
-    grains = -(-items // launch.grain)
-    chunks = max(min(grains, int(launch.cycles // _CYCLES_PER_CHUNK)), 1)
-    return [code.address, words_address, items, launch.grain, grains, chunks]
+def table_row(launch: Launch, function: Dim, words: int) -> list[Dim]:
+    return [function, words, launch.items, launch.grain, launch.cycles * launch.enabled]
+
+
+def is_worth_sharing(rows: NumpyArray) -> bool:
+    """Whether any of these rows would be cut into chunks."""
+    long = rows[CYCLES::ROW_WORDS] >= 2 * _CYCLES_PER_CHUNK
+    return bool(np.count_nonzero(long & (rows[ITEMS::ROW_WORDS] > rows[GRAIN::ROW_WORDS])))
 
 
 class _Shared:
     """Atomic access to the shared words, from the kernel language."""
 
-    def __init__(self, k: Function, address: Value) -> None:
+    def __init__(self, k: Function, address: Expr) -> None:
         self.k, self.words = k, k.pointer(address)
 
     def _at(self, i: Index) -> str:
         return f"ptr {self.words.shifted(i).address}"
 
-    def __getitem__(self, i: Index) -> Value:
+    def __getitem__(self, i: Index) -> Expr:
         return self.k.emit(f"load atomic i64, {self._at(i)} acquire, align 8", int64)
 
     def __setitem__(self, i: Index, value: Index) -> None:
         self.k.do(f"store atomic {self.k.value(value)}, {self._at(i)} release, align 8")
 
-    def add(self, i: Index, amount: Index) -> Value:
+    def add(self, i: Index, amount: Index) -> Expr:
         return self.k.emit(f"atomicrmw add {self._at(i)}, {self.k.value(amount)} acq_rel", int64)
 
 
-def _call(
-    k: Function, row: Buffer, arrays: Value, scratch: Value, begin: Index, end: Index
-) -> Value:
-    return k.call_address(row[FUNCTION], row[WORDS], arrays, scratch, begin, end)
+def _call(k: Function, row: Expr, arrays: Expr, scratch: Expr, begin: Index, end: Index) -> Expr:
+    """Run some items of the row at address `row`."""
+    words = k.pointer(row)
+    return k.call_address(words[FUNCTION], row + words[WORDS] * 8, arrays, scratch, begin, end)
 
 
-def _take_chunks(k: Function, shared: _Shared, thread: Index, scratch: Value) -> None:
+def _take_chunks(k: Function, shared: _Shared, thread: Index, scratch: Expr) -> None:
     """Run chunks until none is left, starting with this thread's own share."""
 
-    def is_open(ticket: Value) -> Any:
+    def is_open(ticket: Expr) -> Any:
         return (ticket & 0xFFFFFFFF) < (ticket >> 32)
 
     threads, finished = shared[_THREADS], k.variable(0)
@@ -87,9 +93,10 @@ def _take_chunks(k: Function, shared: _Shared, thread: Index, scratch: Value) ->
             ticket = shared.add(share, 1)
             go_on_while(is_open(ticket))
             # The launch cannot end before this chunk is reported, so these words are its own.
-            row, chunks, chunk = k.pointer(shared[_ROW]), shared[_CHUNKS], ticket & 0xFFFFFFFF
-            begin, end = (row[GRAINS] * i // chunks * row[GRAIN] for i in (chunk, chunk + 1))
-            failed = _call(k, row, shared[_ARRAYS], scratch, begin, k.min(end, row[ITEMS]))
+            row, grains, chunks = shared[_ROW], shared[_GRAINS], shared[_CHUNKS]
+            words, chunk = k.pointer(row), ticket & 0xFFFFFFFF
+            begin, end = (grains * i // chunks * words[GRAIN] for i in (chunk, chunk + 1))
+            failed = _call(k, row, shared[_ARRAYS], scratch, begin, k.min(end, words[ITEMS]))
             with k.when(failed > 0):
                 shared[_FAILED] = 1
             finished.value += 1
@@ -97,7 +104,7 @@ def _take_chunks(k: Function, shared: _Shared, thread: Index, scratch: Value) ->
         shared.add(_DONE, finished.value)
 
 
-def _wait_while(k: Function, condition: Callable[[Value], Value]) -> None:
+def _wait_while(k: Function, condition: Callable[[Expr], Expr]) -> None:
     """Spin, giving up the core now and then in case the thread we wait for has none."""
     spins = k.variable(0)
     with k.repeat() as go_on_while:
@@ -109,34 +116,40 @@ def _wait_while(k: Function, condition: Callable[[Value], Value]) -> None:
             k.call("SwitchToThread" if "windows" in k.target.triple else "sched_yield", "i32")
 
 
-def _run(
-    k: Function, table: Value, count: Value, arrays: Value, scratch: Value, pool: Value
-) -> None:
+def _share_out(k: Function, shared: _Shared, row: Expr, arrays: Expr, scratch: Expr) -> Expr:
+    """Run a row on all the threads, in chunks of whole grains. Gives 1 if it fails."""
+    words, threads = k.pointer(row), shared[_THREADS]
+    grains = (words[ITEMS] + words[GRAIN] - 1) // words[GRAIN]
+    chunks = k.min(k.min(grains, words[CYCLES] // _CYCLES_PER_CHUNK), threads * _CHUNKS_PER_THREAD)
+    chunks = k.where(chunks > threads, chunks - chunks % threads, chunks)
+    shared[_ROW], shared[_ARRAYS], shared[_GRAINS] = row, arrays, grains
+    shared[_CHUNKS], shared[_DONE], shared[_FAILED] = chunks, 0, 0
+    for i in k.range(threads):
+        first, end = ((chunks * j + threads - 1) // threads for j in (i, i + 1))
+        shared[_SHARES + i * _LINE] = (end << 32) + first
+    shared[_EPOCH] += 1
+    _take_chunks(k, shared, 0, scratch)
+    _wait_while(k, lambda _: shared[_DONE] < chunks)
+    return shared[_FAILED]
+
+
+def _run(k: Function, table: Expr, count: Expr, arrays: Expr, scratch: Expr, pool: Expr) -> None:
     """Run `count` rows. The result is 0, or 1 + the number of the row that failed."""
     shared = _Shared(k, pool)
     for number in k.range(count):
-        row = k.pointer(table).shifted(number * ROW_WORDS)
-        alone, failed = pool.equals(0) | row[MOST_CHUNKS].equals(1), k.variable(0)
-        with k.when(alone):
-            failed.value = _call(k, row, arrays, scratch, 0, row[ITEMS])
-        with k.when(~alone):
-            threads = shared[_THREADS]
-            chunks = k.min(row[MOST_CHUNKS], threads * _CHUNKS_PER_THREAD)
-            chunks = k.where(chunks > threads, chunks - chunks % threads, chunks)
-            shared[_ROW], shared[_ARRAYS] = table + number * (8 * ROW_WORDS), arrays
-            shared[_CHUNKS], shared[_DONE], shared[_FAILED] = chunks, 0, 0
-            for i in k.range(threads):
-                first, end = ((chunks * j + threads - 1) // threads for j in (i, i + 1))
-                shared[_SHARES + i * _LINE] = (end << 32) + first
-            shared[_EPOCH] += 1
-            _take_chunks(k, shared, 0, scratch)
-            _wait_while(k, lambda _, chunks=chunks: shared[_DONE] < chunks)  # type: ignore[misc]
-            failed.value = shared[_FAILED]
+        row, failed = table + number * (8 * ROW_WORDS), k.variable(0)
+        words = k.pointer(row)
+        long = (words[CYCLES] >= 2 * _CYCLES_PER_CHUNK) & (words[ITEMS] > words[GRAIN])
+        together = long & pool.differs(0)
+        with k.when(together):
+            failed.value = _share_out(k, shared, row, arrays, scratch)
+        with k.when(~together & (words[ITEMS] > 0)):
+            failed.value = _call(k, row, arrays, scratch, 0, words[ITEMS])
         with k.when(failed.value > 0):
             k.leave(number + 1)
 
 
-def _work(k: Function, pool: Value, thread: Value, scratch: Value) -> None:
+def _work(k: Function, pool: Expr, thread: Expr, scratch: Expr) -> None:
     """Help with each launch as it comes, and return once none has come for a while."""
     shared = _Shared(k, pool)
     with k.repeat() as go_on_while:
@@ -166,7 +179,7 @@ def _native(body: Callable[..., None]) -> Any:
     return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * count)(code.address)
 
 
-class Pool:
+class ThreadPool:
     """`threads - 1` workers. The caller of `run` is the other one."""
 
     def __init__(self, threads: int) -> None:
@@ -199,7 +212,7 @@ class Pool:
         self.wake()
 
 
-_pool: Pool | None = None
+_pool: ThreadPool | None = None
 _wanted_threads: int | None = None
 
 
@@ -220,14 +233,16 @@ def set_num_threads(count: int) -> None:
     _pool, _wanted_threads = None, int(count)
 
 
-def run(table: int, count: int, arrays: tuple[Any, ...], scratch: int, parallel: bool) -> int:
+def run(
+    table: int, count: int, arrays: tuple[NumpyArray, ...], scratch: int, parallel: bool
+) -> int:
     """Run the rows at address `table`. The result is 0, or 1 + the number of one that failed."""
     global _pool
     native: Callable[..., int] = _native(_run)
     if parallel:
         pool = _pool
         if pool is None or pool.process != os.getpid():  # A fork leaves the workers behind.
-            pool = _pool = Pool(get_num_threads())
+            pool = _pool = ThreadPool(get_num_threads())
         # While another Python thread has the workers, this one is a core's worth of work itself.
         if pool.threads > 1 and not pool.lock.locked():
             with pool.lock:

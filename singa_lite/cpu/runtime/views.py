@@ -1,51 +1,67 @@
-"""Memory as planners see it: strided views of blocks that have no address yet."""
+"""Memory as planners see it: strided views of storage that has no address yet."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from singa_lite.backend import NumpyArray, Region
+from singa_lite.backend.sizes import Dim, hint
+from singa_lite.cpu.runtime.varying import is_multiple, same
 from singa_lite.dtypes import DType
 
-Sizes = tuple[int, ...]
+Dims = tuple[Dim, ...]
+Axes = tuple[int, ...]
 ALIGNMENT = 64
 
 
+class Lattice(NamedTuple):
+    """The offsets of the elements of a strided array, in row-major order."""
+
+    shape: Dims
+    strides: Dims
+
+
 @dataclass(eq=False, slots=True)
-class Block:
+class Storage:
     """A run of bytes. One with `contents` is a constant."""
 
-    nbytes: int
-    contents: np.ndarray[Any, Any] | None = None
+    nbytes: Dim
+    contents: NumpyArray | None = None
+    lattice: Lattice | None = None
+    """For a table of offsets that depends on varying sizes: what each run must fill it with."""
 
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """An array inside a block. `strides` and `offset` count elements."""
+    """An array inside a storage. `strides` and `offset` count elements."""
 
-    block: Block
+    storage: Storage
     dtype: DType
-    shape: Sizes
-    strides: Sizes
-    offset: int = 0
+    shape: Dims
+    strides: Dims
+    offset: Dim = 0
 
     @staticmethod
-    def new(shape: Sequence[int], dtype: DType, order: Iterable[int] | None = None) -> View:
-        """A dense view of a new block. `order` lists the axes from outermost to innermost."""
-        strides, step = [0] * len(shape), 1
+    def new(shape: Sequence[Dim], dtype: DType, order: Iterable[int] | None = None) -> View:
+        """A dense view of a new storage. `order` lists the axes from outermost to innermost."""
+        strides: list[Dim] = [0] * len(shape)
+        step: Dim = 1
         for axis in reversed(list(range(len(shape)) if order is None else order)):
-            strides[axis], step = step, step * max(shape[axis], 1)
-        return View(Block(math.prod(shape) * dtype.itemsize), dtype, tuple(shape), tuple(strides))
+            strides[axis] = step
+            step = step if same(shape[axis], 0) else step * shape[axis]
+        return View(Storage(math.prod(shape) * dtype.itemsize), dtype, tuple(shape), tuple(strides))
 
     @staticmethod
-    def constant(values: Any, dtype: DType | None = None) -> View:
+    def constant(values: ArrayLike, dtype: DType | None = None) -> View:
         array = np.asarray(values, dtype, order="C")
         view = View.new(array.shape, array.dtype)
-        view.block.contents = array
+        view.storage.contents = array
         return view
 
     @property
@@ -53,74 +69,104 @@ class View:
         return len(self.shape)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Dim:
         return math.prod(self.shape)
 
     @property
-    def order(self) -> Sizes:
+    def is_empty(self) -> bool:
+        """Whether it is for all sizes. Kernels also cope with a view that is only for some."""
+        return same(self.size, 0)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has each element of its storage once, with no axis running backwards."""
+        nbytes = self.size * self.dtype.itemsize
+        return same(nbytes, self.storage.nbytes) and self.same_places(self.like())
+
+    @property
+    def order(self) -> Axes:
         """The axes from outermost to innermost. Those that go nowhere in memory come first."""
-        moving = [abs(s) if n > 1 else 0 for n, s in zip(self.shape, self.strides)]
+        moving = [abs(hint(s)) if is_long(n) else 0 for n, s in zip(self.shape, self.strides)]
         return tuple(sorted(range(self.ndim), key=lambda axis: -(moving[axis] or math.inf)))
 
     def like(self) -> View:
         return View.new(self.shape, self.dtype, self.order)
 
-    def strided(self, shape: Iterable[int], strides: Iterable[int]) -> View:
-        return View(self.block, self.dtype, tuple(shape), tuple(strides), self.offset)
+    def strided(self, shape: Iterable[Dim], strides: Iterable[Dim]) -> View:
+        return View(self.storage, self.dtype, tuple(shape), tuple(strides), self.offset)
 
     def transpose(self, *axes: int) -> View:
         return self.strided((self.shape[a] for a in axes), (self.strides[a] for a in axes))
 
-    def broadcast_to(self, shape: Sequence[int]) -> View:
-        own = [stride if n > 1 else 0 for n, stride in zip(self.shape, self.strides)]
-        return self.strided(shape, [0] * (len(shape) - self.ndim) + own)
+    def broadcast_to(self, shape: Sequence[Dim]) -> View:
+        added = len(shape) - self.ndim
+        own = [
+            stride if is_long(n) and (n is wanted or n > 1) else 0
+            for n, stride, wanted in zip(self.shape, self.strides, shape[added:])
+        ]
+        return self.strided(shape, [0] * added + own)
 
-    def slice(self, region: Sequence[range]) -> View:
-        start = sum(r.start * stride for r, stride in zip(region, self.strides))
-        part = self.strided(map(len, region), (r.step * s for r, s in zip(region, self.strides)))
-        return replace(part, offset=self.offset + start) if part.size else part
+    def slice(self, region: Region) -> View:
+        part = self
+        for axis, positions in enumerate(region):
+            part = part.along(axis, positions.start, len(positions), positions.step)
+        return part
 
-    def along(self, axis: int, positions: range) -> View:
-        return self.slice([positions if a == axis else range(n) for a, n in enumerate(self.shape)])
+    def along(self, axis: int, start: Dim, length: Dim, step: Dim = 1) -> View:
+        """With `length` positions of `axis`, from `start`."""
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = length, step * strides[axis]
+        offset = self.offset + start * self.strides[axis]
+        return View(self.storage, self.dtype, tuple(shape), tuple(strides), offset)
 
-    def split(self, axis: int, parts: int) -> View:
-        """With `axis` as two: (parts, the length of each)."""
-        length, stride = self.shape[axis] // parts, self.strides[axis]
+    def split(self, axis: int, parts: Dim, length: Dim | None = None) -> View:
+        """With `axis` as two: (parts, the `length` of each)."""
+        length = self.shape[axis] // parts if length is None else length
         shape = (*self.shape[:axis], parts, length, *self.shape[axis + 1 :])
-        return self.strided(shape, (*self.strides[:axis], length * stride, *self.strides[axis:]))
+        strides = (*self.strides[:axis], length * self.strides[axis], *self.strides[axis:])
+        return self.strided(shape, strides)
 
-    def reshape(self, shape: Sequence[int]) -> View | None:
+    def reshape(self, shape: Sequence[Dim]) -> View | None:
         """The same elements in row-major order, if strides can express that."""
-        if not self.size:
+        if self.is_empty:
             return self.strided(shape, [0] * len(shape))
         (merged,) = coalesce([self], range(self.ndim))
         runs, strides = list(zip(merged.shape, merged.strides)), []
-        left, step = 1, 1
+        left: Dim = 1
+        step: Dim = 1
         for n in reversed(shape):
-            if left == 1 and n > 1:
+            if runs and same(left, 1) and is_long(n):
                 left, step = runs.pop()
-            if left % n:
-                return None
+            if runs:  # Whatever remains fills the last run exactly.
+                if not is_multiple(left, n):
+                    return None
+                left //= n
             strides.append(step)
-            left, step = left // n, step * n
+            step *= n
         return self.strided(shape, strides[::-1])
 
     def same_places(self, other: View) -> bool:
         """Whether each element has the same offset in both."""
+        if not same((self.shape, self.offset), (other.shape, other.offset)):
+            return False
         moving = zip(self.shape, self.strides, other.strides)
-        alike = (self.shape, self.offset) == (other.shape, other.offset)
-        return alike and all(a == b for n, a, b in moving if n > 1)
+        return all(same(a, b) for n, a, b in moving if is_long(n))
+
+
+def is_long(n: Dim) -> bool:
+    """Whether an axis may have several elements, so that its stride matters."""
+    return not isinstance(n, int) or n > 1
 
 
 def coalesce(views: Sequence[View], axes: Iterable[int]) -> list[View]:
     """Only `axes` of `views`, without those of size 1, and merged wherever all the views allow."""
-    shape: list[int] = []
-    columns: list[list[int]] = []
+    shape: list[Dim] = []
+    columns: list[Dims] = []
     for axis in axes:
-        n, strides = views[0].shape[axis], [view.strides[axis] for view in views]
-        if n == 1:
+        n, strides = views[0].shape[axis], tuple([view.strides[axis] for view in views])
+        if same(n, 1):
             continue
-        if shape and columns[-1] == [n * stride for stride in strides]:
+        if shape and same(columns[-1], tuple([n * stride for stride in strides])):
             shape[-1], columns[-1] = shape[-1] * n, strides
         else:
             shape.append(n)
@@ -138,9 +184,9 @@ def evenly_spaced(views: Iterable[View]) -> list[View]:
     """`views` stacked on a new first axis, in runs that are as long as one stride can step."""
     runs: list[View] = []
     for view in views:
-        if runs and replace(view, offset=(run := runs[-1]).offset) == _first_of(run):
+        if runs and same(replace(view, offset=(run := runs[-1]).offset), _first_of(run)):
             count, distance = run.shape[0], view.offset - run.offset
-            if count == 1 or distance == count * run.strides[0]:
+            if count == 1 or same(distance, count * run.strides[0]):
                 runs[-1] = run.strided((count + 1, *view.shape), (distance // count, *view.strides))
                 continue
         runs.append(view.strided((1, *view.shape), (0, *view.strides)))
@@ -151,6 +197,6 @@ def _first_of(run: View) -> View:
     return run.strided(run.shape[1:], run.strides[1:])
 
 
-def aligned_bytes(count: int) -> np.ndarray[Any, Any]:
+def aligned_bytes(count: int) -> NumpyArray:
     raw = np.empty(count + ALIGNMENT, np.uint8)
     return raw[-raw.ctypes.data % ALIGNMENT :][:count]

@@ -5,74 +5,102 @@ over channels, each of the 36 elementwise products is a matrix product. An item 
 transformed tiles in cache from start to finish. Images are channels-last, weights filters-last.
 """
 
-from typing import Any
+import math
 
+from singa_lite.backend.sizes import Dim, larger, smaller
 from singa_lite.cpu.kernels import loops
 from singa_lite.cpu.kernels.epilogues import Epilogue
-from singa_lite.cpu.kernels.products import even_step
-from singa_lite.cpu.kernels.tiles import best_tile
+from singa_lite.cpu.kernels.products.micro_kernel import best_tile
 from singa_lite.cpu.kernels.winograd import kernels
 from singa_lite.cpu.kernels.winograd.kernels import BLOCK, FEW_TILES, READY_PITCH, TILES_PER_PRODUCT
-from singa_lite.cpu.runtime.launch import Launch
-from singa_lite.cpu.runtime.views import Sizes, View
+from singa_lite.cpu.runtime.launch import Launch, Settings, either
+from singa_lite.cpu.runtime.varying import at_least, ceil_div, even_step, is_multiple, typical
+from singa_lite.cpu.runtime.views import Dims, View
 from singa_lite.dtypes import float32
 
+_ENOUGH_ITEMS = 16
 _TILES_PER_ITEM = 12
 """With many tiles, this few keep an item's scratch in the L2 cache beside the filters."""
 
 
-def _tiles(y: Sizes) -> tuple[int, int, int]:
+def _tiles(y: Dims) -> tuple[Dim, Dim, Dim]:
     """For an output (N, M, H, W): the tiles down and across, and how many in all."""
-    down, across = -(-y[2] // 4), -(-y[3] // 4)
+    down, across = ceil_div(y[2], 4), ceil_div(y[3], 4)
     return down, across, y[0] * down * across
 
 
-def pays_off(y: Sizes, channels: int) -> bool:
+def pays_off(y: Dims, channels: Dim) -> bool:
     """Whether it beats the direct method, counting the transforms and the overhang of tiles."""
-    tiles, filters = _tiles(y)[2], y[1]
-    direct = 9 * y[0] * y[2] * y[3] * channels * filters
-    transforms = 36 * 16 * (tiles * (channels + filters) + channels * filters // 2)
-    return 36 * tiles * channels * filters + transforms < 0.75 * direct
+    tiles, filters, depth = typical(_tiles(y)[2]), typical(y[1]), typical(channels)
+    direct = 9 * typical(y[0] * y[2] * y[3]) * depth * filters
+    transforms = 36 * 16 * (tiles * (depth + filters) + depth * filters // 2)
+    return 36 * tiles * depth * filters + transforms < 0.75 * direct
 
 
-def _settings(x: View, y: View, rows: int) -> dict[str, Any]:
-    tile = best_tile(rows, min(y.shape[1], BLOCK), float32, dividing=BLOCK)
-    return {"tile": tile, "ragged": bool(x.shape[1] % tile.lanes or y.shape[1] % tile.lanes)}
+def _settings(x: View, y: View, rows: Dim) -> Settings:
+    tile = best_tile(rows, smaller(y.shape[1], BLOCK), float32, dividing=BLOCK)
+    whole = is_multiple(x.shape[1], tile.lanes) and is_multiple(y.shape[1], tile.lanes)
+    return {"tile": tile, "ragged": not whole}
 
 
 def _images(*views: View) -> list[View]:
     return [view.transpose(0, 2, 3, 1) for view in views]
 
 
-def _blocks(x: View, y: View) -> tuple[int, int]:
-    return -(-x.shape[1] // BLOCK), -(-y.shape[1] // BLOCK)
+def _blocks(x: View, y: View) -> tuple[Dim, Dim]:
+    return ceil_div(x.shape[1], BLOCK), ceil_div(y.shape[1], BLOCK)
 
 
-def convolve(x: View, w: View, y: View, top: int, left: int, then: Epilogue | None) -> list[Launch]:
+def convolve(x: View, w: View, y: View, top: Dim, left: Dim, then: Epilogue | None) -> list[Launch]:
     """y = conv(x, w), with x padded by `top` and `left`, and elsewhere as far as y needs."""
     down, across, count = _tiles(y.shape)
-    per_item = count if count <= FEW_TILES else _TILES_PER_ITEM
-    items, (blocks, panels) = -(-count // per_item), _blocks(x, y)
-    settings, launches, w = _settings(x, y, per_item), [], w.transpose(2, 3, 1, 0)
-    cycles = 1.5 * count * x.shape[1] * y.shape[1]
-    if ready := items > 2:  # Then the filters are worth transforming once, ahead of the rest.
-        w, source = View.new((panels, blocks, 36 * READY_PITCH), float32), w
-        launches.append(
-            Launch(kernels.transform_filters, w.shape[:2], [source, w], settings, w.size)
+    (blocks, panels), w = _blocks(x, y), w.transpose(2, 3, 1, 0)
+
+    def launch(filters: View, per_item: Dim, ready: bool) -> Launch:
+        image, result = _images(x, y)
+        operands, epilogue = (then.operands(), then.compiled()) if then else ([], None)
+        return Launch(
+            kernels.convolve,
+            (ceil_div(count, per_item) if ready else 1, panels),
+            [image, filters, result, [down, across, top, left], per_item, operands],
+            {**_settings(x, y, per_item), "ready": ready, "epilogue": epilogue},
+            cycles=3 * count * x.shape[1] * y.shape[1] // 2,
         )
-    settings = {**settings, "ready": ready, "epilogue": then.form() if then else None}
-    x, y = _images(x, y)
-    arguments = [x, w, y, [down, across, top, left], per_item, then.operands() if then else []]
-    return [*launches, Launch(kernels.convolve, (items, panels), arguments, settings, cycles)]
+
+    def with_filters_transformed_once() -> list[Launch]:
+        ready = View.new((panels, blocks, 36 * READY_PITCH), float32)
+        settings = _settings(x, y, _TILES_PER_ITEM)
+        first = Launch(
+            kernels.transform_filters, (panels, blocks), [w, ready], settings, ready.size
+        )
+        return [first, launch(ready, _TILES_PER_ITEM, ready=True)]
+
+    def all_tiles_at_once() -> list[Launch]:
+        return [launch(w, smaller(count, FEW_TILES), ready=False)]
+
+    return either(at_least(count, FEW_TILES + 1), with_filters_transformed_once, all_tiles_at_once)
 
 
-def weight_gradient(x: View, w: View, y: View, top: int, left: int) -> list[Launch]:
+def weight_gradient(x: View, w: View, y: View, top: Dim, left: Dim) -> list[Launch]:
     down, across, count = _tiles(y.shape)
-    blocks, settings, cycles = _blocks(x, y), _settings(x, y, BLOCK), count * w.size / 6
-    per_part = even_step(count, max(count * blocks[0] * blocks[1] // 16, 4 * TILES_PER_PRODUCT))
-    parts, w = -(-count // per_part), w.transpose(2, 3, 1, 0)
-    partial = View.new((parts, *w.shape), float32) if parts > 1 else w.broadcast_to((1, *w.shape))
-    x, y = _images(x, y)
-    arguments = [x, partial, y, [down, across, top, left], per_part]
-    launch = Launch(kernels.weight_gradient, (parts, *blocks), arguments, settings, cycles)
-    return [launch, *(loops.add_up(partial, w) if parts > 1 else [])]
+    blocks, w = _blocks(x, y), w.transpose(2, 3, 1, 0)
+
+    def launch(parts: View, per_part: Dim) -> Launch:
+        image, gradient = _images(x, y)
+        arguments = [image, parts, gradient, [down, across, top, left], per_part]
+        grid, settings = (parts.shape[0], *blocks), _settings(x, y, BLOCK)
+        return Launch(kernels.weight_gradient, grid, arguments, settings, count * w.size // 6)
+
+    def at_once() -> list[Launch]:
+        return [launch(w.broadcast_to((1, *w.shape)), count)]
+
+    if typical(math.prod(blocks)) >= _ENOUGH_ITEMS:
+        return at_once()
+    most = larger(count * math.prod(blocks) // _ENOUGH_ITEMS, 4 * TILES_PER_PRODUCT)
+    per_part = even_step(count, most)
+    partial = View.new((ceil_div(count, per_part), *w.shape), float32)
+
+    def in_parts() -> list[Launch]:
+        return [launch(partial, per_part), *loops.add_up(partial, w)]
+
+    return either(at_least(partial.shape[0], 2), in_parts, at_once)

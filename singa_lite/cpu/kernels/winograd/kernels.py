@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from singa_lite.cpu.kernels.epilogues import Form
-from singa_lite.cpu.kernels.tiles import Tile, tile_product
+from singa_lite.cpu.kernels.epilogues import CompiledEpilogue
+from singa_lite.cpu.kernels.products.micro_kernel import Tile, tile_product
 from singa_lite.cpu.kernels.winograd.transforms import FILTER, PATCH, TILE, Places, back, forward
-from singa_lite.cpu.language.kernel import Buffer, Index, Kernel, Lanes
-from singa_lite.cpu.language.values import Value
+from singa_lite.cpu.language.buffers import Buffer, Lanes
+from singa_lite.cpu.language.expressions import Expr, Index
+from singa_lite.cpu.language.kernel import Kernel
 from singa_lite.dtypes import float32
 
 BLOCK = 64
@@ -36,7 +37,7 @@ class _Writer:
         start = self.k.scratch((36, pitch), float32)
         return Buffer(self.k, start.address, float32, (36, rows, BLOCK), (pitch, BLOCK, 1))
 
-    def vectors(self, count: Value) -> Iterator[tuple[Lanes, Lanes]]:
+    def vectors(self, count: Expr) -> Iterator[tuple[Lanes, Lanes]]:
         """Over `count` channels: the index for an image or the weights, and the one for scratch."""
         lanes = self.tile.lanes
         for i in self.k.range(0, count, lanes):
@@ -44,27 +45,27 @@ class _Writer:
             yield self.k.first_lanes(i, lanes, count - i) if self.ragged else whole, whole
 
     @staticmethod
-    def corner(tiles: Sequence[Value], number: Value) -> tuple[Value, Value, Value]:
+    def corner(tiles: Sequence[Expr], number: Expr) -> tuple[Expr, Expr, Expr]:
         """The sample, row and column at which tile `number` starts."""
         down, across, top, left = tiles
         row, column = number // across % down, number % across
         return number // (down * across), row * 4 - top, column * 4 - left
 
     def pixels(
-        self, image: Buffer, tiles: Sequence[Value], number: Value, size: int, outside: Buffer
+        self, image: Buffer, tiles: Sequence[Expr], number: Expr, size: int, outside: Buffer
     ) -> list[list[Buffer]]:
         """The size x size pixels of tile `number`. `outside` stands for those off the image."""
         n, top, left = self.corner(tiles, number)
         sample = image.at(n)
 
-        def pixel(row: Value, column: Value) -> Buffer:
+        def pixel(row: Expr, column: Expr) -> Buffer:
             inside = (row >= 0) & (row < image.shape[1]) & (column >= 0) & (column < image.shape[2])
             return sample.at(row, column).or_else(inside, outside)
 
         return [[pixel(top + i, left + j) for j in range(size)] for i in range(size)]
 
     def read_tiles(
-        self, image: Buffer, tiles: Sequence[Value], first: Value, count: Value, width: Value,
+        self, image: Buffer, tiles: Sequence[Expr], first: Expr, count: Expr, width: Expr,
         matrix: np.ndarray, to: Buffer,
     ) -> None:  # fmt: skip
         for t in self.k.range(count):
@@ -73,7 +74,7 @@ class _Writer:
                 for i, j, value in forward(matrix, pixels, at):
                     to[6 * i + j, t, slot] = value
 
-    def read_filters(self, w: Buffer, first: Value, depth: Value, width: Value, to: Buffer) -> None:
+    def read_filters(self, w: Buffer, first: Expr, depth: Expr, width: Expr, to: Buffer) -> None:
         for channel in self.k.range(depth):
             taps = [[w.at(i, j, first + channel) for j in range(3)] for i in range(3)]
             for at, slot in self.vectors(width):
@@ -85,9 +86,9 @@ class _Writer:
         a: Buffer,
         b: Buffer,
         c: Buffer,
-        sizes: Sequence[Value],
-        adding: Value,
-        fetch: Callable[[Value, Value], None] | None = None,
+        sizes: Sequence[Expr],
+        adding: Expr,
+        fetch: Callable[[Expr, Expr], None] | None = None,
     ) -> None:
         """c[e] = a[e] @ b[e] for all 36 planes, or += when `adding`.
 
@@ -97,10 +98,10 @@ class _Writer:
         k, tile, (height, depth, width) = self.k, self.tile, sizes
         count = k.variable(0)
 
-        def number(row: int, p: Value) -> Value:
+        def number(row: int, p: Expr) -> Expr:
             return a[e, top + row, p]
 
-        def vector(p: Value, v: int) -> Value:
+        def vector(p: Expr, v: int) -> Expr:
             if fetch and v == 0:
                 fetch(e, count.value)
                 count.value += 1
@@ -117,16 +118,14 @@ class _Writer:
                                 at = e, top + i, tile.places()[v] + left
                                 c[at] = c[at] + sums[i][v] if wanted else sums[i][v]
 
-    def write(
-        self, planes: Buffer, row: Value, width: Value, matrix: np.ndarray, to: Places
-    ) -> None:
+    def write(self, planes: Buffer, row: Expr, width: Expr, matrix: np.ndarray, to: Places) -> None:
         sources = [[planes.at(6 * i + j, row) for j in range(6)] for i in range(6)]
         for at, slot in self.vectors(width):
             for i, j, value in back(matrix, sources, slot):
                 to[i][j][at] = value
 
 
-def _block(k: Kernel, number: Index, total: Value, size: Index = BLOCK) -> tuple[Any, Value]:
+def _block(k: Kernel, number: Index, total: Expr, size: Index = BLOCK) -> tuple[Any, Expr]:
     """Where block `number` starts, and how much of it there is."""
     return number * size, k.min(size, total - number * size)
 
@@ -139,7 +138,7 @@ def transform_filters(k: Kernel, w: Buffer, ready: Buffer, *, tile: Tile, ragged
         writer.read_filters(w.shifted(start), channel, depth, width, _ready(ready, panel, block))
 
 
-def _ready(ready: Buffer, panel: Value, block: Value) -> Buffer:
+def _ready(ready: Buffer, panel: Expr, block: Expr) -> Buffer:
     start = ready.at(panel, block)
     return Buffer(start.k, start.address, float32, (36, BLOCK, BLOCK), (READY_PITCH, BLOCK, 1))
 
@@ -149,23 +148,23 @@ def convolve(
     x: Buffer,
     w: Buffer,
     y: Buffer,
-    tiles: list[Value],
-    per_item: Value,
+    tiles: list[Expr],
+    per_item: Expr,
     operands: list[Buffer],
     *,
     tile: Tile,
     ragged: bool,
     ready: bool,
-    epilogue: Form | None,
+    epilogue: CompiledEpilogue | None,
 ) -> None:
     """With `ready`, w holds transformed filters. Otherwise each item transforms its own."""
     writer = _Writer(k, tile, ragged)
     patches, products = (writer.planes(FEW_TILES + tile.rows) for _ in range(2))
     filters, step = (w, BLOCK) if ready else (writer.planes(BLOCK // 2), BLOCK // 2)
-    unshifted, parked = [*tiles[:2], *[k.value(0)] * 2], k.scratch((4, 4, BLOCK), float32)
-    parked_pixels = [[parked.at(i, j) for j in range(4)] for i in range(4)]
+    unshifted, spilled = [*tiles[:2], *[k.value(0)] * 2], k.scratch((4, 4, BLOCK), float32)
+    spilled_pixels = [[spilled.at(i, j) for j in range(4)] for i in range(4)]
 
-    def fetch(e: Value, count: Value) -> None:
+    def fetch(e: Expr, count: Expr) -> None:
         if ready:
             filters.at(e + 1).shifted(count * 16).prefetch()
         else:  # With each plane, a share of the next block's taps: four lines for each channel.
@@ -189,13 +188,13 @@ def convolve(
                 pixels = writer.pixels(y.shifted(start), unshifted, first + t, 4, writer.discarded)
                 writer.write(products, t, width, TILE, pixels)
                 continue
-            writer.write(products, t, width, TILE, parked_pixels)
+            writer.write(products, t, width, TILE, spilled_pixels)
             sample, top, left = writer.corner(unshifted, first + t)
             for i in k.range(k.min(4, y.shape[1] - top)):
                 for j in k.range(k.min(4, y.shape[2] - left)):
                     row = sum(map(mul, (sample, top + i, left + j), y.strides))
                     for at, slot in writer.vectors(width):
-                        epilogue.apply(operands, row, [(at + start, parked[i, j, slot])])
+                        epilogue.apply(operands, row, [(at + start, spilled[i, j, slot])])
 
 
 def weight_gradient(
@@ -203,8 +202,8 @@ def weight_gradient(
     x: Buffer,
     w: Buffer,
     y: Buffer,
-    tiles: list[Value],
-    per_part: Value,
+    tiles: list[Expr],
+    per_part: Expr,
     *,
     tile: Tile,
     ragged: bool,

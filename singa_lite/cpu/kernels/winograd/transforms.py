@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from singa_lite.cpu.language.kernel import Buffer, Lanes
-from singa_lite.cpu.language.values import Value, fma
+from singa_lite.cpu.language.buffers import Buffer, Lanes
+from singa_lite.cpu.language.expressions import Expr, fma
 
 Places = Sequence[Sequence[Buffer]]
-Transform = Callable[[Sequence[Value]], list[Value]]
+Transform = Callable[[Sequence[Expr]], list[Expr]]
 
 _POINTS = np.array([0, 0.625, -0.625, 1.5, -1.5])
 """With infinity. They round less than the usual 0, 1, -1, 2, -2."""
@@ -25,15 +25,15 @@ _SCALES = np.array([row[row.nonzero()[0][-1]] for row in _INTERPOLATION])[:, Non
 PATCH, FILTER, TILE = _INTERPOLATION / _SCALES, _evaluation(3) * _SCALES, _evaluation(4)
 
 
-def _dot(weights: Sequence[float], xs: Sequence[Value]) -> Value:
+def _dot(weights: Sequence[float], xs: Sequence[Expr]) -> Expr:
     terms = sorted([(w, x) for w, x in zip(weights, xs) if w], key=lambda term: term[0] != 1)
-    total: Value = terms[0][1] * terms[0][0]
+    total: Expr = terms[0][1] * terms[0][0]
     for weight, x in terms[1:]:
         total = fma(x, weight, total)
     return total
 
 
-def _to_points(matrix: np.ndarray, xs: Sequence[Value]) -> list[Value]:
+def _to_points(matrix: np.ndarray, xs: Sequence[Expr]) -> list[Expr]:
     """matrix @ xs. The rows for opposite points differ only in the sign of alternate terms."""
     ys = [_dot(matrix[0], xs)]
     for plus, minus in matrix[1:3], matrix[3:5]:
@@ -42,7 +42,7 @@ def _to_points(matrix: np.ndarray, xs: Sequence[Value]) -> list[Value]:
     return [*ys, _dot(matrix[5], xs)]
 
 
-def _from_points(matrix: np.ndarray, xs: Sequence[Value]) -> list[Value]:
+def _from_points(matrix: np.ndarray, xs: Sequence[Expr]) -> list[Expr]:
     """The transpose of `_to_points`."""
     pairs = [[xs[i] + xs[i + 1] for i in (1, 3)], [xs[i] - xs[i + 1] for i in (1, 3)]]
     return [
@@ -51,18 +51,18 @@ def _from_points(matrix: np.ndarray, xs: Sequence[Value]) -> list[Value]:
     ]
 
 
-def _both_ways(apply: Transform, places: Places, at: Lanes) -> Iterator[tuple[int, int, Value]]:
+def _both_ways(apply: Transform, places: Places, at: Lanes) -> Iterator[tuple[int, int, Expr]]:
     """Down the columns and then along the rows, giving each (row, column, value)."""
     columns = [apply([place[at] for place in column]) for column in zip(*places)]
     for i, row in enumerate(zip(*columns)):
         yield from ((i, j, value) for j, value in enumerate(apply(row)))
 
 
-def forward(matrix: np.ndarray, places: Places, at: Lanes) -> Iterator[tuple[int, int, Value]]:
+def forward(matrix: np.ndarray, places: Places, at: Lanes) -> Iterator[tuple[int, int, Expr]]:
     """matrix @ places @ matrix.T, which is 6x6."""
     return _both_ways(partial(_to_points, matrix), places, at)
 
 
-def back(matrix: np.ndarray, places: Places, at: Lanes) -> Iterator[tuple[int, int, Value]]:
+def back(matrix: np.ndarray, places: Places, at: Lanes) -> Iterator[tuple[int, int, Expr]]:
     """matrix.T @ places @ matrix, for 6x6 places."""
     return _both_ways(partial(_from_points, matrix), places, at)

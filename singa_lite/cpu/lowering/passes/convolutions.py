@@ -8,6 +8,7 @@ from singa_lite.cpu.kernels import winograd
 from singa_lite.cpu.language import target
 from singa_lite.cpu.lowering.passes import depthwise
 from singa_lite.cpu.lowering.passes.images import patches, placed
+from singa_lite.cpu.runtime.varying import same, typical
 from singa_lite.cpu.runtime.views import View
 from singa_lite.dtypes import float32
 from singa_lite.ir.passes.rewrite import Rewrite
@@ -55,7 +56,8 @@ def _opposite_for_few_filters(x: Array, y: Array, window: Window, groups: int) -
     filters, channels, row = y.shape[1], x.shape[1], window.kernel[-1]
     has_rows = groups == 1 and row > 1 and window.dilations[-1] == 1
     pays_off = has_rows and 2 * filters <= min(channels, target.current().lanes(x.dtype))
-    return _opposite(window) if pays_off and x.size * filters < 2 * y.size * channels else None
+    wastes_little = typical(x.size) * filters < 2 * typical(y.size) * channels
+    return _opposite(window) if pays_off and wastes_little else None
 
 
 def _is_depthwise(w: Array, groups: int) -> bool:
@@ -82,7 +84,7 @@ def _conv_transpose(y: Array, w: Array, x: Value, window: Window, groups: int) -
     """Without strides it is a convolution with flipped weights, and adds nothing into patches."""
     # Adding into patches fills vectors better where the image has very few channels.
     fills_vectors = groups > 1 or x.shape[1] >= FEW_CHANNELS
-    wastes_nothing = fills_vectors and x.shape[2:] == y.shape[2:]
+    wastes_nothing = fills_vectors and same(x.shape[2:], y.shape[2:])
     worthwhile = wastes_nothing or suits_winograd(w, y, window, groups)
     if worthwhile and (opposite := _opposite(window)):
         return _conv(y, _flipped(w, groups), x, opposite, groups)

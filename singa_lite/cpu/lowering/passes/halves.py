@@ -12,7 +12,8 @@ _PRODUCTS = backend.matmul, backend.conv, backend.conv_transpose, backend.conv_w
 def computes_in_half(value: Value) -> bool:
     primitive = value.primitive
     computes = isinstance(primitive, backend.Elementwise | backend.Reduction)
-    computes = computes or primitive in (*_PRODUCTS, backend.fold, backend.scatter)
+    adds = primitive is backend.fold or (primitive is backend.scatter and value.settings["add"])
+    computes = computes or adds or primitive in _PRODUCTS
     return computes and any(is_half(x.dtype) for x in (value, *value.inputs))
 
 

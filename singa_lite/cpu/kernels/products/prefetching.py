@@ -6,16 +6,11 @@ diagonals, which meet each of its lines once whichever of its two axes is contig
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from singa_lite.cpu.kernels.tiles import STRETCH, Tile
-from singa_lite.cpu.language.kernel import Buffer, Index, Kernel
-from singa_lite.cpu.language.values import Value
-
-
-class Span(NamedTuple):
-    start: Value
-    stop: Value
+from singa_lite.cpu.kernels.products.micro_kernel import STRETCH, Interval, Tile
+from singa_lite.cpu.language.buffers import Buffer
+from singa_lite.cpu.language.expressions import Expr, Index
+from singa_lite.cpu.language.kernel import Kernel
 
 
 @dataclass
@@ -24,12 +19,12 @@ class Lookahead:
 
     k: Kernel
     tile: Tile
-    rows: Span
-    depth: Span
-    following: Span
-    requests: list[Callable[[Value], None]] = field(default_factory=list)
+    rows: Interval
+    depth: Interval
+    following: Interval
+    requests: list[Callable[[Expr], None]] = field(default_factory=list)
 
-    def of_a(self, a: Buffer, rows: Buffer, depths: Buffer, top: Value) -> None:
+    def of_a(self, a: Buffer, rows: Buffer, depths: Buffer, top: Expr) -> None:
         """A tile's worth of rows from `top`. Past the last row come the first, further on."""
         k, (first, last), (begin, end) = self.k, self.rows, self.depth
         deeper, starts = depths[self.following.start] - depths[begin], []
@@ -38,29 +33,29 @@ class Lookahead:
             row = k.min(k.where(wraps, row - last + first, row), last - 1)
             starts.append((a.shifted(rows[row] + k.where(wraps, deeper, 0)), row % STRETCH))
 
-        def request(step: Value) -> None:
+        def request(step: Expr) -> None:
             for start, diagonal in starts:
                 start.shifted(depths[k.min(begin + step + diagonal, end - 1)]).prefetch()
 
         self.requests.append(request)
 
-    def of_b(self, b: Buffer, depths: Buffer, left: Value) -> None:
+    def of_b(self, b: Buffer, depths: Buffer, left: Expr) -> None:
         """The following part of the panel that starts at column `left`, over all the tiles."""
-        steps = self._in_shares(self.following, self.rows.stop - self.rows.start)
+        steps = self._in_shares(self.following, self.rows.length)
 
-        def request(_: Value) -> None:
+        def request(_: Expr) -> None:
             for step in steps():
                 for column in range(0, self.tile.width, STRETCH):
                     b.shifted(depths[step]).at(left + column + step % STRETCH).prefetch()
 
         self.requests.append(request)
 
-    def of_c(self, corners: Sequence[Buffer], rows: Buffer, top: Value) -> None:
+    def of_c(self, corners: Sequence[Buffer], rows: Buffer, top: Expr) -> None:
         """The tile at row `top` of each of the arrays that lie as the result does."""
-        wanted = Span(top, self.k.min(top + self.tile.rows, self.rows.stop))
-        chosen = self._in_shares(wanted, self.depth.stop - self.depth.start)
+        wanted = Interval(top, self.k.min(top + self.tile.rows, self.rows.stop))
+        chosen = self._in_shares(wanted, self.depth.length)
 
-        def request(_: Value) -> None:
+        def request(_: Expr) -> None:
             for row in chosen():
                 for corner in corners:
                     for column in range(0, self.tile.width, STRETCH):
@@ -68,12 +63,12 @@ class Lookahead:
 
         self.requests.append(request)
 
-    def _in_shares(self, span: Span, time: Index) -> Callable[[], Iterator[Value]]:
-        """Each call goes through some more of `span`: the less `time` there is, the more."""
+    def _in_shares(self, span: Interval, spread_over: Index) -> Callable[[], Iterator[Expr]]:
+        """Each call goes through some more of `span`: more if it is `spread_over` fewer steps."""
         k = self.k
-        done, share = k.variable(span.start), k.value(STRETCH * self.tile.rows) // time + 1
+        done, share = k.variable(span.start), k.value(STRETCH * self.tile.rows) // spread_over + 1
 
-        def some_more() -> Iterator[Value]:
+        def some_more() -> Iterator[Expr]:
             start = done.value
             done.value = k.min(start + share, span.stop)
             return k.range(start, done.value)

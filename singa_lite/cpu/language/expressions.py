@@ -1,19 +1,18 @@
-"""The values of the kernel language. Arithmetic on them emits LLVM instructions."""
+"""The expressions of the kernel language. Arithmetic on them emits LLVM instructions."""
 
 from __future__ import annotations
 
+import itertools
 import struct
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from singa_lite.dtypes import DType, bool_, float16, float32, int32, int64, is_half, uint32
 
-if TYPE_CHECKING:
-    from singa_lite.cpu.language.kernel import Function
-
-Operand: TypeAlias = "Value | float"
+Operand: TypeAlias = "Expr | float"
 
 
 def supports(dtype: DType) -> bool:
@@ -29,6 +28,12 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+def intrinsic_suffix(dtype: DType, lanes: int) -> str:
+    """How the name of an LLVM intrinsic spells a type."""
+    element = f"{'f' if dtype.char in 'fd' else 'i'}{8 * dtype.itemsize}"
+    return element if lanes == 1 else f"v{lanes}{element}"
+
+
 def literal(number: Any, dtype: DType) -> str:
     if dtype.char in "fd":
         return "0x" + struct.pack(">d", dtype.type(number)).hex()
@@ -36,7 +41,7 @@ def literal(number: Any, dtype: DType) -> str:
 
 
 def _binary(signed: str, unsigned: str = "", real: str = "", swapped: bool = False) -> Any:
-    def method(self: Value, other: Operand) -> Value:
+    def method(self: Expr, other: Operand) -> Expr:
         a, b = self.k.matched(*((other, self) if swapped else (self, other)))
         name = {"f": real, "i": signed}.get(a.dtype.kind, unsigned or signed)
         result = bool_ if "cmp" in name else a.dtype
@@ -45,12 +50,12 @@ def _binary(signed: str, unsigned: str = "", real: str = "", swapped: bool = Fal
     return method
 
 
-class Value:
+class Expr:
     """A number, or with `lanes` above 1 a vector of them. Scalars and Python numbers broadcast."""
 
     __slots__ = ("dtype", "k", "lanes", "name")
 
-    def __init__(self, k: Function, name: str, dtype: DType, lanes: int = 1) -> None:
+    def __init__(self, k: Builder, name: str, dtype: DType, lanes: int = 1) -> None:
         self.k, self.name, self.dtype, self.lanes = k, name, dtype, lanes
 
     @property
@@ -80,17 +85,17 @@ class Value:
     def __neg__(self) -> Any:
         return self._like(f"fneg {self}") if self.dtype.kind == "f" else 0 - self
 
-    def __abs__(self) -> Value:
+    def __abs__(self) -> Expr:
         is_real = self.dtype.kind == "f"
         return self.k.intrinsic("fabs", self) if is_real else self.k.where(self < 0, -self, self)
 
     def __invert__(self) -> Any:
         return self ^ ~self.dtype.type(0)
 
-    def _like(self, instruction: str) -> Value:
+    def _like(self, instruction: str) -> Expr:
         return self.k.emit(instruction, self.dtype, self.lanes)
 
-    def astype(self, dtype: DType) -> Value:
+    def astype(self, dtype: DType) -> Expr:
         source = self.dtype
         if dtype == source:
             return self
@@ -102,11 +107,11 @@ class Value:
         if source.kind == "f" and dtype.kind != "f":
             # Out of range the result is undefined, as in NumPy, but it must be some one number.
             whole = self._convert("fptosi", int32 if dtype == int32 else int64)
-            whole = whole._like(f"freeze {whole}").astype(dtype)
+            whole = whole.frozen().astype(dtype)
             if dtype != np.uint64:
                 return whole
             large = self._convert("fptoui", dtype)  # From 2**63 up, it fits no int64.
-            return self.k.where(self < 0, whole, large._like(f"freeze {large}"))
+            return self.k.where(self < 0, whole, large.frozen())
         if dtype.kind == "f":
             real = "fpext" if wider else "fptrunc"
             return self._convert(real if source.kind == "f" else f"{sign}itofp", dtype)
@@ -114,7 +119,7 @@ class Value:
             return self._convert("sext" if sign == "s" else "zext", dtype)
         return self._convert("trunc" if dtype.itemsize < source.itemsize else "bitcast", dtype)
 
-    def _from_half(self) -> Value:
+    def _from_half(self) -> Expr:
         if self.dtype != float16:  # bfloat16 is the upper half of a float32.
             return (self._convert("zext", uint32) << 16).bits_as(float32)  # type: ignore[no-any-return]
         half = self.type.replace("i16", "half")
@@ -123,7 +128,7 @@ class Value:
             f"fpext {half} {bits} to {type_name(float32, self.lanes)}", float32, self.lanes
         )
 
-    def _to_half(self, dtype: DType) -> Value:
+    def _to_half(self, dtype: DType) -> Expr:
         if dtype != float16:
             bits = self.bits_as(uint32)
             to_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
@@ -132,19 +137,23 @@ class Value:
         rounded = self.k.define(f"fptrunc {self} to {half}")
         return self.k.emit(f"bitcast {half} {rounded} to {stored}", dtype, self.lanes)
 
-    def bits_as(self, dtype: DType) -> Value:
+    def frozen(self) -> Expr:
+        """Some one number even where the value is undefined. LLVM cannot see how it came about."""
+        return self._like(f"freeze {self}")
+
+    def bits_as(self, dtype: DType) -> Expr:
         return self._convert("bitcast", dtype)
 
-    def _convert(self, instruction: str, dtype: DType) -> Value:
+    def _convert(self, instruction: str, dtype: DType) -> Expr:
         target = type_name(dtype, self.lanes)
         return self.k.emit(f"{instruction} {self} to {target}", dtype, self.lanes)
 
-    def lane(self, position: int) -> Value:
+    def lane(self, position: int) -> Expr:
         if self.lanes == 1:
             return self
         return self.k.emit(f"extractelement {self}, i32 {position}", self.dtype)
 
-    def shuffled(self, positions: Sequence[int], other: Value | None = None) -> Value:
+    def shuffled(self, positions: Sequence[int], other: Expr | None = None) -> Expr:
         """The chosen lanes of this vector followed by `other`."""
         if len(positions) == 1:
             return self.lane(positions[0])
@@ -152,7 +161,7 @@ class Value:
         second = f"{self.type} poison" if other is None else other
         return self.k.emit(f"shufflevector {self}, {second}, {chosen}", self.dtype, len(positions))
 
-    def spread(self, lanes: int) -> Value:
+    def spread(self, lanes: int) -> Expr:
         if lanes == self.lanes:
             return self
         empty = f"{type_name(self.dtype, lanes)} poison"
@@ -160,12 +169,121 @@ class Value:
         return first.shuffled([0] * lanes)
 
 
-def fma(a: Value, b: Operand, c: Operand) -> Value:
+Index: TypeAlias = Expr | int
+
+
+class Variable:
+    """A value that changes from one round of a loop to the next."""
+
+    def __init__(self, slot: str, like: Expr) -> None:
+        self.slot, self.like = slot, like
+
+    @property
+    def value(self) -> Expr:
+        like = self.like
+        return like.k.emit(f"load {like.type}, ptr {self.slot}", like.dtype, like.lanes)
+
+    @value.setter
+    def value(self, new: Operand) -> None:
+        like = self.like
+        like.k.do(f"store {like.k.value(new, like.dtype, like.lanes)}, ptr {self.slot}")
+
+
+class Builder:
+    """Collects the instructions that expressions emit."""
+
+    def __init__(self) -> None:
+        self._allocations: list[str] = []
+        self._lines: list[str] = []
+        self._declarations: dict[str, str] = {}
+        self._numbers = itertools.count()
+
+    def emit(self, instruction: str, dtype: DType, lanes: int = 1) -> Expr:
+        return Expr(self, self.define(instruction), dtype, lanes)
+
+    def define(self, instruction: str) -> str:
+        name = f"%v{next(self._numbers)}"
+        self._lines.append(f"{name} = {instruction}")
+        return name
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def call(self, name: str, result: str, *arguments: object) -> str:
+        """Call an intrinsic or a function of the C library. Arguments read as "type name"."""
+        types = ", ".join(str(x).rpartition(" ")[0] for x in arguments)
+        self._declarations[name] = f"declare {result} @{name}({types})"
+        instruction = f"call {result} @{name}({', '.join(map(str, arguments))})"
+        if result != "void":
+            return self.define(instruction)
+        self.do(instruction)
+        return ""
+
+    def intrinsic(self, name: str, *operands: Operand) -> Expr:
+        first, *rest = self.matched(*operands)
+        result = self.call(
+            f"llvm.{name}.{intrinsic_suffix(first.dtype, first.lanes)}", first.type, first, *rest
+        )
+        return Expr(self, result, first.dtype, first.lanes)
+
+    def value(self, x: Operand, dtype: DType = int64, lanes: int = 1) -> Expr:
+        if isinstance(x, Expr):
+            return x.spread(lanes)
+        return Expr(self, literal(x, dtype), dtype).spread(lanes)
+
+    def matched(self, *operands: Operand) -> list[Expr]:
+        values = [x for x in operands if isinstance(x, Expr)]
+        dtype, lanes = values[0].dtype if values else int64, max([1] + [x.lanes for x in values])
+        return [self.value(x, dtype, lanes) for x in operands]
+
+    def vector(self, elements: Sequence[Expr]) -> Expr:
+        dtype, lanes = elements[0].dtype, len(elements)
+        vector = elements[0].spread(lanes)
+        for i, element in list(enumerate(elements))[1:]:
+            vector = self.emit(f"insertelement {vector}, {element}, i32 {i}", dtype, lanes)
+        return vector
+
+    def lane_numbers(self, lanes: int, dtype: DType = int64) -> Expr:
+        return self.vector([self.value(i, dtype) for i in range(lanes)])
+
+    def where(self, condition: Expr, a: Operand, b: Operand) -> Expr:
+        x, y = self.matched(a, b)
+        lanes = max(x.lanes, condition.lanes)
+        return self.emit(
+            f"select {condition}, {x.spread(lanes)}, {y.spread(lanes)}", x.dtype, lanes
+        )
+
+    def min(self, a: Index, b: Index) -> Expr:
+        return self.intrinsic("smin", a, b)
+
+    def max(self, a: Index, b: Index) -> Expr:
+        return self.intrinsic("smax", a, b)
+
+    def variable(self, initial: Operand) -> Variable:
+        value = initial if isinstance(initial, Expr) else self.value(initial)
+        slot = f"%s{next(self._numbers)}"
+        self._allocations.append(f"{slot} = alloca {value.type}")
+        variable = Variable(slot, value)
+        variable.value = value
+        return variable
+
+    def _label(self) -> str:
+        return f"b{next(self._numbers)}"
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        body, after = self._label(), self._label()
+        self.do(f"br {condition}, label %{body}, label %{after}\n{body}:")
+        yield
+        self.do(f"br label %{after}\n{after}:")
+
+
+def fma(a: Expr, b: Operand, c: Operand) -> Expr:
     """a * b + c. Elsewhere the two are never merged: a recomputed value must keep its bits."""
     return a.k.intrinsic("fmuladd", a, b, c)
 
 
-def across_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
+def across_lanes(combine: Callable[[Expr, Expr], Expr], x: Expr) -> Expr:
     while x.lanes > 1:
         half = x.lanes // 2
         x = combine(x.shuffled(range(half)), x.shuffled(range(half, x.lanes)))

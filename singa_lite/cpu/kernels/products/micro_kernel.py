@@ -1,0 +1,133 @@
+"""The micro-kernel: a tile of the result that stays in registers while the depth is summed.
+
+Every product and convolution is a loop around it. It reads its operands through functions, and so
+knows nothing of how they lie or are packed. The target decides the tile's shape, in `best_tile`.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from singa_lite.backend.sizes import Dim, Size
+from singa_lite.cpu.language import target as targets
+from singa_lite.cpu.language.buffers import Lanes
+from singa_lite.cpu.language.expressions import Expr, Index, fma
+from singa_lite.cpu.language.kernel import Kernel
+from singa_lite.cpu.language.target import Target
+from singa_lite.cpu.runtime.varying import typical
+from singa_lite.dtypes import DType
+
+ReadNumber = Callable[[int, Expr], Expr]
+"""(row of the tile, step of depth) to an element of a."""
+ReadVector = Callable[[Expr, int], Expr]
+"""(step of depth, vector of the tile) to some neighbouring elements of b."""
+Sums = list[list[Expr]]
+STRETCH = 16
+"""The steps between two rounds of requests to memory: as many as a cache line holds floats."""
+
+
+class Interval(NamedTuple):
+    start: Expr
+    stop: Expr
+
+    @property
+    def length(self) -> Expr:
+        return self.stop - self.start  # type: ignore[no-any-return]
+
+
+class Tile(NamedTuple):
+    """The block of the result that registers hold: `rows` by `vectors` of `lanes` each."""
+
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    def places(self) -> list[Lanes]:
+        return [Lanes(start, self.lanes) for start in range(0, self.width, self.lanes)]
+
+
+def best_tile(rows: Dim, columns: Dim, dtype: DType, dividing: int = 0) -> Tile:
+    """The tile that wastes least on the edges of the result, and then loads least per product.
+
+    Its width divides `dividing`.
+    """
+    extents = [_Extent(typical(n), isinstance(n, Size)) for n in (rows, columns)]
+    return _best_tile(targets.current(), *extents, dtype, dividing)
+
+
+class _Extent(NamedTuple):
+    length: int
+    varies: bool
+
+    def tiles(self, size: int) -> float:
+        """How many cover it. If it varies, half of the last one is wasted on average."""
+        return (self.length + (size - 1) / 2) / size if self.varies else -(-self.length // size)
+
+
+@lru_cache(maxsize=1024)
+def _best_tile(
+    target: Target, rows: _Extent, columns: _Extent, dtype: DType, dividing: int
+) -> Tile:
+    lanes = target.lanes(dtype)
+    tiles = [
+        Tile(height, vectors, lanes)
+        for vectors in range(1, 8)
+        for height in range(min(rows.length, 4 if vectors < 7 else 3), min(rows.length, 8) + 1)
+        if (height + 1) * vectors < target.registers and not dividing % (vectors * lanes)
+    ]
+
+    def cycles(tile: Tile) -> float:
+        count = rows.tiles(tile.rows) * columns.tiles(tile.width)
+        loads = (tile.rows + tile.vectors) / 2 + 2 * max(tile.vectors - 4, 0)  # From the L2 cache.
+        return count * (max(tile.rows * tile.vectors, 8) + loads + 1)
+
+    return min(tiles, key=cycles)
+
+
+def tile_product(
+    k: Kernel,
+    tile: Tile,
+    dtype: DType,
+    depth: Index,
+    left: ReadNumber,
+    right: ReadVector,
+    meanwhile: Sequence[Callable[[Expr], None]] = (),
+    instead: tuple[Expr, ReadVector] | None = None,
+) -> Sums:
+    """result[row][v] = the sum over p of left(row, p) * right(p, v), a number times a vector.
+
+    Each of `meanwhile` is called with the first p of every stretch of steps. `instead` is a
+    condition, and what takes the place of `right` if it holds.
+    """
+    zero = k.value(0, dtype, tile.lanes)
+    sums = [[k.variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)]
+
+    def accumulate(start: Index, stop: Index, right: ReadVector) -> None:
+        for p in k.range(start, stop):
+            vectors = [right(p, v) for v in range(tile.vectors)]
+            for row, totals in enumerate(sums):
+                number = left(row, p).spread(tile.lanes)
+                for total, vector in zip(totals, vectors):
+                    total.value = fma(number, vector, total.value)
+
+    def steps(start: Index, stop: Index) -> None:
+        if instead is None:
+            accumulate(start, stop, right)
+            return
+        with k.when(instead[0]):
+            accumulate(start, stop, instead[1])
+        with k.when(~instead[0]):
+            accumulate(start, stop, right)
+
+    if meanwhile:
+        for start in k.range(0, depth, STRETCH):
+            for request in meanwhile:
+                request(start)
+            steps(start, k.min(start + STRETCH, depth))
+    else:
+        steps(0, depth)
+    return [[total.value for total in totals] for totals in sums]

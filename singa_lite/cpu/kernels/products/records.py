@@ -1,0 +1,78 @@
+"""What the planner of a product tells its kernel.
+
+The planner fills these records with views and sizes, and the kernel receives them with buffers and
+expressions in their place. Batches, rows and depth may each span several axes of any strides, so
+each is a table of offsets. Element (batch, row, step) of `a`, for example, is
+
+    a.start[a.batches[batch] + a.rows[row] + a.depths[step]]
+
+That lets one kernel multiply transposed matrices, attention heads and image patches.
+"""
+
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+from singa_lite.cpu.kernels.epilogues import CompiledEpilogue
+from singa_lite.cpu.kernels.products.micro_kernel import Tile
+
+ArrayT = TypeVar("ArrayT")
+NumberT = TypeVar("NumberT")
+
+Packing = Literal["in place", "in passing", "transposed"]
+"""How a panel of b reaches the micro-kernel. See `packing`."""
+
+
+class Left(NamedTuple, Generic[ArrayT]):
+    """a: (batches, rows, depth)."""
+
+    start: ArrayT
+    batches: ArrayT
+    rows: ArrayT
+    depths: ArrayT
+
+
+class Right(NamedTuple, Generic[ArrayT, NumberT]):
+    """b: (batches, depth, columns)."""
+
+    columns: ArrayT
+    batches: ArrayT
+    depths: ArrayT
+    panel_stride: NumberT
+
+
+class Result(NamedTuple, Generic[ArrayT, NumberT]):
+    """c: (batches, parts of the depth, rows, columns)."""
+
+    columns: ArrayT
+    batches: ArrayT
+    rows: ArrayT
+    part_stride: NumberT
+
+
+class Taps(NamedTuple, Generic[ArrayT]):
+    """The offsets at which the product is repeated and added into c, once for each tap."""
+
+    in_b: ArrayT
+    in_c: ArrayT
+
+
+class Blocking(NamedTuple, Generic[NumberT]):
+    """How the work is cut up."""
+
+    rows_per_item: NumberT
+    panels_per_item: NumberT
+    depth_step: NumberT
+    """How much of a panel's depth is packed at a time."""
+    rows_ahead: NumberT
+    """How far ahead of the current tile a is prefetched."""
+
+
+class Variant(NamedTuple):
+    """What is compiled in."""
+
+    tile: Tile
+    ragged: bool
+    """Whether the last panel may be narrower than the tile."""
+    packing: Packing
+    prefetched: str
+    """Those of "abc" that are brought into the cache ahead of use."""
+    epilogue: CompiledEpilogue | None

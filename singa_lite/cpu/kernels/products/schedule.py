@@ -1,0 +1,186 @@
+"""The loops of a matrix product, around its packing and its micro-kernel:
+
+    for each batch, part of the depth, block of rows and panel of columns:    # shared by threads
+        for each span of the depth:
+            pack b[span, panel]                                               # stays in L2
+            for each tile of rows:
+                c[tile, panel] += a[tile, span] @ b[span, panel]              # in registers
+
+After the last span, the epilogue runs on each tile before it is stored.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from singa_lite.cpu.kernels.epilogues import CompiledEpilogue
+from singa_lite.cpu.kernels.products.micro_kernel import Interval, Sums, tile_product
+from singa_lite.cpu.kernels.products.packing import PACKINGS, Panel, Reader
+from singa_lite.cpu.kernels.products.prefetching import Lookahead
+from singa_lite.cpu.kernels.products.records import Blocking, Left, Result, Right, Taps, Variant
+from singa_lite.cpu.language.buffers import Buffer, Lanes
+from singa_lite.cpu.language.expressions import Expr
+from singa_lite.cpu.language.kernel import Kernel
+
+
+class _Work(NamedTuple):
+    """c[rows, panel] = a[rows, depth] @ b[depth, panel], within one batch."""
+
+    rows: Interval
+    depth: Interval
+    panel: Panel
+    a: Buffer
+    c_start: Expr
+    """The offset of the batch in c."""
+    c_left: Expr
+    """The offset of the panel in a row of c."""
+
+
+def product(
+    k: Kernel,
+    a: Left[Buffer],
+    b: Right[Buffer, Expr],
+    c: Result[Buffer, Expr],
+    taps: Taps[Buffer] | None,
+    blocking: Blocking[Expr],
+    operands: list[Buffer],
+    *,
+    variant: Variant,
+) -> None:
+    """c = a @ b, then the epilogue on its `operands`. With `taps`, c += a @ b for each.
+
+    The grid is (batches, parts of the depth, blocks of rows, groups of panels, items per block).
+    """
+    writer = _Writer(k, a, b, c, taps, blocking, operands, variant)
+    for work in writer.work():
+        for start in k.range(work.depth.start, work.depth.stop, blocking.depth_step):
+            span = Interval(start, k.min(start + blocking.depth_step, work.depth.stop))
+            reader = PACKINGS[variant.packing](k, variant.tile, work.panel, span)
+            for top, ahead in writer.tiles(work, span):
+                writer.store(work, span, top, writer.multiply(work, span, top, reader, ahead))
+
+
+@dataclass(frozen=True)
+class _Writer:
+    """Emits the pieces of `product`."""
+
+    k: Kernel
+    a: Left[Buffer]
+    b: Right[Buffer, Expr]
+    c: Result[Buffer, Expr]
+    taps: Taps[Buffer] | None
+    blocking: Blocking[Expr]
+    operands: list[Buffer]
+    variant: Variant
+
+    def work(self) -> Iterator[_Work]:
+        """This call's share. Items that follow each other down a panel go together."""
+        k, a, b, c, blocking = self.k, self.a, self.b, self.c, self.blocking
+        parts, items_per_block = k.grid[1], k.grid[-1]
+        height, depth = a.rows.shape[0], a.depths.shape[0]
+        for (batch, part, block, group), first, last in k.runs():
+            top, bottom = (
+                (block * items_per_block + item) * blocking.rows_per_item for item in (first, last)
+            )
+            rows = Interval(top, k.min(bottom, height))
+            steps = Interval(depth * part // parts, depth * (part + 1) // parts)
+            a_start = a.start.shifted(a.batches[batch])
+            c_start = c.batches[batch] + part * c.part_stride
+            with k.when(rows.start < rows.stop):
+                for panel, c_left in self._panels(b.columns.shifted(b.batches[batch]), group):
+                    yield _Work(rows, steps, panel, a_start, c_start, c_left)
+
+    def _panels(self, b_start: Buffer, group: Expr) -> Iterator[tuple[Panel, Expr]]:
+        """The panels of one item, each with its offset in a row of c."""
+        k, tile, count = self.k, self.variant.tile, self.blocking.panels_per_item
+        for number in k.range(group * count, (group + 1) * count):
+            width = k.min(self.c.columns.shape[0] - number * tile.width, tile.width)
+            vectors = tile.places()
+            if self.variant.ragged:
+                vectors = [k.first_lanes(at.start, at.count, width - at.start) for at in vectors]
+            panel = Panel(
+                b_start.shifted(number * self.b.panel_stride), self.b.depths, width, vectors
+            )
+            c_left = number * tile.width * self.c.columns.strides[0]
+            if self.taps is None:
+                yield panel, c_left
+                continue
+            for tap in k.range(self.taps.in_b.shape[0]):
+                columns = panel.columns.shifted(self.taps.in_b[tap])
+                yield panel._replace(columns=columns), c_left + self.taps.in_c[tap]
+
+    def tiles(self, work: _Work, span: Interval) -> Iterator[tuple[Expr, Lookahead]]:
+        """The top row of each tile, and what to prefetch while that tile is computed."""
+        k, a, c, (tile, _, _, prefetched, epilogue) = self.k, self.a, self.c, self.variant
+        is_last = span.stop >= work.depth.stop
+        onward = k.where(is_last, work.depth.start, span.stop)
+        following = Interval(onward, k.min(onward + self.blocking.depth_step, work.depth.stop))
+        ahead = Lookahead(k, tile, work.rows, span, following)
+        if "b" in prefetched:
+            ahead.of_b(work.panel.columns, work.panel.depths, k.where(is_last, tile.width, 0))
+        for top in k.range(work.rows.start, work.rows.stop, tile.rows):
+            if "a" in prefetched:
+                ahead.of_a(work.a, a.rows, a.depths, top + self.blocking.rows_ahead)
+            if "c" in prefetched:
+                arrays = epilogue.whole_among(self.operands) if epilogue else [c.columns]
+                corners = [x.shifted(work.c_start + work.c_left) for x in arrays]
+                ahead.of_c(corners, c.rows, top + tile.rows)
+            yield top, ahead
+
+    def multiply(self, work: _Work, span: Interval, top: Expr, b: Reader, ahead: Lookahead) -> Sums:
+        k, tile = self.k, self.variant.tile
+        # Rows past the end repeat the last one, and are not stored.
+        numbers = [k.min(top + row, work.rows.stop - 1) for row in range(tile.rows)]
+        rows = [work.a.shifted(self.a.rows[number]) for number in numbers]
+        # Otherwise LLVM gives the innermost loop a second counter, and spills the tile for it.
+        depths = self.a.depths.shifted(span.start).opaque()
+
+        def read_a(row: int, step: Expr) -> Expr:
+            return rows[row][depths[step]]
+
+        instead = (top.equals(work.rows.start), b.read_first) if b.read_first else None
+        dtype = self.c.columns.dtype
+        return tile_product(k, tile, dtype, span.length, read_a, b.read, ahead.requests, instead)
+
+    def store(self, work: _Work, span: Interval, top: Expr, sums: Sums) -> None:
+        k, epilogue = self.k, self.variant.epilogue
+        if self.taps is not None:
+            self._write(work, top, sums, adding=True)
+            return
+        resumed = span.start > work.depth.start
+        finishing = (span.stop >= work.depth.stop) & (epilogue is not None)
+        with k.when(resumed & ~finishing):
+            self._write(work, top, sums, adding=True)
+        with k.when(~resumed & ~finishing):
+            self._write(work, top, sums, adding=False)
+        if epilogue is not None:
+            with k.when(finishing):
+                self._finish(work, top, sums, resumed, epilogue)
+
+    def _row_of_c(self, work: _Work, row: Expr) -> Buffer:
+        return self.c.columns.shifted(work.c_start + work.c_left).shifted(self.c.rows[row])
+
+    def _write(self, work: _Work, top: Expr, sums: Sums, adding: bool) -> None:
+        for row, totals in enumerate(sums):
+            with self.k.when(top + row < work.rows.stop):
+                target = self._row_of_c(work, top + row)
+                for at, total in zip(work.panel.vectors, totals):
+                    target[at] = target[at] + total if adding else total
+
+    def _finish(
+        self, work: _Work, top: Expr, sums: Sums, resumed: Expr, epilogue: CompiledEpilogue
+    ) -> None:
+        """The tile is spilled, so that the epilogue's code is emitted once and not for each row."""
+        k, tile = self.k, self.variant.tile
+        spilled = k.scratch((tile.rows, tile.width), self.c.columns.dtype)
+        places: list[tuple[Lanes, Lanes]] = list(zip(tile.places(), work.panel.vectors))
+        for row, totals in enumerate(sums):
+            for place, total in zip(tile.places(), totals):
+                spilled[row, place] = total
+        for i in k.range(k.min(tile.rows, work.rows.stop - top)):
+            with k.when(resumed):
+                earlier = self._row_of_c(work, top + i)
+                for place, at in places:
+                    spilled[i, place] = spilled[i, place] + earlier[at]
+            products = [(at + work.c_left, spilled[i, place]) for place, at in places]
+            epilogue.apply(self.operands, work.c_start + self.c.rows[top + i], products)

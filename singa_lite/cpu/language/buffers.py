@@ -1,0 +1,118 @@
+"""Arrays in the kernel language. All pointer arithmetic and masking happens here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from singa_lite.cpu.language.expressions import (
+    Builder,
+    Expr,
+    Index,
+    Operand,
+    intrinsic_suffix,
+    type_name,
+)
+from singa_lite.dtypes import DType, bool_, uint8
+
+
+def is_known(x: Index, number: int) -> bool:
+    """Whether x is `number` already when the code is generated."""
+    return isinstance(x, int) and x == number
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """An index that selects `count` neighbours from `start`, or those of them that `mask` keeps."""
+
+    start: Index
+    count: int
+    mask: Expr | None = None
+
+    def __add__(self, offset: Index) -> Lanes:
+        return Lanes(self.start + offset, self.count, self.mask)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A strided array. Indexing it loads or stores a number, or with `Lanes` a vector."""
+
+    k: Builder
+    address: str
+    dtype: DType
+    shape: tuple[Any, ...]
+    strides: tuple[Index, ...]
+
+    def shifted(self, elements: Index) -> Buffer:
+        """The same array, that many elements further on."""
+        stored = type_name(uint8 if self.dtype == bool_ else self.dtype)
+        step = f"getelementptr {stored}, ptr {self.address}, {self.k.value(elements)}"
+        return Buffer(self.k, self.k.define(step), self.dtype, self.shape, self.strides)
+
+    def at(self, *index: Index) -> Buffer:
+        """The array that is left when the leading axes are fixed at `index`."""
+        start = self
+        for i, stride in zip(index, self.strides):
+            if not is_known(stride, 0):
+                start = start.shifted(i * stride)
+        rest = slice(len(index), None)
+        return Buffer(self.k, start.address, self.dtype, self.shape[rest], self.strides[rest])
+
+    def opaque(self) -> Buffer:
+        """The same array, at an address that LLVM cannot take apart and put together otherwise."""
+        address = self.k.define(f"freeze ptr {self.address}")
+        return Buffer(self.k, address, self.dtype, self.shape, self.strides)
+
+    def starts_at(self, other: Buffer) -> Expr:
+        return self.k.emit(f"icmp eq ptr {self.address}, {other.address}", bool_)
+
+    def or_else(self, condition: Expr, other: Buffer) -> Buffer:
+        """This array if `condition` holds, and otherwise `other`, which has the same strides."""
+        chosen = self.k.define(f"select {condition}, ptr {self.address}, ptr {other.address}")
+        return Buffer(self.k, chosen, self.dtype, self.shape, self.strides)
+
+    def prefetch(self) -> None:
+        """Start fetching the first element into the L2 cache. Any address is safe."""
+        self.k.call("llvm.prefetch.p0", "void", f"ptr {self.address}", "i32 0", "i32 2", "i32 1")
+
+    def __getitem__(self, index: Any) -> Expr:
+        place, lanes, stride = self._locate(index)
+        stored = uint8 if self.dtype == bool_ else self.dtype
+        if lanes is None or lanes.count == 1 or is_known(stride, 0):
+            value = self.k.emit(f"load {type_name(stored)}, ptr {place.address}, align 1", stored)
+        elif lanes.mask is None and is_known(stride, 1):
+            load = f"load {type_name(stored, lanes.count)}, ptr {place.address}, align 1"
+            value = self.k.emit(load, stored, lanes.count)
+        else:
+            zeros = self.k.value(0, stored, lanes.count)
+            name, *where = place._masked(("load", "gather"), zeros, lanes, stride)
+            value = Expr(self.k, self.k.call(name, zeros.type, *where, zeros), stored, lanes.count)
+        return value.astype(self.dtype)
+
+    def __setitem__(self, index: Any, new: Operand) -> None:
+        place, lanes, stride = self._locate(index)
+        value = self.k.value(new, self.dtype, lanes.count if lanes else 1)
+        value = value.astype(uint8) if self.dtype == bool_ else value
+        if lanes is None or lanes.count == 1 or (lanes.mask is None and is_known(stride, 1)):
+            self.k.do(f"store {value}, ptr {place.address}, align 1")
+        else:
+            name, *where = place._masked(("store", "scatter"), value, lanes, stride)
+            self.k.call(name, "void", value, *where)
+
+    def _locate(self, index: Any) -> tuple[Buffer, Lanes | None, Index]:
+        parts = index if isinstance(index, tuple) else (index,)
+        assert len(parts) == len(self.strides)
+        place = self.at(*[i.start if isinstance(i, Lanes) else i for i in parts])
+        vectors = [pair for pair in zip(parts, self.strides) if isinstance(pair[0], Lanes)]
+        lanes, stride = vectors[0] if vectors else (None, 0)
+        return place, lanes, stride
+
+    def _masked(self, verbs: tuple[str, str], like: Expr, lanes: Lanes, stride: Index) -> Any:
+        """The name of the masked intrinsic, then its arguments for address and mask."""
+        k, count, suffix = self.k, lanes.count, intrinsic_suffix(like.dtype, like.lanes)
+        mask = k.value(True, bool_, count) if lanes.mask is None else lanes.mask
+        if is_known(stride, 1):
+            return f"llvm.masked.{verbs[0]}.{suffix}.p0", f"ptr {self.address}", mask
+        steps = k.lane_numbers(count) * stride
+        places = k.define(f"getelementptr {type_name(like.dtype)}, ptr {self.address}, {steps}")
+        return f"llvm.masked.{verbs[1]}.{suffix}.v{count}p0", f"<{count} x ptr> {places}", mask

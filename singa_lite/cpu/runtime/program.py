@@ -1,0 +1,141 @@
+"""Steps as the machine takes them: a table of launches, and a place for every storage.
+
+A run works on a tuple of arrays: the arena, the constants, and then the caller's own. A word of the
+table that depends on varying sizes is left open, and `instantiate` fills it in.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from singa_lite.backend import NumpyArray
+from singa_lite.backend.sizes import Dim, Size
+from singa_lite.cpu.runtime import pool
+from singa_lite.cpu.runtime.arena import padded, plan_offsets
+from singa_lite.cpu.runtime.compiler import Code
+from singa_lite.cpu.runtime.evaluator import Evaluator
+from singa_lite.cpu.runtime.launch import HostStep, Launch, Steps
+from singa_lite.cpu.runtime.views import Storage, View, aligned_bytes
+from singa_lite.dtypes import DType, int64
+
+ARENA, CONSTANTS, FIRST_EXTERNAL = range(3)
+"""Slots in the tuple of arrays."""
+
+
+class Place(NamedTuple):
+    """Where a view lies during a run. The offset, the strides and `nbytes` count bytes."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    slot: int
+    offset: int
+    strides: tuple[int, ...]
+    nbytes: int
+    """Of its whole storage."""
+
+
+class Instance(NamedTuple):
+    """A program at certain sizes. Runs only read it, so threads may share one."""
+
+    table: NumpyArray
+    address: int
+    parallel: bool
+    arena_bytes: int
+    places: list[Place]
+    """One for each of the program's `exposed` views."""
+
+
+class Program:
+    """`slots` says which of the caller's arrays each external storage is. Row i of the table is
+    `launches[i]`. Python can find the `exposed` views, since each instance gives their places."""
+
+    def __init__(self, steps: Steps, slots: Mapping[Storage, int], exposed: Sequence[View]) -> None:
+        self.launches = [step for step in steps if isinstance(step, Launch)]
+        self._locations: dict[Storage, tuple[int, Dim]] = {s: (i, 0) for s, i in slots.items()}
+        uses = [[s for s in _storages(step) if s not in slots] for step in steps]
+        offsets, self._arena_bytes = plan_offsets(
+            [[s for s in used if s.contents is None] for used in uses],
+            [step.overwrites() for step in steps],
+        )
+        self._locations |= {storage: (ARENA, offset) for storage, offset in offsets.items()}
+        self.constants = self._gather_constants([s for used in uses for s in used])
+
+        self._code: list[Code] = []
+        words = self._table_words()
+        holes = [i for i, word in enumerate(words) if isinstance(word, Size)]
+        self._places = [self._place(view) for view in exposed]
+        self._varying = [i for i, place in enumerate(self._places) if _sizes_in(place)]
+        sizes = [words[i] for i in holes] + [self._arena_bytes]
+        sizes += [size for i in self._varying for size in _sizes_in(self._places[i])]
+        self._sizes = [size for size in dict.fromkeys(sizes) if isinstance(size, Size)]
+        self._evaluate = Evaluator(self._sizes)
+        self.symbols = self._evaluate.symbols
+        numbers: dict[Dim, int] = {size: i for i, size in enumerate(self._sizes)}
+        self._holes = np.array(holes, np.intp)
+        self._fillings = np.array([numbers[words[i]] for i in holes], np.intp)
+        for i in holes:
+            words[i] = 0
+        self._table = np.array(words, int64)
+
+    def _gather_constants(self, storages: Sequence[Storage]) -> NumpyArray:
+        arrays = {s: s.contents for s in storages if s.contents is not None}
+        starts = list(accumulate((padded(x.nbytes) for x in arrays.values()), initial=0))
+        memory = aligned_bytes(int(starts[-1]))
+        for (storage, array), start in zip(arrays.items(), starts):
+            memory[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
+            self._locations[storage] = (CONSTANTS, start)
+        return memory
+
+    def _table_words(self) -> list[Dim]:
+        """The rows, and then the arguments of each launch."""
+        rows: list[Dim] = []
+        arguments: list[Dim] = []
+        for number, launch in enumerate(self.launches):
+            distance = (len(self.launches) - number) * pool.ROW_WORDS + len(arguments)
+            rows += pool.table_row(launch, self._function(launch), distance)
+            arguments += launch.words(self._locations.__getitem__)
+        return rows + arguments
+
+    def _function(self, launch: Launch) -> Dim:
+        """The address of its kernel, which may depend on the sizes as any other word may."""
+        address: Dim = 0
+        for flag, settings in [(1, launch.settings), *launch.special_cases]:
+            self._code.append(launch.code(settings))
+            address += flag * (self._code[-1].address - address)
+        return address
+
+    def _place(self, view: View) -> Place:
+        slot, start = self._locations[view.storage]
+        itemsize = view.dtype.itemsize
+        offset = 0 if view.is_empty else start + view.offset * itemsize
+        strides = tuple([stride * itemsize for stride in view.strides])
+        return Place(view.shape, view.dtype, slot, offset, strides, view.storage.nbytes)  # type: ignore[arg-type]
+
+    def instantiate(self, *symbol_values: int) -> Instance:
+        """For these values of `symbols`."""
+        table, places, arena_bytes = self._table, self._places, self._arena_bytes
+        if self._sizes:
+            values = self._evaluate(symbol_values)
+            table, places = table.copy(), places.copy()
+            table[self._holes] = values[self._fillings]
+            value_of: Any = dict(zip(self._sizes, values.tolist())).get
+            arena_bytes = value_of(arena_bytes, arena_bytes)
+            for i in self._varying:
+                shape, dtype, slot, offset, strides, nbytes = places[i]
+                shape, strides = (tuple(map(value_of, ns, ns)) for ns in (shape, strides))
+                offset, nbytes = value_of(offset, offset), value_of(nbytes, nbytes)
+                places[i] = Place(shape, dtype, slot, offset, strides, nbytes)
+        parallel = pool.is_worth_sharing(table[: len(self.launches) * pool.ROW_WORDS])
+        return Instance(table, table.ctypes.data, parallel, int(arena_bytes), places)
+
+
+def _storages(step: Launch | HostStep) -> list[Storage]:
+    explain = step.explain if isinstance(step, Launch) else None
+    return [view.storage for view in (*step.views(), *(explain.inputs if explain else ()))]
+
+
+def _sizes_in(place: Place) -> list[Dim]:
+    numbers = (*place.shape, place.offset, *place.strides, place.nbytes)
+    return [n for n in numbers if isinstance(n, Size)]

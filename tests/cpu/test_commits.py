@@ -1,0 +1,109 @@
+"""Scatters into state happen in place, and a failed run still changes nothing."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from singa_lite import backend, dtypes
+from singa_lite.backend import Spec, spec_of
+from singa_lite.cpu.plan import Segment, compile_plan
+from singa_lite.ir.trace import Trace
+from singa_lite.ir.value import Graph
+
+rng = np.random.default_rng(0)
+
+
+def stateful(function, arguments, state):
+    """A plan of `function(*arguments, *state)`, which gives (outputs, new state); and its cells."""
+    trace = Trace()
+    inputs = [trace.input(spec_of(x)) for x in (*arguments, *state)]
+    outputs, new = function(*inputs)
+    graph = Graph(inputs, outputs, dict(zip(inputs[len(arguments) :], new)), [*trace.effects])
+    plan = compile_plan(graph, [*arguments, *state], len(state), False)
+    return plan, [SimpleNamespace(held=x.copy(), lent=False) for x in state]
+
+
+def labels(plan):
+    return [x.label for step in plan.steps if isinstance(step, Segment) for x in step.launches]
+
+
+def put(cache, at, rows):
+    return backend.scatter(cache, at, rows, axis=1, add=False)
+
+
+def write_twice_then_read(at, rows, wanted, cache):
+    cache = put(put(cache, at, rows), at + 1, rows + rows)
+    return [backend.take(cache, wanted, axis=1)], [cache]
+
+
+def example(dtype=np.float32):
+    rows, cache = (rng.integers(9, size=(3, n, 17)).astype(dtype) for n in (2, 40))
+    return [np.array([4, 5]), rows, np.arange(3, 8)], cache
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int8, dtypes.bfloat16], ids=str)
+def test_a_cache_is_written_without_a_copy(dtype):
+    arguments, cache = example(dtype)
+    plan, (cell,) = stateful(write_twice_then_read, arguments, [cache])
+    assert "clone" not in labels(plan)
+    assert plan._fixed.instance.arena_bytes < cache.nbytes
+    for start in 4, 0, 37:
+        arguments[0] = np.array([start, start + 1])
+        (want,), (cache,) = write_twice_then_read(*arguments, cache)
+        np.testing.assert_array_equal(plan.run(arguments, [cell])[0], want)
+        np.testing.assert_array_equal(cell.held, cache)
+
+
+@pytest.mark.parametrize(
+    ("at", "wanted"), [([4, 40], 0), ([4, 39], 0), ([4, 4], 40)], ids=["first", "second", "later"]
+)
+def test_a_failed_run_leaves_the_cache_alone(at, wanted):
+    arguments, cache = example()
+    plan, (cell,) = stateful(write_twice_then_read, arguments, [cache])
+    with pytest.raises(IndexError):
+        plan.run([np.array(at), arguments[1], np.full(5, wanted)], [cell])
+    np.testing.assert_array_equal(cell.held, cache)
+
+
+def test_an_interrupt_leaves_the_cache_alone():
+    def interrupt(x):
+        raise KeyboardInterrupt
+
+    def step(at, rows, cache):
+        cache = put(cache, at, rows)
+        return cache.trace.host_call(interrupt, [cache], [Spec((), dtypes.float32)], 0), [cache]
+
+    arguments, cache = example()
+    plan, (cell,) = stateful(step, arguments[:2], [cache])
+    with pytest.raises(KeyboardInterrupt):
+        plan.run(arguments[:2], [cell])
+    np.testing.assert_array_equal(cell.held, cache)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda at, rows, a, b: ([put(a, at, rows) - a], [put(a, at, rows), b]),
+        lambda at, rows, a, b: ([put(a, at, rows)], [put(a, at, rows), b]),
+        lambda at, rows, a, b: ([a], [put(a, at, rows), a]),
+        lambda at, rows, a, b: ([], [put(b, at, rows), put(a, at, rows)]),
+        lambda at, rows, a, b: ([], [put(a, at, rows), put(a, at, rows)]),
+        lambda at, rows, a, b: ([], [put(put(a, at, rows), at + 1, rows), put(a, at, rows)]),
+        lambda at, rows, a, b: ([], [put(a, at + 1, backend.take(a, at, axis=1)), b]),
+        lambda at, rows, a, b: (
+            [],
+            [put(a, at, backend.slice(a, region=(range(3), range(3, 5), range(17)))), b],
+        ),
+    ],
+)
+def test_whatever_else_needs_the_old_contents_gets_them(step):
+    (at, rows, _), a = example()
+    state = [a, example()[1]]
+    plan, cells = stateful(step, [at, rows], state)
+    want, new = step(at, rows, *state)
+    got = plan.run([at, rows], cells)
+    kept = [y.copy() for y in got]
+    np.testing.assert_equal([got, [cell.held for cell in cells]], [want, new])
+    plan.run([at + 9, rows], cells)
+    np.testing.assert_equal(got, kept)
