@@ -44,9 +44,16 @@ class Pictures:
     def __getitem__(self, index):
         source, label = self.examples[index]
         with Image.open(source) if isinstance(source, Path) else Image.fromarray(source) as picture:
-            fitted = ImageOps.fit(ImageOps.exif_transpose(picture).convert("RGB"), [self.size] * 2)
+            fitted = ImageOps.fit(in_rgb(ImageOps.exif_transpose(picture)), [self.size] * 2)
         pixels = (np.asarray(fitted) / 255 - IMAGENET_MEAN) / IMAGENET_DEVIATION
         return pixels.transpose(2, 0, 1).astype(np.float32), label
+
+
+def in_rgb(picture):
+    """Pillow would clip 16-bit greys at 255, which makes nearly every pixel white."""
+    if picture.mode.startswith("I"):
+        picture = Image.fromarray((np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8))
+    return picture.convert("RGB")
 
 
 def find_examples(folder):

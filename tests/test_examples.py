@@ -86,3 +86,12 @@ def test_finetune_a_published_image_model_on_the_digits(run):
 def test_finetune_minilm_lora(run):
     guessing, learned = last_figures(run("finetune_minilm_lora.py", "--epochs", 1), 2)
     assert learned > guessing + 0.3
+
+
+def test_the_image_example_reads_sixteen_bit_pictures(tmp_path):
+    pictures = runpy.run_path(str(EXAMPLES / "finetune_image_model.py"))["Pictures"]
+    greys = np.arange(0, 256, 4, dtype=np.uint8).reshape(8, 8)
+    Image.fromarray(greys).save(tmp_path / "8.png")
+    Image.fromarray(greys.astype(np.uint16) * 257).save(tmp_path / "16.png")
+    shallow, deep = pictures([(tmp_path / "8.png", 0), (tmp_path / "16.png", 0)], 8)
+    np.testing.assert_array_equal(deep[0], shallow[0])
