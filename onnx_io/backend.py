@@ -1,6 +1,6 @@
 """ONNX's standard backend interface: NumPy arrays in and out, and every node as the file says."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,14 @@ from onnx.backend import base
 
 from onnx_io.errors import ModelError
 from onnx_io.files.reading import read
+from onnx_io.graphs import Data
 from onnx_io.interpreter.variants import Runner
 from singa_lite import Tensor, autograd
+from singa_lite.backend import NumpyArray
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+Feeds = Mapping[str, object] | Sequence[object] | NumpyArray
 
 
 class PreparedModel(base.BackendRep):
@@ -21,7 +25,7 @@ class PreparedModel(base.BackendRep):
         self.runner = Runner(read(model))
         self.outputs: Any = base.namedtupledict("Outputs", self.runner.program.outputs)
 
-    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def run(self, inputs: Feeds, **kwargs: object) -> tuple[Any, ...]:
         """The outputs, by position or name. `inputs` is a list, a dict by name, or one array."""
         overridable, free = list(self.runner.inputs.types), self.runner.inputs.names
         if not isinstance(inputs, Mapping):
@@ -44,7 +48,9 @@ class Backend(base.Backend):
         return device.partition(":")[0] == "CPU"
 
     @classmethod
-    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
+    def prepare(
+        cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: object
+    ) -> PreparedModel:
         if not cls.supports_device(device):
             raise ModelError(f"The only device is 'CPU', not {device!r}.")
         return PreparedModel(model)
@@ -53,9 +59,9 @@ class Backend(base.Backend):
     def run_node(
         cls,
         node: onnx.NodeProto,
-        inputs: Any,
+        inputs: Feeds,
         device: str = "CPU",
-        outputs_info: Any = None,
+        outputs_info: object = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
         """The node's outputs, at the newest opset unless `opset_version` is given."""
@@ -69,7 +75,7 @@ class Backend(base.Backend):
         return cls.run_model(helper.make_model(graph, opset_imports=[opset]), inputs, device)
 
 
-def _as_value(value: Any) -> Any:
+def _as_value(value: object) -> Data:
     if value is None or isinstance(value, dict):
         return value
     if isinstance(value, list):
@@ -78,7 +84,7 @@ def _as_value(value: Any) -> Any:
     return Tensor(array.astype(object) if array.dtype.kind == "U" else array)
 
 
-def _as_numpy(value: Any) -> Any:
+def _as_numpy(value: Data) -> object:
     if isinstance(value, list):
         return list(map(_as_numpy, value))
     return value.numpy() if isinstance(value, Tensor) else value

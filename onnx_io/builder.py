@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
+from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
 from onnx_io.comparing import is_random
 from onnx_io.errors import ExportError
-from onnx_io.files.contents import is_large
-from onnx_io.protos.attributes import attribute_value
-from onnx_io.protos.graphs import Dims, Names, dims_of
-from onnx_io.table import WRITERS, Writer, at_opset
+from onnx_io.files.conversion import set_type
+from onnx_io.graphs import Dims, Names, at_opset, dims_of, dtype_of, name_of, values_read
+from onnx_io.stored import ROLE_KEY, array_of, is_large, store, tensor_of
 from singa_lite import Tensor, autograd
-from singa_lite.backend import NumpyArray
-from singa_lite.dtypes import DType
+from singa_lite.backend import Array, NumpyArray
+from singa_lite.dtypes import DType, is_float
+
+Writer = Callable[..., str | Sequence[str] | None]
+"""(builder, op, *input names) to the output's name or names. An omitted input has an empty name.
+For a composite it may return None, to have the body written out."""
+Writers = Mapping[type[autograd.Operator], Mapping[int, Writer]]
+"""For each operator, its writers by the first opset that they serve."""
 
 
 class NewerOpsetNeeded(ExportError):
@@ -27,13 +34,13 @@ class NewerOpsetNeeded(ExportError):
 class Builder:
     """What a writer in the table, or an operator's own `to_onnx`, adds its nodes to."""
 
-    def __init__(self, opset: int, name_of: Callable[[Tensor], str]) -> None:
-        self.opset, self.name_of = opset, name_of
-        self.model = onnx.ModelProto(opset_import=[helper.make_opsetid("", opset)])
-        """Everything but the graph: opsets, functions and metadata."""
-        self.graph_nodes: list[onnx.NodeProto] = []
-        self.initializers: dict[str, NumpyArray] = {}
-        self.types: dict[str, onnx.TypeProto] = {}
+    def __init__(self, opset: int, name_of: Callable[[Tensor], str], writers: Writers) -> None:
+        self.opset, self.name_of, self._writers = opset, name_of, writers
+        graph = ir.Graph([], [], nodes=[], opset_imports={"": opset})
+        self.model = ir.Model(graph, ir_version=0)
+        """It holds the initializers, opsets, functions and metadata, and no nodes yet."""
+        self.graph_nodes: list[ir.Node] = []
+        self._values: dict[str, ir.Value] = {}
         self.names, self.node_names = Names(), Names()
         self.scope = ""
         """The dotted name of the layer that is running."""
@@ -43,33 +50,45 @@ class Builder:
         operators on the inputs, and return `name_of` the result."""
         self._made: dict[object, list[str]] = {}
 
+    def value(self, name: str) -> ir.Value:
+        """Writers know values by name. One that nothing has made yet starts without a type."""
+        if name not in self._values:
+            self._values[name] = ir.Value(name=name)
+        return self._values[name]
+
     def dtype(self, name: str) -> DType:
-        return np.dtype(helper.tensor_dtype_to_np_dtype(self.types[name].tensor_type.elem_type))
+        if (dtype := dtype_of(self.value(name))) is None:
+            raise ExportError(f"The dtype of {name!r} is not known. Give it with builder.declare.")
+        return dtype
 
     def rank(self, name: str) -> int:
         return len(self.dims(name))
 
     def dims(self, name: str) -> Dims:
-        return dims_of(self.types.get(name, onnx.TypeProto())) or []
+        return dims_of(self.value(name)) or []
 
     def sizes(self, name: str) -> list[int | None]:
         """The size of each axis, or None where it may vary."""
         return [n if isinstance(n, int) else None for n in self.dims(name)]
 
     def declare(self, name: str, dtype: DType, sizes: Sequence[int | str | None]) -> str:
-        element = helper.np_dtype_to_tensor_dtype(dtype)
-        self.types[name] = helper.make_tensor_type_proto(element, sizes)
+        value = self.value(name)
+        value.type = ir.TensorType(ir.DataType(helper.np_dtype_to_tensor_dtype(dtype)))
+        value.shape = ir.Shape(sizes)
         return name
 
     def scoped(self, stem: str) -> str:
         return f"{self.scope}/{stem}" if self.scope else stem
 
-    def initializer(self, stem: str, array: NumpyArray) -> str:
+    def initializer(self, stem: str, array: NumpyArray, role: str | None = "constant") -> str:
+        """`role` is recorded beside a float tensor, so that importing need not work it out."""
         name = self.names.claim(stem)
-        self.initializers[name] = array
-        return self.declare(name, array.dtype, array.shape)
+        value = self._values[name] = store(self.model, name, array)
+        if role and is_float(array.dtype):
+            tensor_of(value).metadata_props[ROLE_KEY] = role
+        return name
 
-    def constant(self, values: Any) -> str:
+    def constant(self, values: ArrayLike | Array) -> str:
         """An array, or a NumPy scalar, as an initializer. Equal ones are stored once."""
         array = np.asarray(values)
         key = (array.shape, array.dtype, array.tobytes())
@@ -77,7 +96,7 @@ class Builder:
             self._made[key] = [self.initializer("constant", array)]
         return self._made[key][0]
 
-    def setting(self, value: Any) -> str:
+    def setting(self, value: int | Sequence[int] | None) -> str:
         """An operator's field as an int64 input, computed at run time if it holds a Size."""
         if value is None:
             return ""
@@ -109,32 +128,48 @@ class Builder:
         for name, value in attributes.items():
             node.attribute.extend(self._attribute(schema, name, value))
         key = (node.SerializeToString(), count)
-        if key in self._made and schema and not is_random(node):
+        if key in self._made and schema and not is_random(op_type):
             return self._made[key]
         node.name = self.node_names.claim(self.scoped(op_type))
-        self._made[key] = [self.names.claim(node.name) for _ in range(count)]
-        node.output[:] = self._made[key]
-        self.graph_nodes.append(node)
+        node.output[:] = [self.names.claim(node.name) for _ in range(count)]
         if schema:
             self._infer(schema, node)
         else:
             self.use_domain(domain)
+        self._made[key] = list(node.output)
+        self.add(self._connected(node))
         return self._made[key]
 
+    def add(self, node: ir.Node) -> None:
+        """Add a finished node, whose names were claimed from this builder."""
+        self.graph_nodes.append(node)
+        self._values |= {name_of(y): y for y in node.outputs if y.name}
+
+    def _connected(self, proto: onnx.NodeProto) -> ir.Node:
+        inputs = [self.value(name) if name else None for name in proto.input]
+        attributes = list(map(ir.serde.deserialize_attribute, proto.attribute))
+        outputs = list(map(self.value, proto.output))
+        node = ir.Node(
+            proto.domain, proto.op_type, inputs, attributes, outputs=outputs, name=proto.name
+        )
+        for x in values_read(node).difference(inputs):
+            if x.graph is None:  # A subgraph names it, and does not define it.
+                x.replace_all_uses_with(self.value(name_of(x)))
+        return node
+
     def use_domain(self, domain: str, version: int = 1) -> None:
-        if all(entry.domain != domain for entry in self.model.opset_import):
-            self.model.opset_import.append(helper.make_opsetid(domain, version))
+        self.model.opset_imports.setdefault(domain, version)
 
     def writer_of(self, op: autograd.Operator) -> Writer | None:
         if declared := getattr(op, "to_onnx", None):
             return lambda builder, op, *inputs: declared(builder, *inputs)
-        return at_opset(WRITERS[type(op)], self.opset)
+        return at_opset(self._writers.get(type(op), {}), self.opset)
 
     def apply(self, op: autograd.Operator, *inputs: str) -> Any:
-        """Add the nodes of one of our operators."""
+        """Add the nodes of one of our operators. Returns what its writer does."""
         if writer := self.writer_of(op):
             return writer(self, op, *inputs)
-        if versions := WRITERS[type(op)]:
+        if versions := self._writers.get(type(op), {}):
             raise self._too_old(repr(op), min(versions))
         raise ExportError(
             f"The operator {op!r} has no ONNX form. Write it as an autograd.Composite of other "
@@ -144,16 +179,15 @@ class Builder:
     def _too_narrow(
         self, schema: onnx.defs.OpSchema, inputs: Sequence[str]
     ) -> tuple[str, int] | None:
-        """A type parameter and its bool or short integer type, if it has to become int32."""
+        """The schema's type name and the dtype of an input that must be cast to int32, if any."""
         for name, formal in zip(inputs, schema.inputs):
-            if name not in self.types or "tensor(int32)" not in formal.types:
+            if (dtype := dtype_of(self.value(name))) is None or "tensor(int32)" not in formal.types:
                 continue
-            dtype = self.dtype(name)
             # ONNX lets Where choose between bools, but onnxruntime does not.
             is_lacking = schema.name == "Where" and dtype.kind == "b"
             fits = f"tensor({dtype})" in formal.types and not is_lacking
             if not fits and dtype.kind in "biu" and dtype.itemsize < 4:
-                return formal.type_str, self.types[name].tensor_type.elem_type
+                return formal.type_str, helper.np_dtype_to_tensor_dtype(dtype)
         return None
 
     def _widened(
@@ -164,7 +198,11 @@ class Builder:
         count: int,
         attributes: dict[str, Any],
     ) -> list[str]:
-        def cast(names: Sequence[str], formals: Sequence[Any], to: int) -> list[str]:
+        """The node on int32, with its results cast back."""
+
+        def cast(
+            names: Sequence[str], formals: Sequence[onnx.defs.OpSchema.FormalParameter], to: int
+        ) -> list[str]:
             kinds = [formal.type_str for formal in formals] + [formals[-1].type_str] * len(names)
             return [
                 self.node("Cast", name, to=to) if name and kind == narrow[0] else name
@@ -196,7 +234,9 @@ class Builder:
         value = float(value) if declared.type == onnx.AttributeProto.FLOAT else value
         attribute = helper.make_attribute(name, value, attr_type=declared.type)
         default = declared.default_value
-        is_default = default.type and attribute_value(attribute) == attribute_value(default)
+        is_default = default.type and helper.get_attribute_value(
+            attribute
+        ) == helper.get_attribute_value(default)
         return [] if is_default else [attribute]
 
     def _missing(
@@ -214,10 +254,11 @@ class Builder:
         )
 
     def _infer(self, schema: onnx.defs.OpSchema, node: onnx.NodeProto) -> None:
-        if any(name and name not in self.types for name in node.input):
+        inputs = {name: self.value(name) for name in node.input if name}
+        if any(x.type is None for x in inputs.values()):
             return  # It follows a node of another domain, whose types only its maker knows.
-        types = {name: self.types[name] for name in node.input if name}
-        arrays = {name: self.initializers[name] for name in types if name in self.initializers}
+        types = {name: ir.serde.serialize_value(x).type for name, x in inputs.items()}
+        arrays = {name: array_of(x) for name, x in inputs.items() if x.is_initializer()}
         small = {n: numpy_helper.from_array(a) for n, a in arrays.items() if not is_large(a.shape)}
 
         def inferred(schema: onnx.defs.OpSchema) -> dict[str, onnx.TypeProto] | Exception:
@@ -230,7 +271,8 @@ class Builder:
             dtypes = ", ".join(str(self.dtype(name)) for name in types)
             subject = f"{node.op_type} on {dtypes} ({result})"
             raise self._missing(subject, schema.name, lambda s: isinstance(inferred(s), dict))
-        self.types |= result
+        for name, kind in result.items():
+            set_type(self.value(name), kind)
 
 
 def _one_element(size: int) -> Tensor:

@@ -1,34 +1,31 @@
 """Judging whether two runtimes' results agree."""
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
-from onnx_io.files.contents import Contents
-from onnx_io.protos.graphs import all_nodes
 from singa_lite.backend import NumpyArray
 from singa_lite.dtypes import is_float
 
 
-def is_random(node: onnx.NodeProto) -> bool:
-    return node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
+def is_random(op_type: str) -> bool:
+    return op_type.startswith("Random") or op_type in ("Bernoulli", "Multinomial")
 
 
-def tolerance_for(contents: Contents) -> float:
+def tolerance_for(model: ir.Model) -> float:
     """How far two right implementations may be apart, as a share of the largest value."""
-    graph = contents.proto.graph
-    nodes = all_nodes(graph.node)
-    if any(map(is_random, nodes)):
+    graph = model.graph
+    nodes = list(graph.all_nodes())
+    if any(is_random(node.op_type) for node in nodes):
         return np.inf
-    halves = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
-    elements = [tensor.data_type for tensor in graph.initializer]
-    elements += [value.type.tensor_type.elem_type for value in graph.input]
-    elements += [a.i for node in nodes if node.op_type == "Cast" for a in node.attribute]
+    halves = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
+    elements = [value.dtype for value in (*graph.inputs, *graph.initializers.values())]
+    elements += [a.value for n in nodes if n.op_type == "Cast" for a in n.attributes.values()]
     return 0.05 if any(element in halves for element in elements) else 1e-3
 
 
-def rounds_activations(contents: Contents) -> bool:
+def rounds_activations(model: ir.Model) -> bool:
     """If so, one value that rounds the other way can move all that follow by many steps."""
-    return any("Quantize" in node.op_type for node in all_nodes(contents.proto.graph.node))
+    return any("Quantize" in node.op_type for node in model.graph.all_nodes())
 
 
 def difference(got: NumpyArray, want: NumpyArray, tolerance: float) -> str | None:

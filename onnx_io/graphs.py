@@ -5,23 +5,28 @@ two of its values share a name, even across subgraphs, since weights and inputs 
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TypeAlias, TypeVar
 
 import onnx
 import onnx_ir as ir
 
 from onnx_io.errors import ModelError
+from singa_lite import Tensor
 from singa_lite.dtypes import DType
 from singa_lite.errors import SingaError
 
 Dims = list[int | str | None]
 """For each axis its size, or its name if it may vary, or None if it may vary and has no name."""
+Data: TypeAlias = "Tensor | list[Data] | dict[int | str, float] | None"
+"""What a value holds while its graph runs: a tensor, a sequence, a map or an empty optional."""
+Entry = TypeVar("Entry")
 
 # What Python, NumPy and onnx raise when a node's attributes or inputs make no sense.
 _INVALID_NODE_ERRORS = (
     ArithmeticError, AttributeError, LookupError, TypeError, ValueError,
-    onnx.checker.ValidationError, onnx.shape_inference.InferenceError,
+    onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ir.serde.SerdeError,
 )  # fmt: skip
 
 
@@ -50,7 +55,7 @@ def names_of(values: Iterable[ir.Value | None]) -> list[str]:
     return list(map(name_of, values))
 
 
-def values_defined(graph: ir.Graph) -> list[ir.Value]:
+def values_defined(graph: ir.Graph | ir.GraphView) -> list[ir.Value]:
     """The values that `graph` itself defines, leaving out its subgraphs."""
     given = dict.fromkeys([*graph.inputs, *graph.initializers.values()])
     return [*given, *[y for node in graph for y in node.outputs if y.name]]
@@ -125,6 +130,11 @@ def opset_of(model: ir.Model) -> int:
     return opsets_of(model).get("", 1)
 
 
+def at_opset(versions: Mapping[int, Entry], opset: int) -> Entry | None:
+    """The newest entry that `opset` has reached."""
+    return versions.get(max((since for since in versions if since <= opset), default=0))
+
+
 def remove_nodes(graph: ir.Graph, nodes: Sequence[ir.Node]) -> None:
     """Take `nodes` out of `graph`, so that neither they nor their subgraphs count as readers."""
     for node in nodes:
@@ -134,7 +144,7 @@ def remove_nodes(graph: ir.Graph, nodes: Sequence[ir.Node]) -> None:
 
 
 def prune(graph: ir.Graph) -> None:
-    """Drop the nodes and stored tensors that no output depends on.
+    """Drop the nodes and stored tensors that no output depends on, in subgraphs too.
 
     onnx_ir's own pass keeps whatever a dropped If or Loop read, and edits the nodes that stay.
     """
@@ -143,6 +153,8 @@ def prune(graph: ir.Graph) -> None:
         if needed.isdisjoint(node.outputs):
             unused.append(node)
         else:
+            for subgraph in subgraphs_of(node).values():
+                prune(subgraph)
             needed |= values_read(node)
     remove_nodes(graph, unused)
     graph.inputs[:] = [x for x in graph.inputs if x in needed or not x.is_initializer()]

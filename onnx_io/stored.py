@@ -14,9 +14,11 @@ import onnx_ir as ir
 from onnx import numpy_helper
 
 from onnx_io.errors import ModelError
-from onnx_io.graphs import name_of, values_defined
+from onnx_io.graphs import name_of, names_in, values_defined
 from singa_lite.backend import NumpyArray
 
+ROLE_KEY = "singa_lite.role"
+"""In a tensor's metadata, our exports say whether it is a "weight" that trains or a "constant"."""
 _SMALL = 1024
 """Shape inference is shown the values of tensors with up to this many elements."""
 _LITERAL_DTYPES = {"float": np.float32, "int": np.int64, "string": object}
@@ -39,7 +41,7 @@ def is_stored(value: ir.Value | None) -> bool:
     return value.is_initializer() if maker is None else is_constant(maker)
 
 
-def stored_in(graph: ir.Graph) -> dict[str, ir.Value]:
+def stored_in(graph: ir.Graph | ir.GraphView) -> dict[str, ir.Value]:
     """What `graph` itself stores, by name, leaving out its subgraphs."""
     return {name_of(value): value for value in values_defined(graph) if is_stored(value)}
 
@@ -101,6 +103,27 @@ def store(model: ir.Model, name: str, array: NumpyArray) -> ir.Value:
     return value
 
 
+def turn_into_inputs(graph: ir.Graph, values: Iterable[ir.Value]) -> None:
+    """Make inputs of `graph` out of values that it stores, at any depth, under the same names."""
+    names, listed = names_in(graph), set(graph.inputs)
+    for value in values:
+        holder, tensor, maker = value.graph, tensor_of(value), value.producer()
+        assert holder is not None
+        given = value if value in listed else ir.val(value.name, tensor.dtype, tensor.shape.numpy())
+        if holder is not graph and value.is_graph_output():  # A subgraph must make its outputs.
+            made = ir.val(names.claim(name_of(value)), type=given.type, shape=given.shape)
+            holder.append(ir.node("Identity", [given], outputs=[made], name=""))
+            holder.outputs[:] = [made if y is value else y for y in holder.outputs]
+        if given is not value:
+            graph.inputs.append(given)
+            value.replace_all_uses_with(given, replace_graph_outputs=True)
+        if maker is None:
+            del holder.initializers[name_of(value)]
+            value.const_value = None
+        else:
+            holder.remove(maker)
+
+
 class Released(ir.serde.TensorProtoTensor):
     """A dtype and a shape with no values, which is also how it is serialized."""
 
@@ -119,11 +142,11 @@ def is_released(value: ir.Value) -> bool:
     return isinstance(tensor_of(value), Released)
 
 
-def as_tensor(array: NumpyArray) -> ir.TensorProtocol:
+def as_tensor(array: NumpyArray, name: str = "", doc_string: str = "") -> ir.TensorProtocol:
     """It shares the array's memory, unless that holds text, which ONNX keeps as UTF-8."""
     if array.dtype.kind in "OU":
-        return ir.serde.deserialize_tensor(numpy_helper.from_array(array))
-    return ir.Tensor(array)
+        return ir.serde.deserialize_tensor(numpy_helper.from_array(array, name))
+    return ir.Tensor(array, name=name, doc_string=doc_string)
 
 
 def as_array(tensor: ir.TensorProtocol) -> NumpyArray:

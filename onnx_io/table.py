@@ -11,16 +11,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from onnx_io.builder import Builder, Writer
 from singa_lite import Tensor
 from singa_lite.autograd import Operator, Size
 from singa_lite.core.context import context
-
-if TYPE_CHECKING:
-    from onnx_io.exporting.builder import Builder
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,9 +48,6 @@ Reader = Callable[..., Any]
 """(node, *inputs) to a Tensor, or a tuple of outputs. An omitted input is None, as is an empty
 optional, and a sequence is a list. NotImplementedError passes the node on to its function body or
 to another runtime."""
-Writer = Callable[..., str | Sequence[str] | None]
-"""(builder, op, *input names) to the output's name or names. An omitted input has an empty name.
-For a composite it may return None, to have the body written out."""
 
 READERS: dict[str, dict[int, Reader]] = defaultdict(dict)
 WRITERS: dict[type[Operator], dict[int, Writer]] = defaultdict(dict)
@@ -84,11 +79,6 @@ def writes(*operators: type[Operator], since: int = 1) -> Callable[[Function], F
         return writer
 
     return register
-
-
-def at_opset(versions: dict[int, Function], opset: int) -> Function | None:
-    """The newest entry that `opset` has reached."""
-    return versions.get(max((since for since in versions if since <= opset), default=0))
 
 
 @dataclass(frozen=True)

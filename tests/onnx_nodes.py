@@ -7,7 +7,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 import singa_lite
-from onnx_io.interpreter.graph import Program
+from onnx_io.files.reading import read
+from onnx_io.interpreter.graph import Interpreter
 from singa_lite import Tensor
 from tests.checks import assert_close, check_gradient
 
@@ -36,7 +37,7 @@ class Sample:
 
     def run(self, *tensors):
         names = [value.name for value in self.model.graph.input]
-        return Program(self.model).run(dict(zip(names, tensors)))
+        return Interpreter(read(self.model)).run(dict(zip(names, tensors)))
 
     def tensors(self, dtype=np.float32):
         return [

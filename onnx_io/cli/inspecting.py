@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from onnx_io.cli.report import Report
+from onnx_io.files.contents import Contents
 from onnx_io.files.reading import blamed_on, read
 from onnx_io.importing.weights import Role, is_uniform, roles_of, separate_equal_weights
 from onnx_io.interpreter.graph import Survey, survey
@@ -23,11 +24,11 @@ _FOLDED_BIAS = re.compile(r"^onnx::Conv_\d+$|weight_bias$")
 
 
 def inspect_file(file: Path, nodes: bool = False) -> Report:
-    contents = read(file)
+    contents = Contents.from_ir(whole := read(file))
     model, graph = contents.proto, contents.proto.graph
     counts = Counter(qualified(node.domain, node.op_type) for node in all_nodes(graph.node))
     with blamed_on(file):
-        found = survey(model)
+        found = survey(whole)
         separate_equal_weights(contents)
         flow, stored = Flow(model), contents.stored()
     roles = roles_of(flow, stored)

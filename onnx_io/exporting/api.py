@@ -2,32 +2,33 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import IO, Any, TypedDict, Unpack
+from typing import IO, TypedDict, Unpack
 
 import onnx
+import onnx_ir as ir
 
 import onnx_io.exporting.splicing
 import onnx_io.operators  # noqa: F401
+from onnx_io.builder import NewerOpsetNeeded
 from onnx_io.errors import ExportError
 from onnx_io.exporting.assembly import assemble
-from onnx_io.exporting.builder import NewerOpsetNeeded
 from onnx_io.exporting.checking import check_export
 from onnx_io.exporting.function import Function
 from onnx_io.exporting.inference import set_inference_mode
 from onnx_io.exporting.recorder import Recorder, as_exported
 from onnx_io.exporting.signature import DynamicAxes, Probe, Signature
-from onnx_io.files.contents import Contents
+from onnx_io.files.conversion import set_type, to_proto, type_of
 from onnx_io.files.writing import fits_in_one_file, in_readable_version, write
+from onnx_io.graphs import Data, dims_of, name_of, opset_of
 from onnx_io.importing import ImportedModel
-from onnx_io.protos.graphs import dims_of, opset_of
-from onnx_io.rewrites.functions import type_of
+from onnx_io.stored import set_array, stored_values
 from singa_lite import Tensor, autograd
 
 OLDEST_OPSET = 13
 DEFAULT_OPSET = 20
 """It has LayerNormalization and Gelu, and runtimes have read it since onnxruntime 1.17."""
 
-Examples = Sequence[Any] | Mapping[str, Any] | None
+Examples = Sequence[object] | Mapping[str, object] | None
 
 
 class Options(TypedDict, total=False):
@@ -39,7 +40,7 @@ class Options(TypedDict, total=False):
 
 
 def to_onnx(
-    net: Callable[..., Any], inputs: Examples = None, **options: Unpack[Options]
+    net: Callable[..., object], inputs: Examples = None, **options: Unpack[Options]
 ) -> onnx.ModelProto:
     """A layer or a function of Tensors as an ONNX model, in inference mode.
 
@@ -52,11 +53,11 @@ def to_onnx(
       is dynamic too, unless it is named None. False fixes every axis.
     - `check`: whether to run the file against the model, at the examples and at other sizes.
     """
-    return _export(net, inputs, **options).filled()
+    return to_proto(_export(net, inputs, **options))
 
 
 def save(
-    net: Callable[..., Any],
+    net: Callable[..., object],
     path: str | os.PathLike[str] | IO[bytes],
     inputs: Examples = None,
     *,
@@ -67,27 +68,27 @@ def save(
 
     The weights go to a second file, beside it, with `external_data` or when they pass 2 GB.
     """
-    contents = _export(net, inputs, **options)
+    model = _export(net, inputs, **options)
     if isinstance(path, str | os.PathLike):
-        write(contents, path, external_data)
-    elif external_data or not fits_in_one_file(contents):
+        write(model, path, external_data)
+    elif external_data or not fits_in_one_file(model):
         raise ExportError("External data goes beside the model, so give a path, not an open file.")
     else:
-        path.write(contents.filled().SerializeToString())
+        path.write(to_proto(model).SerializeToString())
 
 
 def _export(
-    net: Callable[..., Any],
+    net: Callable[..., object],
     inputs: Examples,
     opset: int | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     dynamic_axes: DynamicAxes = None,
     check: bool = True,
-) -> Contents:
+) -> ir.Model:
     is_plain = input_names is None and output_names is None and dynamic_axes is None
     if isinstance(net, ImportedModel) and type(net).forward is ImportedModel.forward:
-        if is_plain and opset in (None, opset_of(net.runner.contents.proto)):
+        if is_plain and opset in (None, opset_of(net.runner.model)):
             return _as_imported(net, inputs)
         inputs = _bound(net, net.runner.inputs.examples() if inputs is None else inputs)
     if inputs is None:
@@ -101,7 +102,7 @@ def _export(
     probes = signature.second_sizes() if check else None
     if opset is None and function.imported:
         # An imported graph keeps its nodes if the file keeps its opset.
-        opset = max(OLDEST_OPSET, *[opset_of(file.contents.proto) for file in function.imported])
+        opset = max(OLDEST_OPSET, *[opset_of(file.model) for file in function.imported])
         try:
             return _record(signature, opset, probes)
         except NewerOpsetNeeded:
@@ -109,9 +110,9 @@ def _export(
     return _record(signature, opset or DEFAULT_OPSET, probes)
 
 
-def _record(signature: Signature, opset: int, probes: list[Probe] | None) -> Contents:
+def _record(signature: Signature, opset: int, probes: list[Probe] | None) -> ir.Model:
     function, examples = signature.function, signature.function.examples
-    # At size 1, an axis cannot be told from one that broadcasts.
+    # At size 1 an axis looks like one that broadcasts, so record it at a larger size.
     ones = {name for name, n in signature.sizes.items() if n == 1}
     larger = {name: n for probe in probes or () for name, n in probe.sizes.items() if name in ones}
     if larger and isinstance(probe := signature.probe(larger), Probe):
@@ -125,33 +126,40 @@ def _record(signature: Signature, opset: int, probes: list[Probe] | None) -> Con
         recorder.builder.names.taken.update(signature.outputs)
         with recorder.recording():
             results = function(tensors)
-        contents = assemble(recorder, signature, results)
-    in_readable_version(contents.proto)
+        model = assemble(recorder, signature, results)
+    in_readable_version(model)
     if probes is not None:
-        check_export(contents, recorder, signature, probes)
-    return contents
+        check_export(model, recorder, signature, probes)
+    return model
 
 
-def _bound(net: ImportedModel, inputs: Sequence[Any] | Mapping[str, Any]) -> dict[str, Any]:
+def _bound(net: ImportedModel, inputs: Sequence[object] | Mapping[str, object]) -> dict[str, Data]:
     declared = net.runner.inputs
     values = declared.bind((), inputs) if isinstance(inputs, Mapping) else declared.bind(inputs, {})
     return {name: declared.converted(name, x) for name, x in values.items()}
 
 
-def _as_imported(net: ImportedModel, inputs: Examples) -> Contents:
-    """The same graph. Examples matter if they hold a batch that it did not take, or fill a gap."""
+def _as_imported(net: ImportedModel, inputs: Examples) -> ir.Model:
+    """The same graph, with the present weights.
+
+    Examples only serve to free a fixed batch size, and to find the rank of an undeclared output.
+    """
     runner, values = net.runner, None if inputs is None else _bound(net, inputs)
     fitting = runner if values is None else runner.fitting(values, net.states)
-    contents = fitting.contents.copy(net.current_weights())
-    set_inference_mode(contents.proto)
-    in_readable_version(contents.proto)
+    model = fitting.model.clone()
+    stored = stored_values(model.graph)
+    for name, array in net.current_weights().items():
+        if name in stored:
+            set_array(stored[name], array)
+    set_inference_mode(model)
+    in_readable_version(model)
     # A cut can end at a value whose rank no shape inference finds, and a file must declare it.
-    for value in contents.proto.graph.output:
-        kind = value.type
-        if kind.WhichOneof("value") in (None, "tensor_type") and dims_of(kind) is None:
+    for value in model.graph.outputs:
+        if isinstance(value.type, ir.TensorType | None) and dims_of(value) is None:
+            name = name_of(value)
             with autograd.no_grad(), as_exported():
-                y = net.inner_values(value.name, **values or runner.inputs.examples())[value.name]
-            kind.CopyFrom(type_of(y, any_shape=not isinstance(y, Tensor)))
-            for dim in kind.tensor_type.shape.dim:
-                dim.Clear()
-    return contents
+                y = net.inner_values(name, **values or runner.inputs.examples())[name]
+            set_type(value, type_of(y, any_shape=True))
+            if isinstance(y, Tensor):
+                value.shape = ir.Shape([None] * y.ndim)
+    return model

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from onnx_io.protos.graphs import Dims
+from onnx_io.graphs import Dims
 from singa_lite import autograd
 from singa_lite.callers import SourceLine, users_line
 from singa_lite.core.operator import Inputs
@@ -26,8 +26,10 @@ class Comparison(NamedTuple):
     line: SourceLine
 
 
-def _noticed(compare: Callable[[Any, Any], bool]) -> Any:
-    def method(self: "AxisSize", other: Any) -> Any:
+def _noticed(compare: Callable[[float, float], bool]) -> Any:
+    """A comparison method that also notes a Comparison, if the user's own code called it."""
+
+    def method(self: "AxisSize", other: object) -> Any:
         if not isinstance(other, int | float):
             return NotImplemented
         number = int(other) if isinstance(other, int) else other
@@ -78,7 +80,8 @@ def stated_dims(op: autograd.Operator, inputs: Inputs) -> Dims | None:
             Counter(dim for dim in map(_dim, shape) if not isinstance(dim, int))
             for shape in (inputs[0].shape, op.shape)
         )
-        # What is left over is fixed if the varying sizes cancel. The recorder fills in how much.
+        # The -1 stands for a fixed size if the same varying sizes appear before and after. Any
+        # int says so: the recorder takes the actual size from the example.
         dims[dims.index(-1)] = (
             1 if before == after and None not in after and 0 not in dims else None
         )
@@ -86,7 +89,7 @@ def stated_dims(op: autograd.Operator, inputs: Inputs) -> Dims | None:
 
 
 def _only_named(sizes: Sequence[int | None]) -> int | str | None:
-    """An input's axis that is broadcast against nameless ones, as in x + table[: x.shape[1]]."""
+    """The name of a broadcast axis, if one operand names it, as in x + table[: x.shape[1]]."""
     varying = {n.axis for n in sizes if isinstance(n, AxisSize) and int(n) > 1}
     named = [axis for axis in varying if not axis.startswith(NAMELESS)]
     return named[0] if len(named) == 1 else None

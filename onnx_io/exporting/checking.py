@@ -1,31 +1,35 @@
 """Making sure that a file does what its model does, before anyone is told that it was saved."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from onnx_io.comparing import difference, rounds_activations, tolerance_for
 from onnx_io.errors import ExportError, ModelError
 from onnx_io.exporting.recorder import Recorder
 from onnx_io.exporting.signature import Probe, Signature
-from onnx_io.fallback.session import OnnxruntimeError, Run, onnxruntime_for
-from onnx_io.files.contents import Contents
+from onnx_io.fallback.session import Feeds, OnnxruntimeError, Session, onnxruntime_for
+from onnx_io.files.conversion import outline
 from onnx_io.files.writing import serialized
+from onnx_io.graphs import opset_of
 from onnx_io.importing import load
 from onnx_io.interpreter.variants import Runner
-from onnx_io.protos.graphs import all_nodes, opset_of
 from singa_lite import autograd
 
 _MOST_PROBE_BYTES = 2**23
 
 
 def check_export(
-    contents: Contents, recorder: Recorder, signature: Signature, probes: Sequence[Probe]
+    model: ir.Model, recorder: Recorder, signature: Signature, probes: Sequence[Probe]
 ) -> None:
-    """Compare at the examples, at the `probes`, and on the other side of each size comparison."""
+    """Run the file against the model at the examples and at the `probes`.
+
+    Where the model compared a size with a number, also at a size that gives the other answer.
+    """
     if recorder.reads:
         raise ExportError(
             f"The model hands a value that depends on its inputs to Python at {recorder.reads[0]} "
@@ -33,7 +37,7 @@ def check_export(
             "with autograd.where instead. If the value has no bearing on the result, as in a "
             "print or an assert, pass check=False."
         )
-    function, tolerance = signature.function, tolerance_for(contents)
+    function, tolerance = signature.function, tolerance_for(model)
     if function.differentiates:  # A gradient jumps wherever a ReLU's input rounds across zero.
         tolerance = max(tolerance, 0.05)
     trials = [(Probe({}, function.examples, function.expected), "")]
@@ -44,19 +48,19 @@ def check_export(
         affordable = n and (size <= 2 * n or example_bytes * size / n <= _MOST_PROBE_BYTES)
         if affordable and isinstance(probe := signature.probe({axis: size}), Probe):
             trials.append((probe, f" at {line}"))
-    with serialized(contents) as model:
-        if (flaw := _flaw(model)) and not any(map(_is_nonstandard, function.imported)):
+    with serialized(model) as file:
+        if (flaw := _flaw(file)) and not any(map(_is_nonstandard, function.imported)):
             raise ExportError(f"The file would not be valid ONNX: {flaw}")
-        if run := _runtime(model, rounds_activations(contents)):
+        if run := _runtime(file, rounds_activations(model)):
             for probe, place in trials:
                 if problem := _problem(run, signature, probe, tolerance):
                     raise ExportError(_explained(problem, signature, probe, place))
         del run  # It may have the temporary file open.
 
 
-def _flaw(model: bytes | str) -> Exception | None:
+def _flaw(file: bytes | str) -> Exception | None:
     try:
-        onnx.checker.check_model(model, full_check=True)
+        onnx.checker.check_model(file, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         return error
     return None
@@ -64,26 +68,26 @@ def _flaw(model: bytes | str) -> Exception | None:
 
 def _is_nonstandard(imported: Runner) -> bool:
     """Some tools write nodes that only onnxruntime accepts, and those are kept as they are."""
-    proto = imported.contents.proto
+    model = imported.model
     try:
-        onnx.shape_inference.infer_shapes(proto, strict_mode=True)
+        onnx.shape_inference.infer_shapes(outline(model), strict_mode=True)
     except onnx.shape_inference.InferenceError:
         return True
-    op_types = {node.op_type for node in all_nodes(proto.graph.node) if not node.domain}
-    return not all(onnx.defs.has(op_type, opset_of(proto)) for op_type in op_types)
+    op_types = {node.op_type for node in model.graph.all_nodes() if not node.domain}
+    return not all(onnx.defs.has(op_type, opset_of(model)) for op_type in op_types)
 
 
-def _runtime(model: bytes | str, must_round_alike: bool) -> Run | None:
+def _runtime(file: bytes | str, must_round_alike: bool) -> Session | None:
     """onnxruntime, or else our importer, or None for a file with a private operator."""
     if not must_round_alike:
         with suppress(OnnxruntimeError, ModelError):  # It lacks some dtypes and opsets.
-            return onnxruntime_for(model)
+            return onnxruntime_for(file)
     try:
-        net = load(model)
+        net = load(file)
     except ModelError:
         return None
 
-    def run(inputs: Mapping[str, Any]) -> Sequence[Any]:
+    def run(inputs: Feeds) -> Sequence[Any]:
         with autograd.no_grad():
             results = net(**inputs)
         return results if isinstance(results, tuple) else [results]
@@ -91,7 +95,7 @@ def _runtime(model: bytes | str, must_round_alike: bool) -> Run | None:
     return run
 
 
-def _problem(run: Run, signature: Signature, probe: Probe, tolerance: float) -> str | None:
+def _problem(run: Session, signature: Signature, probe: Probe, tolerance: float) -> str | None:
     try:
         results = run({name: x.numpy() for name, x in zip(signature.inputs, probe.inputs)})
     except Exception as error:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from onnx_io.errors import ExportError
 from onnx_io.exporting.recorder import as_exported
@@ -51,7 +51,7 @@ class Function:
         self.examples: list[Tensor] = list(map(adapt, leaves))
         self.differentiates = False
         self.imported: list[Runner] = []
-        self._ports: dict[int, onnx.ValueInfoProto] = {}
+        self._ports: dict[int, ir.Value] = {}
         self._seen: list[object] = []
         with self.undone(), as_exported(), _Surveying(self._survey):
             outputs = self._call(fresh := self._fresh(self.examples))
@@ -114,10 +114,10 @@ class Function:
                 call.register_prehook(lambda _: setattr(self, "differentiates", True))
         if isinstance(op, ImportedGraph):
             self.imported.append(op.runner)
-            graph = op.runner.contents.proto.graph
-            ports = {value.name: value for value in graph.input}
+            graph = op.runner.model.graph
+            ports = {value.name: value for value in graph.inputs}
             pairs = [(x, ports[name]) for x, name in zip(inputs, op.names) if name in ports]
-            for x, port in (*pairs, *zip(outputs, graph.output)):
+            for x, port in (*pairs, *zip(outputs, graph.outputs)):
                 if not isinstance(x, Tensor):
                     raise ExportError(f"{port.name!r} is no tensor, so its file only saves alone.")
                 self._ports.setdefault(id(x.held), port)

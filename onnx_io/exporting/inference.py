@@ -1,19 +1,22 @@
 """Putting an imported graph in inference mode, as `eval()` puts its model."""
 
-import onnx
+import onnx_ir as ir
 
-from onnx_io.protos.graphs import all_nodes, free_inputs, keep_only, names_read
+from onnx_io.graphs import free_inputs
 
 
-def set_inference_mode(model: onnx.ModelProto) -> None:
+def set_inference_mode(model: ir.Model) -> None:
     """A mode that is an input stays one, and so does a BatchNorm whose statistics are read."""
-    inputs = {value.name for value in free_inputs(model.graph)}
-    bodies = [(function.node, set(function.output)) for function in model.functions]
-    for nodes, results in (model.graph.node, {y.name for y in model.graph.output}), *bodies:
-        read = results.union(*map(names_read, nodes))
-        for node in all_nodes(nodes):
-            if node.op_type == "Dropout" and inputs.isdisjoint(node.input[2:]):
-                del node.input[2:]
-            if node.op_type == "BatchNormalization" and read.isdisjoint(node.output[1:]):
-                del node.output[1:]
-                keep_only(node.attribute, lambda a: a.name != "training_mode" or not a.i)
+    inputs = set(free_inputs(model.graph))
+    for graph in model.graph, *[function.graph for function in model.functions.values()]:
+        for node in graph.all_nodes():
+            if node.op_type == "Dropout" and inputs.isdisjoint(node.inputs[2:]):
+                node.resize_inputs(len(node.inputs[:2]))
+            elif node.op_type == "BatchNormalization" and not any(map(_is_read, node.outputs[1:])):
+                node.resize_outputs(1)
+                if "training_mode" in node.attributes and node.attributes["training_mode"].value:
+                    del node.attributes["training_mode"]
+
+
+def _is_read(value: ir.Value) -> bool:
+    return value.is_graph_output() or bool(value.uses())

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from onnx_io.builder import Builder
 from onnx_io.errors import ExportError
 from onnx_io.exporting.axes import NAMELESS, AxisSize, Comparison, stated_dims, with_length_restored
-from onnx_io.exporting.builder import Builder
-from onnx_io.protos.graphs import Dims, names_read
+from onnx_io.graphs import Dims, names_of, values_read
+from onnx_io.table import WRITERS
 from singa_lite import Parameter, Tensor, autograd, layer
 from singa_lite.backend import Shape
 from singa_lite.callers import SourceLine, users_line
@@ -29,7 +30,7 @@ class Recorder(Stacked):
     def __init__(
         self, opset: int, members: Mapping[str, layer.Layer | Tensor], differentiates: bool
     ) -> None:
-        self.builder, self.differentiates = Builder(opset, self.name_of), differentiates
+        self.builder, self.differentiates = Builder(opset, self.name_of, WRITERS), differentiates
         self.failures: dict[str, ExportError] = {}
         """Why a value could not be written. It matters only if an output depends on it."""
         self.comparisons: list[Comparison] = []
@@ -68,10 +69,11 @@ class Recorder(Stacked):
             return known
         builder, array = self.builder, np.asarray(tensor.array)
         if path := self._paths.get(id(tensor.held)):
-            name = builder.initializer(path, array)
+            name = builder.initializer(path, array, _role_of(tensor))
         elif isinstance(tensor, Parameter):
             stem = tensor.name or "parameter"
-            name = builder.initializer(f"{builder.scope}.{stem}" if builder.scope else stem, array)
+            path = f"{builder.scope}.{stem}" if builder.scope else stem
+            name = builder.initializer(path, array, _role_of(tensor))
         else:
             name = builder.constant(array)
         return self._settle(tensor, name, list(array.shape))
@@ -109,11 +111,11 @@ class Recorder(Stacked):
         nodes = self.builder.graph_nodes
         for node in nodes[self._nodes_followed :]:
             if node.op_type == "Shape":
-                self._from_shapes.update(node.output)
+                self._from_shapes.update(names_of(node.outputs))
                 continue
             for dependents in self._from_inputs, self._from_shapes:
-                if not dependents.isdisjoint(names_read(node)):
-                    dependents.update(node.output)
+                if not dependents.isdisjoint(names_of(values_read(node))):
+                    dependents.update(names_of(node.outputs))
         self._nodes_followed = len(nodes)
         name = self._names.get(id(tensor.held))
         if name in self.failures:
@@ -191,6 +193,13 @@ def as_exported() -> Iterator[None]:
     """A context that computes as an export does, in inference mode, and records nothing."""
     with untraced(), _Inference(), evaluating():
         yield
+
+
+def _role_of(tensor: Tensor) -> str | None:
+    """A frozen parameter gets no record, since whoever imports the file may want to train it."""
+    if not isinstance(tensor, Parameter):
+        return "constant"
+    return "weight" if tensor.requires_grad else None
 
 
 def _size_of(tensor: Tensor, axis: int) -> Tensor:

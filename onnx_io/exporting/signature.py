@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx_io.errors import ExportError
 from onnx_io.exporting.function import Function
-from onnx_io.protos.graphs import Dims, Names, dims_of
+from onnx_io.graphs import Dims, Names, dims_of
 from singa_lite import Tensor, dtypes
 from singa_lite.backend import NumpyArray
 from singa_lite.callers import users_line
@@ -88,13 +88,16 @@ class Signature:
             return error
 
     def second_sizes(self) -> list[Probe]:
-        """Try each named axis at other sizes. One that nobody asked for is fixed if none works."""
+        """Run the model with each named axis at other sizes.
+
+        If none works, a default axis becomes fixed, and one that the user named is an error.
+        """
         probes = []
         for name in self.sizes:
             found = self._other_sizes(name)
             if isinstance(found, Exception) and name not in self._asked_for:
                 holders = [axes for axes in self.axes if name in axes.values()]
-                _forget(name, holders[1:])  # The others may have had its size by chance.
+                _forget(name, holders[1:])  # Later inputs may match the first by chance.
                 found = self._other_sizes(name) if holders[1:] else found
             if not isinstance(found, Exception):
                 probes += found
@@ -115,11 +118,16 @@ class Signature:
         )
 
     def _other_sizes(self, name: str) -> list[Probe] | Exception:
-        """One probe for a batch. Strides can hide a baked size from one, so other axes get two."""
+        """One probe for a batch, and two for any other axis.
+
+        After a stride, two sizes can give the same shape, so one probe could miss a size that was
+        written into the file. If the axis cannot vary alone, it varies with all of equal size.
+        """
         n, found, refusals = self.sizes[name], [], []
         is_batch = all(a == 0 for axes in self.axes for a in axes if axes[a] == name)
         alike = [other for other, size in self.sizes.items() if size == n]
-        for group in [[name], alike][: 1 + (len(alike) > 1)]:
+        groups = [[name], alike] if len(alike) > 1 else [[name]]
+        for group in groups:
             for size in _sizes_near(n):
                 result = self.probe(dict.fromkeys(group, size))
                 if isinstance(result, Exception):
@@ -133,18 +141,30 @@ class Signature:
         return refusals[0]
 
     def _name_default_axes(self) -> None:
-        """Those that an imported file declares, and the batch: the first leading axis's size."""
+        """The axes that an imported file declares free, and the batch.
+
+        The batch is every leading axis that has the size of the first input's.
+        """
         examples = self.function.examples
-        for axes, port in zip(self.axes, self.function.declared):
-            for axis, dim in enumerate((port and dims_of(port.type)) or []):
-                if port and not isinstance(dim, int):
-                    axes[axis] = dim or (f"{port.name}_{axis}" if axis else "batch")
+        sizes: dict[str, int] = {}
+        for x, axes, port in zip(examples, self.axes, self.function.declared):
+            for axis, dim in enumerate((port and dims_of(port)) or []):
+                if port is None or isinstance(dim, int):
+                    continue
+                # Some exporters give all unknown sizes one name, which does not make them equal.
+                names = [dim] if dim else []
+                names += [] if axis else ["batch"]
+                n = x.shape[axis]
+                fitting = (
+                    a for a in names if a not in axes.values() and sizes.setdefault(a, n) == n
+                )
+                axes[axis] = next(fitting, f"{port.name}_{axis}")
         first = next((i for i, x in enumerate(examples) if x.ndim), None)
         for x, axes, port in zip(examples, self.axes, self.function.declared):
-            is_free = port is None or dims_of(port.type) is None
+            is_free = port is None or dims_of(port) is None
             if first is not None and is_free and x.shape[:1] == examples[first].shape[:1]:
                 axes[0] = self.axes[first].get(0, "batch")
-            elif port and x.shape[:1] == (1,) and (dims_of(port.type) or [])[:1] == [1]:
+            elif port and x.shape[:1] == (1,) and (dims_of(port) or [])[:1] == [1]:
                 axes[0] = "batch"
 
     def _name_axes(self, key: str | int, chosen: AxisNames) -> None:
@@ -181,7 +201,10 @@ def _names(
 
 
 def _rename(old: str, new: str, holders: list[dict[int, str]], kept: set[str]) -> None:
-    for axes in holders if old not in kept else ():
+    """Rename an axis everywhere, unless the user chose its name."""
+    if old in kept:
+        return
+    for axes in holders:
         axes.update({axis: new for axis in axes if axes[axis] == old})
 
 
@@ -192,7 +215,7 @@ def _forget(name: str, holders: list[dict[int, str]]) -> None:
 
 
 def _sizes_near(n: int) -> Iterator[int]:
-    """An odd step comes first, since parity is what a stride most often bakes in."""
+    """The first differs from `n` in parity, which is where a model with strides goes wrong."""
     sizes = dict.fromkeys([n + (n // 2 | 1), 2 * n, n + 1, n - 1, n // 2, n + 2])
     return (size for size in sizes if size not in (0, n) and size > 0)
 

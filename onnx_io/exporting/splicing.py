@@ -1,112 +1,108 @@
 """Copying an imported file's own nodes into a larger model."""
 
-import onnx
-from onnx import helper, inliner, version_converter
+from collections.abc import Collection, Mapping
 
+import onnx_ir as ir
+
+from onnx_io.builder import Builder
 from onnx_io.errors import ExportError
-from onnx_io.exporting.builder import Builder
 from onnx_io.exporting.inference import set_inference_mode
-from onnx_io.files.contents import Contents
-from onnx_io.files.stored import decoded, stored_tensors, unstore
+from onnx_io.exporting.opsets import converted
+from onnx_io.files.conversion import from_proto, left_out_of_outline, to_proto
+from onnx_io.graphs import Dims, all_values, dims_of, dtype_of, name_of, opset_of, opsets_of, prune
 from onnx_io.interpreter.variants import ImportedGraph
-from onnx_io.protos.graphs import (
-    Dims,
-    all_nodes,
-    dims_of,
-    dtype_of,
-    keep_only,
-    make_names_unique,
-    names_in,
-    opset_of,
-    prune,
-    rename,
-    stored_names,
-)
+from onnx_io.stored import array_of, stored_values, turn_into_inputs
 from onnx_io.table import writes
 
 
 @writes(ImportedGraph)
 def write_imported_graph(builder: Builder, op: ImportedGraph, *inputs: str) -> list[str]:
-    given = dict(zip(op.names, inputs))
-    model = _with_weights_as_inputs(op.runner.contents, {*given, *op.runner.contents.arrays})
+    source, given = op.runner.model, dict(zip(op.names, inputs))
+    large = left_out_of_outline(source)
+    model = _with_weights_as_inputs(source, {*given, *large})
     if opset_of(model) != builder.opset:
-        model = _converted(model, builder.opset)
-    graph = model.graph
-    _share_model_fields(builder, op.runner.contents.proto, model)
+        model = from_proto(converted(to_proto(model), builder.opset))
+    _share_model_fields(builder, source, model)
 
-    names: dict[str, str] = {}
-    axes: dict[int | str | None, int | str | None] = {}
-    for value in graph.input:
-        if name := given.get(value.name):
-            if builder.dtype(name) != dtype_of(value.type):
-                name = builder.node("Cast", name, to=value.type.tensor_type.elem_type)
-            names[value.name] = name
-            axes |= dict(zip(dims_of(value.type) or [], builder.dims(name)))
-        elif (array := op.runner.contents.arrays.get(value.name)) is not None:
-            names[value.name] = builder.initializer(builder.scoped(value.name), array)
-    for tensor in graph.initializer:
-        name = tensor.name
-        names[name] = builder.initializer(builder.scoped(name), decoded(tensor, name))
-    for name in sorted(names_in(graph).taken - names.keys() - {""}):
-        names[name] = builder.names.claim(builder.scoped(name))
-    rename(graph, names)
-    for node in all_nodes(graph.node):
-        node.name = builder.node_names.claim(builder.scoped(node.name or node.op_type))
-    builder.graph_nodes += graph.node
-    for value, y in zip(graph.output, builder.outputs):
-        if value.name not in builder.types:
-            builder.declare(value.name, y.dtype, _output_dims(value.type, axes, y.held.shape))
-    return [value.name for value in graph.output]
+    graph, outer = model.graph, dict[ir.Value, str]()
+    axes: dict[str, set[int | str | None]] = {}
+    for value in graph.inputs:
+        if name := given.get(name_of(value)):
+            if builder.dtype(name) != dtype_of(value):
+                name = builder.node("Cast", name, to=value.dtype)
+            outer[value] = name
+            for declared, actual in zip(dims_of(value) or [], builder.dims(name)):
+                if isinstance(declared, str):
+                    axes.setdefault(declared, set()).add(actual)
+        elif (array := large.get(name_of(value))) is not None:
+            outer[value] = builder.initializer(builder.scoped(name_of(value)), array)
+    for name, value in graph.initializers.items():
+        outer[value] = builder.initializer(builder.scoped(name), array_of(value))
+
+    dims = [_output_dims(v, axes, y.held.shape) for v, y in zip(graph.outputs, builder.outputs)]
+    results = _move_nodes(graph, builder, outer)
+    for name, y, sizes in zip(results, builder.outputs, dims):
+        if builder.value(name).type is None:
+            builder.declare(name, y.dtype, sizes)
+    return results
 
 
-def _with_weights_as_inputs(contents: Contents, weights: set[str]) -> onnx.ModelProto:
-    model = contents.copy().proto
+def _with_weights_as_inputs(source: ir.Model, weights: Collection[str]) -> ir.Model:
+    """A copy whose conversion to another opset does not have to carry the weights."""
+    model = source.clone()
     graph = model.graph
     set_inference_mode(model)
     prune(graph)
-    stored = {name: x for name, x in stored_tensors(graph).items() if name in weights}
-    defaults = set(stored_names(graph))
-    keep_only(graph.input, lambda value: value.name not in defaults)
-    for name, tensor in stored.items():
-        graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
-    unstore(graph, stored)
-    model.ir_version = max(model.ir_version, 4)
+    graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
+    turn_into_inputs(graph, [x for name, x in stored_values(graph).items() if name in weights])
+    model.ir_version = max(model.ir_version, 4)  # Before, every initializer was an input too.
     return model
 
 
-def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    try:
-        model = version_converter.convert_version(inliner.inline_local_functions(model), opset)
-    except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as e:
-        raise ExportError(f"The imported graph cannot be brought to opset {opset}: {e}") from None
-    make_names_unique(model.graph)
-    return model
+def _move_nodes(graph: ir.Graph, builder: Builder, outer: Mapping[ir.Value, str]) -> list[str]:
+    """Returns the outputs' new names. `outer` names what replaces each input and initializer."""
+    outputs, nodes = list(graph.outputs), list(graph)
+    graph.outputs.clear()
+    for value, name in outer.items():
+        value.replace_all_uses_with(builder.value(name))
+    inner = [value for value in all_values(graph) if value.producer() or value.graph is not graph]
+    names = [builder.names.claim(builder.scoped(name_of(value))) for value in inner]
+    ir.convenience.rename_values(inner, names)
+    for node in graph.all_nodes():
+        node.name = builder.node_names.claim(builder.scoped(node.name or node.op_type))
+    graph.remove(nodes)
+    for node in nodes:
+        for y in node.outputs:
+            y.type = y.shape = None  # They speak of the axes by the other file's names.
+        builder.add(node)
+    return [outer.get(value, name_of(value)) for value in outputs]
 
 
-def _share_model_fields(builder: Builder, source: onnx.ModelProto, model: onnx.ModelProto) -> None:
+def _share_model_fields(builder: Builder, source: ir.Model, model: ir.Model) -> None:
     whole = builder.model
-    known = {(f.domain, f.name, f.overload): f for f in whole.functions}
-    for function in model.functions:
-        key = function.domain, function.name, function.overload
-        if key not in known:
-            whole.functions.append(function)
-        elif known[key] != function:
+    for key, function in model.functions.items():
+        known = whole.functions.setdefault(key, function)
+        if ir.serde.serialize_function(known) != ir.serde.serialize_function(function):
             raise ExportError(f"Two imported files define the function {function.name!r} apart.")
-    for entry in model.opset_import:
-        if entry.domain != "ai.onnx":
-            builder.use_domain(entry.domain, entry.version)
-    keys = {entry.key for entry in whole.metadata_props}
-    whole.metadata_props.extend(entry for entry in source.metadata_props if entry.key not in keys)
+    for domain, version in opsets_of(model).items():
+        builder.use_domain(domain, version)
+    for name, text in source.metadata_props.items():
+        whole.metadata_props.setdefault(name, text)
     whole.doc_string = whole.doc_string or source.doc_string
     whole.ir_version = max(whole.ir_version, source.ir_version)
 
 
 def _output_dims(
-    kind: onnx.TypeProto, axes: dict[int | str | None, int | str | None], shape: tuple[int, ...]
+    output: ir.Value, axes: Mapping[str, set[int | str | None]], shape: tuple[int, ...]
 ) -> Dims:
-    """As declared, in terms of the inputs' `axes`, where the example does not contradict that."""
-    dims = dims_of(kind) or []
+    """As declared, where the example does not contradict that.
+
+    `axes` holds what each name in the file's inputs stands for in the larger model. A name that
+    stands for several things tells nothing.
+    """
+    dims = dims_of(output) or []
     if len(dims) != len(shape):
         return [None] * len(shape)
-    dims = [axes.get(dim) if isinstance(dim, str) else dim for dim in dims]
+    known = {name: next(iter(meanings)) for name, meanings in axes.items() if len(meanings) == 1}
+    dims = [known.get(dim) if isinstance(dim, str) else dim for dim in dims]
     return [None if isinstance(dim, int) and dim != n else dim for dim, n in zip(dims, shape)]

@@ -1,21 +1,21 @@
 """Running one node in onnxruntime, or else in ONNX's reference evaluator. It has no gradient."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import onnx
-from onnx import helper
+import onnx_ir as ir
+from onnx import helper, numpy_helper
 
 from onnx_io import limits
 from onnx_io.errors import ModelError
-from onnx_io.fallback.session import OnnxruntimeError, Run, onnxruntime_for
-from onnx_io.files.contents import Contents
-from onnx_io.files.stored import unstore
-from onnx_io.interpreter.blocks import Subgraph, describe
-from onnx_io.protos.graphs import dims_of, domain_of, dtype_of, keep_only, subgraphs_of
-from onnx_io.rewrites.functions import type_of
+from onnx_io.fallback.session import Feeds, OnnxruntimeError, Session, onnxruntime_for
+from onnx_io.files.conversion import from_outline, set_type, to_proto, type_of
+from onnx_io.graphs import Data, describe, dims_of, dtype_of, subgraphs_of
+from onnx_io.stored import is_large, stored_values, turn_into_inputs
 from onnx_io.table import Node, qualified
 from singa_lite import Tensor, autograd
 from singa_lite.backend import NumpyArray
@@ -35,20 +35,21 @@ class HandedOver:
 
     __slots__ = ("_runtimes", "opsets", "source", "version")
 
-    def __init__(self, source: onnx.NodeProto, version: int, opsets: dict[str, int]) -> None:
+    def __init__(self, source: ir.Node, version: int, opsets: dict[str, int]) -> None:
         self.source, self.version, self.opsets = source, version, opsets
-        self._runtimes: dict[object, Run] = {}
+        self._runtimes: dict[object, Session] = {}
 
-    def __call__(self, node: Node, *inputs: Any) -> Sequence[Any]:
-        settings = (x for x in inputs[2:] if x is not None)
+    def __call__(self, node: Node, *inputs: Data) -> Sequence[Data]:
+        settings = (x for x in inputs[2:] if isinstance(x, Tensor))
         if node.op_type == "NonMaxSuppression" and 0 in [x.size for x in settings]:
             raise ModelError("Its settings cannot be empty.")  # onnxruntime would read past them.
         values = {f"input {i}": x for i, x in enumerate(inputs) if x is not None}
-        for attribute in node.attributes.values():
-            values |= attribute.borrowed if isinstance(attribute, Subgraph) else {}
-        op = _Evaluation(self, tuple(values))
-        if node.op_type != "ZipMap" and all(isinstance(x, Tensor) for x in values.values()):
-            return op.apply(*values.values())
+        for role in subgraphs_of(self.source):
+            values |= node[role].borrowed
+        op = _ForeignOperator(self, tuple(values))
+        tensors = [x for x in values.values() if isinstance(x, Tensor)]
+        if node.op_type != "ZipMap" and len(tensors) == len(values):
+            return op.apply(*tensors)
         # Sequences and maps do not fit in an array, so they pass around the tape.
         sources = [x for value in values.values() for x in _items(value) if isinstance(x, Tensor)]
         error = autograd.DelayedError(op.no_gradient)
@@ -57,7 +58,7 @@ class HandedOver:
             for y in op.forward(*values.values())
         ]
 
-    def evaluate(self, feeds: dict[str, Any]) -> list[Any]:
+    def evaluate(self, feeds: Feeds) -> list[Any]:
         """One runtime serves every shape."""
         types = {name: type_of(x, any_shape=True) for name, x in feeds.items()}
         key = tuple((name, kind.SerializeToString()) for name, kind in types.items())
@@ -73,46 +74,50 @@ class HandedOver:
             raise ModelError(f"It was handed to another runtime, which failed: {error}") from error
         return [y if isinstance(y, list | dict) else _as_onnx_array(y) for y in results]
 
-    def _start(self, model: onnx.ModelProto) -> Run:
+    def _start(self, model: onnx.ModelProto) -> Session:
         try:
             return onnxruntime_for(model.SerializeToString(), is_one_node=True)
         except OnnxruntimeError:
-            if not onnx.defs.has(self.source.op_type, domain_of(self.source)):
+            if not onnx.defs.has(self.source.op_type, self.source.domain):
                 raise
             return partial(_run_in_reference_evaluator, model)
 
     def _alone(self, types: dict[str, onnx.TypeProto]) -> onnx.ModelProto:
-        source, domain = self.source, domain_of(self.source)
-        inputs = [f"input {i}" for i in range(len(source.input))]
-        node = helper.make_node(
-            source.op_type,
-            [name if name in types else "" for name in inputs],
-            [f"output {i}" for i in range(len(source.output))],
-            domain=domain,
-        )
-        node.attribute.extend(source.attribute)
+        """A model of this one node, whose inputs have these `types`."""
+        source, subgraphs = self.source, subgraphs_of(self.source).values()
+        node = ir.serde.serialize_node(source)
+        inputs = [f"input {i}" for i in range(len(source.inputs))]
+        node.input[:] = [name if name in types else "" for name in inputs]
+        node.output[:] = [f"output {i}" for i in range(len(source.outputs))]
+        node.name = ""
+        replaced = [name for body in subgraphs for name in stored_values(body) if name in types]
         graph = helper.make_graph(
             [node],
             "node",
-            [helper.make_value_info(*entry) for entry in types.items()],
+            [helper.make_value_info(name, types[name]) for name in types if name not in replaced],
             [onnx.ValueInfoProto(name=name) for name in node.output],
         )
-        unstore(graph, types)
-        versions = self.opsets if subgraphs_of(source) else {"": 17, domain: self.version}
+        versions = self.opsets if subgraphs else {"": 17, source.domain: self.version}
         opsets = [helper.make_opsetid(*entry) for entry in versions.items()]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        proto = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        if not replaced:
+            return proto
+        model = from_outline(proto, dict.fromkeys(replaced))
+        stored = stored_values(model.graph)
+        turn_into_inputs(model.graph, [stored[name] for name in replaced])
+        return to_proto(model)
 
 
-class _Evaluation(autograd.Operator):
+class _ForeignOperator(autograd.Operator):
     """A handed-over node as an operator on the values `names`."""
 
     def __init__(self, node: HandedOver, names: tuple[str, ...]) -> None:
         self.node, self.names = node, names
 
-    def forward(self, *values: Any) -> list[Any]:
+    def forward(self, *values: object) -> list[Any]:
         return self.node.evaluate(dict(zip(self.names, map(_plain, values))))
 
-    def backward(self, *args: Any) -> Any:
+    def backward(self, *args: object) -> NoReturn:
         raise GradientError(self.no_gradient)
 
     @property
@@ -126,27 +131,30 @@ class _Evaluation(autograd.Operator):
         return describe(self.node.source)
 
 
-def _run_in_reference_evaluator(model: onnx.ModelProto, feeds: Mapping[str, Any]) -> Any:
+def _run_in_reference_evaluator(model: onnx.ModelProto, feeds: Feeds) -> Sequence[Any]:
     """It has no cap on memory, so the sizes of the results are inferred first."""
     from onnx.reference import ReferenceEvaluator  # Slow to import.
 
-    known = Contents(model).copy()
-    stored = [known.store(name, x) for name, x in feeds.items() if isinstance(x, np.ndarray)]
-    keep_only(known.proto.graph.input, lambda value: value.name not in stored)
-    for y in onnx.shape_inference.infer_shapes(known.proto).graph.output:
-        sizes = [n for n in dims_of(y.type) or () if isinstance(n, int)]
-        limits.check_size(sizes, np.dtype(dtype_of(y.type)))
-    return ReferenceEvaluator(model).run(None, dict(feeds))
+    known = copy.deepcopy(model)  # Inference reads sizes from the values of initializers.
+    for value in known.graph.input:
+        value.type.CopyFrom(type_of(x := feeds[value.name]))
+        if isinstance(x, np.ndarray) and not is_large(x.shape):
+            known.graph.initializer.append(numpy_helper.from_array(x, value.name))
+    for result in onnx.shape_inference.infer_shapes(known).graph.output:
+        set_type(y := ir.Value(), result.type)
+        sizes = [n for n in dims_of(y) or () if isinstance(n, int)]
+        limits.check_size(sizes, np.dtype(dtype_of(y)))
+    return list(ReferenceEvaluator(model).run(None, dict(feeds)))
 
 
-def _items(value: Any) -> list[Any]:
+def _items(value: Data) -> list[Data]:
     return value if isinstance(value, list) else [value]
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return list(map(_plain, value)) if isinstance(value, list) else np.asarray(value, order="C")
 
 
-def _as_onnx_array(value: Any) -> NumpyArray:
+def _as_onnx_array(value: object) -> NumpyArray:
     array = np.asarray(value)
     return array.astype(object) if array.dtype.kind == "U" else array

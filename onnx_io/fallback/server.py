@@ -8,8 +8,15 @@ import os
 import pickle
 import queue
 import threading
+from collections.abc import Callable
 from functools import lru_cache
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
+Request = tuple[int, bytes | str | None, int | None, dict[str, object] | None]
+Sessions = dict[int, "InferenceSession"]
 
 DONE, FAILED, UNKNOWN = range(3)
 _MOST_NODES, _IDLE_SECONDS = 4096, 2
@@ -20,23 +27,22 @@ def send(message: object, file: IO[bytes]) -> None:
     file.flush()
 
 
-def _serve(requests: "queue.SimpleQueue[Any]", answers: IO[bytes]) -> None:
-    """It keeps the latest nodes, and one whole model for as long as that is in use."""
-    nodes: dict[int, Any] = {}
-    whole: dict[int, Any] = {}
+def _serve(requests: queue.SimpleQueue[Request], answers: IO[bytes]) -> None:
+    """Sessions for single nodes are kept. One for a whole model is large, so it goes when idle."""
+    nodes: Sessions = {}
+    whole: Sessions = {}
     while True:
         try:
-            send(
-                _answer(nodes, whole, *requests.get(timeout=_IDLE_SECONDS if whole else None)),
-                answers,
-            )
+            request = requests.get(timeout=_IDLE_SECONDS if whole else None)
         except queue.Empty:
             whole.clear()
+        else:
+            send(_answer(nodes, whole, request), answers)
+            del request  # It may hold a whole model.
 
 
-def _answer(
-    nodes: dict[int, Any], whole: dict[int, Any], number: int, model: Any, cap: Any, inputs: Any
-) -> tuple[int, Any]:
+def _answer(nodes: Sessions, whole: Sessions, request: Request) -> tuple[int, object]:
+    number, model, cap, inputs = request
     sessions, most = (whole, 1) if cap is None else (nodes, _MOST_NODES)
     if model is None and number not in sessions:
         return UNKNOWN, None
@@ -50,7 +56,7 @@ def _answer(
         return FAILED, str(error).strip()
 
 
-def _session(model: bytes | str, cap: int | None) -> Any:
+def _session(model: bytes | str, cap: int | None) -> "InferenceSession":
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -76,13 +82,13 @@ def _share_an_arena(most_bytes: int) -> None:
 
 def _main() -> None:
     """This thread only listens, so the process ends with its parent even in a runaway loop."""
-    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
     questions, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # A library may print. On Windows it cannot even load while a thread waits on standard input.
     for stream in 0, 1:
         os.dup2(os.open(os.devnull, os.O_RDWR), stream)
 
-    def until_it_fails(work: Any) -> None:
+    def until_it_fails(work: Callable[[], None]) -> None:
         try:
             work()
         finally:

@@ -20,7 +20,9 @@ from onnx_io import limits
 from onnx_io.errors import ModelError
 from onnx_io.fallback import server
 
-Run = Callable[[Mapping[str, Any]], Sequence[Any]]
+Feeds = Mapping[str, object]
+"""Inputs by name: arrays, or lists or dicts as onnxruntime takes them."""
+Session = Callable[[Feeds], Sequence[Any]]
 """From the inputs by name to all the outputs."""
 
 
@@ -28,14 +30,14 @@ class OnnxruntimeError(Exception):
     """What onnxruntime said of a model or of its inputs."""
 
 
-def onnxruntime_for(model: bytes | str, is_one_node: bool = False) -> Run:
+def onnxruntime_for(model: bytes | str, is_one_node: bool = False) -> Session:
     """A whole model runs as its nodes are written, and one node within the limit on memory."""
     run = partial(_run, next(_numbers), model, is_one_node)
     run(None)
     return run
 
 
-def _run(number: int, model: bytes | str, is_one_node: bool, inputs: Any) -> Any:
+def _run(number: int, model: bytes | str, is_one_node: bool, inputs: Feeds | None) -> Any:
     """With None for the inputs, it only loads the model."""
     child = _servers.setdefault(os.getpid(), _Server())  # A fork gets one of its own.
     cap = limits.MAX_TENSOR_BYTES if is_one_node else None
@@ -56,7 +58,7 @@ class _Server:
         self.lock = threading.Lock()
         self.process: Any = None
 
-    def ask(self, *request: Any) -> Any:
+    def ask(self, *request: object) -> Any:
         if self.process is None or self.process.poll() is not None:
             self.stop()
             self.process = subprocess.Popen(

@@ -38,7 +38,7 @@ class Contents:
     def to_ir(self) -> ir.Model:
         """The same model, sharing the arrays. Weights that are not in `arrays` are released."""
         stored = stored_tensors(self.proto.graph)
-        apart = {name: None for name, tensor in stored.items() if is_large(tensor.dims)}
+        apart = {name: None for name, tensor in stored.items() if _is_hollow(tensor)}
         return conversion.from_outline(self.copy().proto, {**apart, **self.arrays})
 
     @classmethod
@@ -77,6 +77,11 @@ class Contents:
 
 def is_large(shape: Collection[int]) -> bool:
     return math.prod(shape) > _SMALL
+
+
+def _is_hollow(tensor: onnx.TensorProto) -> bool:
+    has_values = any(kind.name.endswith("_data") for kind, _ in tensor.ListFields())
+    return math.prod(tensor.dims) > 0 and not has_values
 
 
 def fill(tensor: onnx.TensorProto, array: NumpyArray) -> None:

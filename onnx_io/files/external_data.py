@@ -9,6 +9,8 @@ import onnx
 from onnx_io import limits
 from onnx_io.errors import ModelError
 
+_MOST_LINKS = 40
+
 
 class ExternalData:
     """`path` is the model's file, or None if it came from memory."""
@@ -38,7 +40,6 @@ class ExternalData:
         with file.open("rb") as stream:
             stream.seek(offset)
             tensor.raw_data = stream.read(length)
-        tensor.ClearField("data_location")
         tensor.ClearField("external_data")
 
     def _file(self, location: str, subject: str) -> Path:
@@ -47,11 +48,12 @@ class ExternalData:
                 f"{subject}. Load the model by its path, so that external data is found."
             )
         # A download cache makes both files links into one other folder.
-        folders = [self.path.parent.resolve(), self.path.resolve().parent]
+        first, *others = (hop.parent for hop in _hops(self.path))
+        folders = [first, *[folder for folder in others if not _is_shared_store(folder.parent)]]
         # On Windows, merely resolving an absolute path can connect to another machine.
         is_relative = "\0" not in location and not PureWindowsPath(location).anchor
-        files = [Path(os.path.realpath(f / location)) for f in folders if is_relative]
-        inside = [file for file in files if any(map(file.is_relative_to, folders))]
+        routes = [_hops(folder / location) for folder in folders] if is_relative else []
+        inside = [route[-1] for route in routes if _belongs_to_model(route, folders)]
         if not inside:
             raise ModelError(
                 f"{subject}, which is outside the model's folder. External data is only read from "
@@ -61,3 +63,33 @@ class ExternalData:
             if os.path.isfile(file):
                 return file
         raise ModelError(f"{subject}, but that external data is missing. Put it in {folders[0]}.")
+
+
+def _hops(path: Path) -> list[Path]:
+    """`path`, each link that it leads through, and last the real file."""
+    hops: list[Path] = []
+    while os.path.islink(path) and len(hops) < _MOST_LINKS:
+        hops.append(Path(os.path.realpath(path.parent), path.name))
+        path = hops[-1].parent / os.readlink(path)
+    return [*hops, Path(os.path.realpath(path))]
+
+
+def _belongs_to_model(route: list[Path], folders: list[Path]) -> bool:
+    """Whether the file is in the model's `folders`, or is a shared blob of its own repository.
+
+    huggingface_hub keeps the large files of all repositories in one store, so lying there proves
+    nothing. The link from the repository does:
+    CACHE/REPOSITORY/snapshots/REVISION/NAME -> CACHE/REPOSITORY/blobs/ETAG -> CACHE/blobs/AB/HASH
+    """
+    *links, file = route
+    if any(map(file.is_relative_to, folders)):
+        return True
+    if not links:
+        return False
+    blobs, store = links[-1].parent, file.parent.parent
+    is_own = blobs in folders and blobs.name == "blobs"
+    return is_own and store == blobs.parent.parent / "blobs" and _is_shared_store(store)
+
+
+def _is_shared_store(folder: Path) -> bool:
+    return os.path.isfile(folder / ".huggingface-shared-blobs")

@@ -9,17 +9,11 @@ from pathlib import Path
 from typing import IO
 
 import onnx
-from google.protobuf.message import DecodeError, Message
-from onnx import helper
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
 
 from onnx_io.errors import ModelError
-from onnx_io.files.contents import Contents, is_large
-from onnx_io.files.external_data import ExternalData
-from onnx_io.files.old_validation import check_and_sort
-from onnx_io.files.stored import decoded, densified, is_constant
-from onnx_io.limits import check_nesting
-from onnx_io.protos.graphs import all_graphs, keep_only, make_names_unique
-from singa_lite.backend import NumpyArray
+from onnx_io.files.conversion import from_proto
 
 Source = str | os.PathLike[str] | bytes | IO[bytes] | onnx.ModelProto
 
@@ -37,20 +31,12 @@ _OTHER_FORMATS = {
 }
 
 
-def read(source: Source) -> Contents:
+def read(source: Source) -> ir.Model:
     """The model, with its external data, sorted nodes and a name of its own for every value."""
     path = _path_of(source)
-    contents = _parse(source, path)
-    model, external = contents.proto, ExternalData(path)
+    proto = _parse(source, path)
     with blamed_on(source):
-        has_external = bool(list(_external_tensors(model)))
-        _turn_sparse_initializers_into_nodes(model.graph)
-        make_names_unique(model.graph)
-        check_and_sort(model.graph)
-        _take_out_arrays(contents, external)
-        for tensor in _external_tensors(model) if has_external else ():
-            external.bring_in(tensor)
-    return contents.copy()  # Protobuf frees a message's memory only all at once.
+        return from_proto(proto, path)
 
 
 def _path_of(source: Source) -> Path | None:
@@ -69,9 +55,9 @@ def blamed_on(source: Source) -> Iterator[None]:
         raise
 
 
-def _parse(source: Source, path: Path | None) -> Contents:
+def _parse(source: Source, path: Path | None) -> onnx.ModelProto:
     if isinstance(source, onnx.ModelProto):
-        return Contents(source).copy()
+        return copy.deepcopy(source)
     if isinstance(source, str | os.PathLike):
         content = Path(source).read_bytes()
     elif isinstance(source, bytes | bytearray | memoryview):
@@ -99,64 +85,4 @@ def _parse(source: Source, path: Path | None) -> Contents:
             f"{subject} is truncated, damaged or not ONNX: its {len(content):,} bytes hold no "
             "whole model. Download or export it again."
         )
-    return Contents(proto)
-
-
-def _external_tensors(message: Message, depth: int = -1) -> Iterator[onnx.TensorProto]:
-    """Those anywhere inside `message`, where onnx would look for their data in the working folder.
-
-    On the way it refuses deep nesting, and text that is not UTF-8, which protobuf gives as bytes.
-    """
-    if isinstance(message, onnx.GraphProto):
-        check_nesting(depth := depth + 1)
-    if isinstance(message, onnx.TensorProto):  # Listing its fields would copy its values.
-        fields = message.DESCRIPTOR.fields_by_name
-        present = [(fields[name], getattr(message, name)) for name in ("name", "external_data")]
-    else:
-        present = message.ListFields()
-    for field, value in present:
-        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name != "doc_string":
-            for item in value if field.is_repeated else [value]:
-                if isinstance(item, bytes):
-                    raise ModelError(
-                        f"The file is damaged: the {field.name} {item!r:.60} is no text."
-                    )
-                if field.type == field.TYPE_MESSAGE:
-                    yield from _external_tensors(item, depth)
-    if isinstance(message, onnx.TensorProto) and message.data_location == message.EXTERNAL:
-        yield message
-
-
-def _turn_sparse_initializers_into_nodes(graph: onnx.GraphProto) -> None:
-    """That leaves one spelling to handle."""
-    names = set()
-    for inner in all_graphs(graph):
-        for sparse in inner.sparse_initializer:
-            names.add(name := sparse.values.name)
-            inner.node.append(helper.make_node("Constant", [], [name], sparse_value=sparse))
-        del inner.sparse_initializer[:]
-    keep_only(graph.input, lambda value: value.name not in names)
-
-
-def _take_out_arrays(contents: Contents, external: ExternalData) -> None:
-    """Those that are large or sparse."""
-    for graph in all_graphs(contents.proto.graph):
-        constants = {node.output[0]: node.attribute[0] for node in graph.node if is_constant(node)}
-        tensors = {tensor.name: tensor for tensor in graph.initializer}
-        for name, tensor in (tensors | {name: a.t for name, a in constants.items()}).items():
-            if is_large(tensor.dims):
-                contents.put(name, tensor, _values(tensor, name, external))
-        for name, attribute in constants.items():
-            if attribute.type == attribute.SPARSE_TENSOR:
-                for part in _external_tensors(attribute):
-                    external.bring_in(part)
-                dense = densified(attribute.sparse_tensor, name)
-                attribute.CopyFrom(helper.make_attribute("value", onnx.TensorProto()))
-                contents.put(name, attribute.t, dense)
-
-
-def _values(tensor: onnx.TensorProto, name: str, external: ExternalData) -> NumpyArray:
-    if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        tensor = copy.deepcopy(tensor)  # The copy's memory can be freed alone.
-        external.bring_in(tensor)
-    return decoded(tensor, name)
+    return proto

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx import helper
 
 from onnx_io.errors import ModelError
+from onnx_io.files.respelling import graphs_held_by
 from onnx_io.graphs import describe, describe_parts, values_read
 
 
@@ -65,9 +66,8 @@ def _check_body(
     for node in nodes:
         for name in filter(None, node.input):
             require(name, node)
-        for attribute in node.attribute:
-            if attribute.type == attribute.GRAPH:
-                _check_graph(attribute.g, scopes)
+        for graph in graphs_held_by(node):
+            _check_graph(graph, scopes)
     for name in outputs:
         require(name, None)
     return scopes[0]

@@ -8,11 +8,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
+from onnx import helper
 
-from onnx_io.files.contents import Contents, fill, is_large, writable_tensors
-from singa_lite.files import replacing
+from onnx_io.files.conversion import outline, to_proto
+from onnx_io.graphs import name_of
+from onnx_io.stored import is_large, set_tensor, stored_values, tensor_of
+from singa_lite.files import abandoned_folders, draft_for, replacing
 
 PROTOBUF_LIMIT = 2**31 - 2**20
 """The most bytes that fit in one file, less a margin for the framing of each tensor."""
@@ -20,30 +22,40 @@ _WIDELY_READ_IR = 10
 _ALIGNMENT = 4096  # Runtimes can map a tensor into memory if it starts on a page.
 
 
-def fits_in_one_file(contents: Contents) -> bool:
-    weights = sum(array.nbytes for array in contents.arrays.values())
-    return bool(contents.proto.ByteSize() + weights < PROTOBUF_LIMIT)
+def fits_in_one_file(model: ir.Model) -> bool:
+    weights = sum(tensor_of(value).nbytes for value in _large_values(model))
+    return bool(outline(model).ByteSize() + weights < PROTOBUF_LIMIT)
 
 
-def in_readable_version(model: onnx.ModelProto) -> None:
+def _large_values(model: ir.Model) -> list[ir.Value]:
+    values = stored_values(model.graph).values()
+    return [value for value in values if is_large(tensor_of(value).shape.numpy())]
+
+
+def lowest_ir_version(model: ir.Model) -> int:
+    """The oldest version of the file format that has the model's opsets."""
+    opsets = [helper.make_opsetid(*entry) for entry in model.opset_imports.items()]
+    return helper.find_min_ir_version_for(opsets, ignore_unknown=True)
+
+
+def in_readable_version(model: ir.Model) -> None:
     """onnx stamps files with its newest format, which released runtimes refuse on sight."""
-    needed = helper.find_min_ir_version_for(list(model.opset_import), ignore_unknown=True)
-    model.ir_version = min(model.ir_version, max(needed, _WIDELY_READ_IR))
+    model.ir_version = min(model.ir_version, max(lowest_ir_version(model), _WIDELY_READ_IR))
 
 
 @contextmanager
-def serialized(contents: Contents) -> Iterator[bytes | str]:
+def serialized(model: ir.Model) -> Iterator[bytes | str]:
     """The model as bytes, or as the path of a temporary file if it is too large for that."""
-    if fits_in_one_file(contents):
-        yield contents.filled().SerializeToString()
+    if fits_in_one_file(model):
+        yield to_proto(model).SerializeToString()
         return
     # Windows deletes no file that a runtime still has mapped.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        write(contents, Path(folder, "model.onnx"))
+        write(model, Path(folder, "model.onnx"))
         yield str(Path(folder, "model.onnx"))
 
 
-def write(contents: Contents, path: str | os.PathLike[str], external_data: bool = False) -> None:
+def write(model: ir.Model, path: str | os.PathLike[str], external_data: bool = False) -> None:
     """Weights go to a second file if `external_data` says so, or if they must."""
     target = Path(path).resolve()
     # New data gets a new name, so that the old model stays whole until the new one replaces it.
@@ -51,38 +63,41 @@ def write(contents: Contents, path: str | os.PathLike[str], external_data: bool 
     earlier = {file for file in target.parent.glob("*.data") if pattern.fullmatch(file.name)}
     names = (f"{target.name}{f'.{n}' if n else ''}.data" for n in itertools.count())
     data = next(file for file in map(target.with_name, names) if not os.path.lexists(file))
-    ours = _mentioned(earlier, [target]) | {data}
-    try:
-        with replacing(target) as draft:
-            apart = external_data or not fits_in_one_file(contents)
-            proto = _write_data(contents, data) if apart else contents.filled()
-            draft.write_bytes(proto.SerializeToString())
-    finally:
-        # What is left over is the old data or, after a failure, the new. A copy may still need it.
-        models = target.parent.glob("*.[oO][nN][nN][xX]*")
-        copies = (file for file in models if file.suffix != ".data")
-        ours -= _mentioned(ours, [target])
-        for file in ours - _mentioned(ours, copies):
-            file.unlink(missing_ok=True)
+    left_by_kills = [folder / target.name for folder in abandoned_folders(target)]
+    ours = _mentioned(earlier, [target, *left_by_kills]) | {data}
+    with draft_for(path) as note:
+        # If this save is killed, the next one learns here which data files it may delete.
+        note.write_bytes(b"\n".join(file.name.encode() for file in ours))
+        try:
+            with replacing(target) as draft:
+                apart = external_data or not fits_in_one_file(model)
+                proto = to_proto(_write_data(model, data) if apart else model)
+                draft.write_bytes(proto.SerializeToString())
+        finally:
+            _delete_unused(ours, target)
 
 
-def _write_data(contents: Contents, data: Path) -> onnx.ModelProto:
-    """Write the large tensors to `data`, and return the model that points at them."""
-    proto = contents.copy().proto
+def _delete_unused(data: set[Path], target: Path) -> None:
+    """That is the old data or, after a failure, the new. A copy of the model may still need it."""
+    models = target.parent.glob("*.[oO][nN][nN][xX]*")
+    copies = (file for file in models if file.suffix != ".data")
+    unused = data - _mentioned(data, [target])
+    for file in unused - _mentioned(unused, copies):
+        file.unlink(missing_ok=True)
+
+
+def _write_data(model: ir.Model, data: Path) -> ir.Model:
+    """Write the large tensors to `data`, and return a model that points at them."""
+    pointing = model.clone()
     with replacing(data) as draft, draft.open("wb") as file:
-        for name, tensor in writable_tensors(proto.graph, contents.arrays):
-            array = contents.arrays[name]
-            if not is_large(array.shape) or array.dtype.kind == "O":
-                fill(tensor, array)
-                continue
-            whole = numpy_helper.from_array(array)
-            offset = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
-            place = {"location": data.name, "offset": offset, "length": file.write(whole.raw_data)}
-            tensor.data_type, tensor.dims[:] = whole.data_type, whole.dims
-            tensor.data_location = onnx.TensorProto.EXTERNAL
-            for key, value in place.items():
-                tensor.external_data.add(key=key, value=str(value))
-    return proto
+        for value in _large_values(pointing):
+            tensor = tensor_of(value)
+            if tensor.dtype != ir.DataType.STRING:
+                offset = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
+                place = data.name, offset, file.write(tensor.tobytes())
+                shape, name = ir.Shape(tensor.shape.numpy()), name_of(value)
+                set_tensor(value, ir.ExternalTensor(*place, tensor.dtype, shape=shape, name=name))
+    return pointing
 
 
 def _mentioned(files: set[Path], models: Iterable[Path]) -> set[Path]:

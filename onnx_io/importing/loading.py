@@ -4,12 +4,13 @@ from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
 from onnx_io.errors import ModelError
+from onnx_io.files.contents import Contents
 from onnx_io.files.reading import Source, blamed_on, read
 from onnx_io.importing.model import ImportedModel
 from onnx_io.importing.weights import Role, roles_of, separate_equal_weights
 from onnx_io.protos.flow import Flow
+from onnx_io.rewrites import dequantizing
 from onnx_io.rewrites.cutting import cut
-from onnx_io.rewrites.dequantizing import dequantized
 
 Patterns = str | Sequence[str]
 
@@ -28,12 +29,13 @@ def load(
     do not, except those whose names match the patterns in `trainable` or in `frozen`, such as
     "encoder.*". `dequantize` turns a quantized file's weights and operators into float ones.
     """
-    contents = read(source)
+    model = read(source)
     with blamed_on(source):
         if outputs is not None:
-            contents = cut(contents, _listed(outputs))
+            cut(model, _listed(outputs))
         if dequantize:
-            contents = dequantized(contents)
+            dequantizing.dequantize(model)
+        contents = Contents.from_ir(model)
         separate_equal_weights(contents)
         roles = roles_of(Flow(contents.proto), contents.stored())
         thawed, held = _matching(roles, trainable), _matching(roles, frozen)

@@ -6,10 +6,12 @@ from typing import Any, Self
 import numpy as np
 
 from onnx_io.files.contents import Contents
+from onnx_io.files.conversion import outline
 from onnx_io.importing.weights import PRODUCTS, Role
-from onnx_io.interpreter.blocks import SWITCHED
+from onnx_io.interpreter.linked import SWITCHED
 from onnx_io.interpreter.variants import ImportedGraph, Runner
 from onnx_io.protos.flow import Flow
+from onnx_io.stored import release, stored_values
 from singa_lite import Parameter, Tensor, autograd, layer, model
 from singa_lite.backend import NumpyArray
 from singa_lite.core.context import as_one_call, context, switched
@@ -24,10 +26,11 @@ class ImportedModel(model.Model):
     """
 
     def __init__(self, contents: Contents, roles: Mapping[str, Role]) -> None:
-        self.runner = Runner(contents)
+        self.runner = Runner(contents.to_ir())
         self.states: dict[str, Tensor] = {}
         self.adapters: dict[str, layer.Layer] = {}
         self.batch_norm_frozen = False
+        stored = stored_values(self.runner.model.graph)
         with untraced():
             for name, array in contents.stored().items():
                 role = roles.get(name, Role.CONSTANT)
@@ -35,7 +38,7 @@ class ImportedModel(model.Model):
                     state = (Parameter if role is Role.WEIGHT else Tensor).wrap(array)
                     state.name, state.requires_grad = name, role is Role.WEIGHT
                     self.states[name] = state
-                    contents.arrays.pop(name, None)
+                    release(stored[name])
 
     @property
     def input_names(self) -> list[str]:
@@ -70,7 +73,7 @@ class ImportedModel(model.Model):
 
     def matmul_weights(self) -> dict[str, Tensor]:
         """The matrices among the parameters that feed a MatMul or a Gemm."""
-        flow = Flow(self.runner.contents.proto)
+        flow = Flow(outline(self.runner.model))
         return {
             name: state
             for name, state in self.states.items()

@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
+from onnx_io import graphs
 from onnx_io.errors import InputError, printable
+from onnx_io.graphs import free_inputs, name_of, names_of
 from onnx_io.limits import check_size
-from onnx_io.protos.graphs import dims_of, dtype_of, free_inputs
+from onnx_io.protos.graphs import dims_of, dtype_of
 from singa_lite import Tensor, backend, dtypes
 from singa_lite.backend import NumpyArray, Shape
 from singa_lite.errors import DTypeError, ShapeError
@@ -19,10 +22,10 @@ class Inputs:
 
     __slots__ = ("dims", "names", "needed", "types")
 
-    def __init__(self, graph: onnx.GraphProto, needed: Collection[str]) -> None:
-        self.types = {value.name: value.type for value in graph.input}
-        self.dims = {name: dims_of(kind) for name, kind in self.types.items()}
-        self.names = [value.name for value in free_inputs(graph)]
+    def __init__(self, graph: ir.Graph, needed: Collection[str]) -> None:
+        self.types = {name_of(x): ir.serde.serialize_value(x).type for x in graph.inputs}
+        self.dims = {name_of(x): graphs.dims_of(x) for x in graph.inputs}
+        self.names = names_of(free_inputs(graph))
         self.needed = [name for name in self.names if name in needed]
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

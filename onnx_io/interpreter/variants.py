@@ -4,11 +4,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import onnx
+import onnx_ir as ir
+
 from onnx_io.errors import InputError
 from onnx_io.files.contents import Contents
-from onnx_io.interpreter.blocks import Observer
-from onnx_io.interpreter.graph import Program
+from onnx_io.files.conversion import LeftOut, from_outline, left_out_of_outline, outline
+from onnx_io.interpreter.graph import Interpreter
 from onnx_io.interpreter.inputs import Inputs
+from onnx_io.interpreter.linked import Observer
 from onnx_io.rewrites.batching import batched_inputs, for_any_batch
 from onnx_io.rewrites.cutting import cut
 from singa_lite import Tensor, autograd
@@ -19,23 +23,24 @@ from singa_lite.core.tracer import untraced
 class Runner:
     """Its slots keep graph mode from walking all this on every call.
 
-    `contents` may lack the values of weights, since every call brings the current ones.
+    `model` may lack the values of weights, since every call brings the current ones.
     """
 
-    __slots__ = ("_variants", "contents", "inputs", "program")
+    __slots__ = ("_variants", "inputs", "model", "program")
 
-    def __init__(self, contents: Contents) -> None:
-        self.contents, self.program = contents, Program(contents.proto)
-        self.inputs = Inputs(contents.proto.graph, self.program.inputs)
+    def __init__(self, model: ir.Model) -> None:
+        self.model, self.program = model, Interpreter(model)
+        self.inputs = Inputs(model.graph, self.program.inputs)
         self._variants: dict[object, Runner] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Runner, (self.contents,)
+        return _restored, (outline(self.model), left_out_of_outline(self.model))
 
     def ending_at(self, outputs: Sequence[str]) -> "Runner":
         key = ("cut", *outputs)
         if key not in self._variants:
-            self._variants[key] = Runner(cut(self.contents, outputs))
+            cut(model := self.model.clone(), outputs)
+            self._variants[key] = Runner(model)
         return self._variants[key]
 
     def fitting(self, values: Mapping[str, Any], states: Mapping[str, Tensor]) -> "Runner":
@@ -47,15 +52,17 @@ class Runner:
         def evaluate(
             contents: Contents, values: Mapping[str, Tensor], observe: Observer | None = None
         ) -> list[NumpyArray]:
-            runner = self if contents is self.contents else Runner(contents)
+            runner = Runner(contents.to_ir())
             outputs = runner.run({**states, **values}, observe=observe)
             return [y.numpy() for y in _only_tensors(outputs)]
 
         if (key := ("batch", *batched)) not in self._variants:
             _only_tensors(values.values())
             with untraced(), autograd.no_grad():
-                contents = for_any_batch(self.contents, self.inputs, values, batched, evaluate)
-            self._variants[key] = Runner(contents)
+                contents = for_any_batch(
+                    Contents.from_ir(self.model), self.inputs, values, batched, evaluate
+                )
+            self._variants[key] = Runner(contents.to_ir())
         return self._variants[key]
 
     def run(
@@ -64,10 +71,13 @@ class Runner:
         training: Collection[str] | None = (),
         observe: Observer | None = None,
     ) -> tuple[Any, ...]:
-        """The outputs, given the inputs and the weights by name. The rest is as for a Program."""
-        constants = {name: Tensor.wrap(array) for name, array in self.contents.arrays.items()}
+        """The outputs, given the inputs and the weights by name. The rest is as for `program`."""
         converted = {name: self.inputs.converted(name, x) for name, x in values.items()}
-        return self.program.run(constants | converted, observe, training)
+        return self.program.run(converted, observe, training)
+
+
+def _restored(proto: onnx.ModelProto, left_out: LeftOut) -> Runner:
+    return Runner(from_outline(proto, left_out))
 
 
 def _only_tensors(values: Collection[Any]) -> Collection[Tensor]:

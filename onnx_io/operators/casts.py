@@ -19,7 +19,7 @@ from singa_lite.core.context import context
 from singa_lite.dtypes import DType
 
 if TYPE_CHECKING:
-    from onnx_io.exporting.builder import Builder
+    from onnx_io.builder import Builder
 
 
 def dtype_of(element_type: int | None, default: DType = dtypes.float32) -> DType:

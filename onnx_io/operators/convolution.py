@@ -15,7 +15,7 @@ from singa_lite.backend import Shape, Window
 from singa_lite.ops.windows import Sliding
 
 if TYPE_CHECKING:
-    from onnx_io.exporting.builder import Builder
+    from onnx_io.builder import Builder
 
 add(
     Mapping(ag.MatMul, "MatMul"),

@@ -19,7 +19,7 @@ from singa_lite.ops.axes import positions
 from singa_lite.ops.random import box_muller
 
 if TYPE_CHECKING:
-    from onnx_io.exporting.builder import Builder
+    from onnx_io.builder import Builder
 
 add(Mapping(ag.Arange, "Range", as_inputs={"start": 0, "limit": 1, "delta": 2}))
 

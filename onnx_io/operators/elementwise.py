@@ -12,7 +12,7 @@ from singa_lite import Tensor, backend, dtypes
 from singa_lite import autograd as ag
 
 if TYPE_CHECKING:
-    from onnx_io.exporting.builder import Builder
+    from onnx_io.builder import Builder
 
 _SAME_NAME = """
     Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Equal Erf Exp Floor Identity Less

@@ -15,7 +15,7 @@ from singa_lite import autograd as ag
 from singa_lite.ops.axes import filled, moved_axis, positions, with_size
 
 if TYPE_CHECKING:
-    from onnx_io.exporting.builder import Builder
+    from onnx_io.builder import Builder
 
 
 def _as_rows(x: Tensor, indices: Tensor, batch_rank: int = 0) -> tuple[Tensor, Tensor]:

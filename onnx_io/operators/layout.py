@@ -17,7 +17,7 @@ from singa_lite import autograd as ag
 from singa_lite.ops.axes import with_size
 
 if TYPE_CHECKING:
-    from onnx_io.exporting.builder import Builder
+    from onnx_io.builder import Builder
 
 add(
     Mapping(ag.Concat, "Concat"),

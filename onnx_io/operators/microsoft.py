@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
+from onnx_io.graphs import at_opset
 from onnx_io.operators.convolution import read_conv, read_gemm
-from onnx_io.table import READERS, Node, at_opset, reads
+from onnx_io.table import READERS, Node, reads
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
 from singa_lite.ops.axes import moved_axis, positions

@@ -14,7 +14,7 @@ from singa_lite import autograd as ag
 from singa_lite.ops.normalization import widened
 
 if TYPE_CHECKING:
-    from onnx_io.exporting.builder import Builder
+    from onnx_io.builder import Builder
 
 add(
     Mapping(ag.InstanceNorm, "InstanceNormalization"),

@@ -16,7 +16,7 @@ from singa_lite.ops.axes import filled, positions
 from singa_lite.ops.windows import settings_of
 
 if TYPE_CHECKING:
-    from onnx_io.exporting.builder import Builder
+    from onnx_io.builder import Builder
 
 add(
     Mapping(ag.MaxPool, "MaxPool"),

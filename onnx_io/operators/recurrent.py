@@ -12,7 +12,7 @@ from singa_lite import autograd as ag
 from singa_lite.ops.recurrent import Recurrence
 
 if TYPE_CHECKING:
-    from onnx_io.exporting.builder import Builder
+    from onnx_io.builder import Builder
 
 
 @reads("RNN", "GRU", "LSTM")

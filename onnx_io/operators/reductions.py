@@ -15,7 +15,7 @@ from singa_lite.ops.normalization import widened
 from singa_lite.ops.reductions import Reduce, Widened
 
 if TYPE_CHECKING:
-    from onnx_io.exporting.builder import Builder
+    from onnx_io.builder import Builder
 
 _REDUCTIONS = [ag.ReduceSum, ag.ReduceMean, ag.ReduceProd, ag.ReduceMax, ag.ReduceMin]
 

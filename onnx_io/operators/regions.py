@@ -13,7 +13,7 @@ from singa_lite import autograd as ag
 from singa_lite.ops.axes import filled, moved_axis
 
 if TYPE_CHECKING:
-    from onnx_io.exporting.builder import Builder
+    from onnx_io.builder import Builder
 
 
 @reads("RoiAlign")

@@ -16,7 +16,7 @@ from singa_lite import autograd as ag
 from singa_lite.ops.resize import rounded_to
 
 if TYPE_CHECKING:
-    from onnx_io.exporting.builder import Builder
+    from onnx_io.builder import Builder
 
 Number = TypeVar("Number", int, float)
 

@@ -15,7 +15,7 @@ from singa_lite.ops.normalization import widened
 from singa_lite.ops.sampling import linear_taps, sampled, zero_outside
 
 if TYPE_CHECKING:
-    from onnx_io.exporting.builder import Builder
+    from onnx_io.builder import Builder
 
 _MODES = {"nearest": "nearest", "linear": "linear", "cubic": "cubic"}
 _MODES_BEFORE_20 = {"nearest": "nearest", "bilinear": "linear", "bicubic": "cubic"}

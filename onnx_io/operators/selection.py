@@ -11,7 +11,7 @@ from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
 
 if TYPE_CHECKING:
-    from onnx_io.exporting.builder import Builder
+    from onnx_io.builder import Builder
 
 add(
     Mapping(ag.GatherElements, "GatherElements", since=11),

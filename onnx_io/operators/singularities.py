@@ -24,7 +24,7 @@ from singa_lite import Tensor
 from singa_lite import autograd as ag
 
 if TYPE_CHECKING:
-    from onnx_io.exporting.builder import Builder
+    from onnx_io.builder import Builder
 
 Op = TypeVar("Op", bound=ag.Operator)
 

@@ -11,7 +11,7 @@ from onnx import helper
 
 from onnx_io.files.contents import Contents, fill
 from onnx_io.files.stored import decoded, stored_tensors
-from onnx_io.interpreter.blocks import Observer, Values
+from onnx_io.interpreter.linked import Observer, Values
 from onnx_io.protos.attributes import attributes_of
 from onnx_io.protos.flow import INITIAL_STATES, Flow
 from onnx_io.protos.graphs import keep_only, names_in, prune, refill

@@ -35,12 +35,12 @@ class TestInspect:
             assert row.split() in rows
 
     def test_lists_all_obstacles_at_once(self, run):
-        body = "h = MatMul(x, w)  a = ai.onnx.ml.Normalizer(h)  b = Foo(a)  y = Bar(b)"
+        body = "h = MatMul(x, w)  a = ai.onnx.ml.SVMRegressor(h)  b = Foo(a)  y = Bar(b)"
         status, text = run(
             "inspect", parse(f"{PORTS} {{ {body} }}", 17, '"ai.onnx.ml": 1', w=(4, 4))
         )
         assert status == 1 and "Bar, Foo are unknown" in text
-        assert "No gradient passes through ai.onnx.ml.Normalizer" in text
+        assert "No gradient passes through ai.onnx.ml.SVMRegressor" in text
 
     def test_a_quantized_file(self, run):
         body = "w = DequantizeLinear(q, scale)  y = MatMul(x, w)"

@@ -12,7 +12,8 @@ from onnx.backend.test.runner import Runner
 
 import onnx_io.backend
 from onnx_io.fallback.node import HandedOver
-from onnx_io.interpreter.graph import Program
+from onnx_io.files.reading import read
+from onnx_io.interpreter.graph import Interpreter
 from singa_lite import Tensor
 from tests.checks import assert_close, check_gradient, run_in_onnxruntime
 from tests.conformance import arrays_of, node_cases
@@ -44,10 +45,10 @@ def check(model, data_sets, rtol=1e-3, atol=1e-7):
 
 
 def test_node_cases(monkeypatch):
-    failures, handed_over, read = {}, set(), HandedOver.__call__
+    failures, handed_over, call = {}, set(), HandedOver.__call__
     for name, case in node_cases().items():
         monkeypatch.setattr(
-            HandedOver, "__call__", lambda *args, name=name: handed_over.add(name) or read(*args)
+            HandedOver, "__call__", lambda *args, name=name: handed_over.add(name) or call(*args)
         )
         try:
             check(case.model, case.data_sets, case.rtol, case.atol)
@@ -160,7 +161,7 @@ def _is_plain(x):
 
 def check_case_gradient(case, positions):
     """Inputs are nudged off the ties and kinks that the suite's whole numbers sit on."""
-    rng, program = np.random.default_rng(0), Program(case.model)
+    rng, program = np.random.default_rng(0), Interpreter(read(case.model))
     tensors = list(map(Tensor, arrays_of(case.data_sets[0][0])))
     for i in positions:
         x = tensors[i].numpy()

@@ -11,7 +11,6 @@ from onnx import helper, numpy_helper
 
 import onnx_io
 import singa_lite
-from onnx_io.protos.graphs import all_nodes
 from singa_lite import Tensor, autograd
 from singa_lite.errors import EagerFallbackWarning, SingaError
 from tests.checks import as_list
@@ -45,8 +44,13 @@ def changed_list(values, choices, rng):
     return values
 
 
+def all_nodes(graph):
+    inner = [a.g for node in graph.node for a in node.attribute if a.type == a.GRAPH]
+    return [*graph.node, *[node for body in inner for node in all_nodes(body)]]
+
+
 def change_attribute(model, arrays, rng):
-    node = rng.choice(all_nodes(model.graph.node))
+    node = rng.choice(all_nodes(model.graph))
     declared = onnx.defs.get_schema(node.op_type, node.domain).attributes
     if not declared:
         return
@@ -80,7 +84,7 @@ def change_value(model, arrays, rng):
 
 
 def change_wiring(model, arrays, rng):
-    node = rng.choice(all_nodes(model.graph.node))
+    node = rng.choice(all_nodes(model.graph))
     names = rng.choice([node.input, node.input, node.output])
     names[:] = changed_list(names, ["", "other", *arrays], rng)
 

@@ -1,4 +1,5 @@
 import io
+import os
 import pickle
 import zipfile
 
@@ -169,6 +170,48 @@ class TestExternalData:
         relocate(external, location=locations[way])
         with pytest.raises(ModelError, match="outside the model's folder"):
             onnx_io.load(external)
+
+
+class TestHubCache:
+    """snapshots/REVISION/NAME -> REPOSITORY/blobs/ETAG -> CACHE/blobs/PREFIX/HASH"""
+
+    @staticmethod
+    def cached(file, cache, digest, repository="models--a--b", shared=True):
+        blob = cache / repository / "blobs" / digest
+        link = cache / repository / "snapshots" / "main" / "onnx" / file.name
+        stored = cache / "blobs" / digest[:2] / digest if shared else blob
+        for path in blob, link, stored, cache / "blobs" / "any":
+            path.parent.mkdir(parents=True, exist_ok=True)
+        (cache / "blobs" / ".huggingface-shared-blobs").write_text("1\n")
+        stored.write_bytes(file.read_bytes())
+        if shared:
+            blob.symlink_to(os.path.relpath(stored, blob.parent))
+        link.symlink_to(os.path.relpath(blob, link.parent))
+        return link
+
+    @pytest.mark.parametrize("model_is_shared", [False, True])
+    def test_data_in_the_shared_store(self, external, tmp_path, model_is_shared):
+        self.cached(external.parent / "weights", tmp_path, "bb2")
+        link = self.cached(external, tmp_path, "aa1", shared=model_is_shared)
+        (tmp_path / "mine.onnx").symlink_to(link)
+        assert_works(onnx_io.load(link))
+        assert_works(onnx_io.load(tmp_path / "mine.onnx"))
+
+    @pytest.mark.parametrize(
+        "location", ["aa2", "../../../../blobs/aa/aa2", "../../../../models--c--d/blobs/aa2"]
+    )
+    def test_another_repositorys_blob_is_not_read(self, external, tmp_path, location):
+        self.cached(external.parent / "weights", tmp_path, "aa2", "models--c--d")
+        relocate(external, location=location)
+        with pytest.raises(ModelError, match=r"missing|outside the model's folder"):
+            onnx_io.load(self.cached(external, tmp_path, "aa1"))
+
+    def test_a_blob_that_leads_out_of_the_store_is_not_read(self, external, tmp_path):
+        stored = self.cached(external.parent / "weights", tmp_path, "bb2").resolve()
+        stored.unlink()
+        stored.symlink_to(external.parent / "weights")
+        with pytest.raises(ModelError, match=r"missing|outside the model's folder"):
+            onnx_io.load(self.cached(external, tmp_path, "aa1"))
 
 
 class TestInputs:

@@ -37,12 +37,17 @@ def encoder(opset=17):
     return proto
 
 
+def as_text(proto):
+    """The parser spells out the standard domain's empty name, which a saved file omits."""
+    return [line for line in str(proto).splitlines() if line.strip() != 'domain: ""']
+
+
 def without_values(proto):
     bare = onnx.ModelProto()
     bare.CopyFrom(proto)
     for tensor in bare.graph.initializer:
         tensor.ClearField("raw_data")
-    return bare
+    return as_text(bare)
 
 
 def assert_runs_like(proto, net, *arrays):
@@ -133,7 +138,8 @@ class TestInsideALargerModel:
         x = abs(random(3, 2))
         net = trained(layer.Sequential(onnx_io.load(proto), layer.Linear(3)), x)
         saved = onnx_io.to_onnx(net, [x])
-        assert op_types(saved) == [*op_types(proto), "Gemm"] and saved.functions == proto.functions
+        assert op_types(saved) == [*op_types(proto), "Gemm"]
+        assert list(map(as_text, saved.functions)) == list(map(as_text, proto.functions))
         assert_runs_like(saved, net, x[:2])
         assert_runs_like(saved, net, -x)
 
@@ -153,6 +159,18 @@ class TestInsideALargerModel:
         saved = onnx_io.to_onnx(net, opset=13)
         assert "Erf" in op_types(saved) and "w" in initializers(saved)
         assert_runs_like(saved, net, random(5, 4))
+
+    @pytest.mark.parametrize("name", ["?", "None", "N"])
+    @pytest.mark.parametrize("shape", [(2, 3, 8, 8), (4, 3, 4, 4)])
+    def test_unknown_sizes_that_share_a_name_stay_apart(self, name, shape):
+        dims = f'["{name}", 3, "{name}", "{name}"]'
+        backbone = onnx_io.load(parse(f"(float{dims} x) => (float{dims} y) {{ y = Neg(x) }}"))
+
+        def function(x):
+            y = backbone(x)
+            return y.reshape(y.shape[0], 3, y.shape[3], y.shape[2])
+
+        assert_runs_like(onnx_io.to_onnx(function, [random(*shape)]), function, random(5, 3, 6, 7))
 
     def test_a_head_that_needs_a_newer_opset(self):
         net = layer.Sequential(onnx_io.load(encoder(13)), lambda y: y.argmax(1) & 3)
@@ -241,19 +259,27 @@ class TestFiles:
             onnx_io.save(trained(net, random(2, 3, 40)), path, external_data=True)
         assert contents_of(tmp_path) == before and len(list(tmp_path.iterdir())) == 2
 
-    def test_a_kill_between_the_two_files_leaves_the_old_model(self, tmp_path):
+    @pytest.mark.parametrize("moment", ["data", "model", "old data"])
+    def test_a_kill_leaves_a_whole_model_and_the_next_save_tidies_up(self, tmp_path, moment):
         path, net = tmp_path / "net.onnx", onnx_io.load(encoder())
         onnx_io.save(net, path, external_data=True)
         script = """if True:
-            import os, sys, onnx_io
-            net = onnx_io.load(sys.argv[1])
+            import os, pathlib, sys, onnx_io
+            path, moment = sys.argv[1:]
+            net = onnx_io.load(path)
             net.set_params({name: p.numpy() + 1 for name, p in net.get_params().items()})
-            syncs = iter([os.fsync, lambda _: os._exit(9)])
+            die = lambda *_, **__: os._exit(9)
+            syncs = iter({"data": [die], "model": [os.fsync, die]}.get(moment, [os.fsync] * 2))
             os.fsync = lambda descriptor: next(syncs)(descriptor)
-            onnx_io.save(net, sys.argv[1], external_data=True)
+            pathlib.Path.unlink = lambda file, **_: die() if file.suffix == ".data" else None
+            onnx_io.save(net, path, external_data=True)
         """
-        assert subprocess.run([sys.executable, "-c", script, path]).returncode == 9
+        assert subprocess.run([sys.executable, "-c", script, path, moment]).returncode == 9
+        if moment == "old data":
+            net.set_params({name: p.numpy() + 1 for name, p in net.get_params().items()})
         assert_file_runs_like(path, net, random(2, 3, 40))
+        onnx_io.save(net, path)
+        assert os.listdir(tmp_path) == ["net.onnx"]
 
     def test_a_refused_export_changes_nothing(self, tmp_path):
         (path := tmp_path / "net.onnx").write_text("old")
@@ -266,7 +292,9 @@ class TestFiles:
         path.chmod(0o640)
         (tmp_path / "latest.onnx").symlink_to(path)
         onnx_io.save(onnx_io.load(encoder()), tmp_path / "latest.onnx")
-        assert onnx.load(path) == encoder() and path.stat().st_mode & 0o777 == 0o640
+        assert (
+            as_text(onnx.load(path)) == as_text(encoder()) and path.stat().st_mode & 0o777 == 0o640
+        )
 
 
 def test_a_node_that_only_onnxruntime_accepts_is_kept():

@@ -11,9 +11,11 @@ import onnx_io
 import singa_lite
 from onnx_io import ModelError
 from onnx_io.fallback.session import onnxruntime_for
-from onnx_io.interpreter.graph import Program, survey
+from onnx_io.files.reading import read
+from onnx_io.graphs import at_opset
+from onnx_io.interpreter.graph import Interpreter, survey
 from onnx_io.rewrites.functions import has_body
-from onnx_io.table import READERS, at_opset
+from onnx_io.table import READERS
 from singa_lite import Tensor, autograd
 from singa_lite.errors import BoundsError, GradientError, ShapeError
 from tests import operator_table
@@ -146,7 +148,7 @@ def test_values_are_freed_after_their_last_use():
         made.extend(map(weakref.ref, outputs.values()))
         alive.append(sum(reference() is not None for reference in made))
 
-    Program(model).run({"x": Tensor(floats(3))}, observe)
+    Interpreter(read(model)).run({"x": Tensor(floats(3))}, observe)
     assert alive == [1, 2, 2, 2]
 
 
@@ -213,6 +215,10 @@ class TestOtherRuntimes:
         }""",
         domains='"ai.onnx.ml": 3',
     )
+
+    @pytest.fixture(autouse=True)
+    def without_our_normalizer(self, monkeypatch):
+        monkeypatch.setitem(READERS, "ai.onnx.ml.Normalizer", {})
 
     def test_value_is_right_in_both_modes(self):
         net = onnx_io.load(self.MODEL)
@@ -302,7 +308,7 @@ class TestCustomOperators:
     )
 
     def test_unknown_operators_are_listed_at_once(self):
-        assert survey(self.MODEL).unknown == {"acme.Fold", "acme.Stretch"}
+        assert survey(read(self.MODEL)).unknown == {"acme.Fold", "acme.Stretch"}
         with pytest.raises(ModelError, match=r"acme\.Fold.*acme\.Stretch.*register_operator"):
             onnx_io.load(self.MODEL)
 
