@@ -324,6 +324,16 @@ def test_half_precision_rounds_as_numpy_does(half):
     assert got.dtype == half and got.tolist() == layer(x.astype("d"), w.astype("d")).tolist()
 
 
+@pytest.mark.parametrize("dtype", [np.float32, dtypes.bfloat16], ids=str)
+def test_a_host_step_reads_inputs_however_they_lie(dtype):
+    def on_host(x):
+        return backend.argmax(backend.slice(x, region=(range(1, 3), range(4, 0, -1))), axis=1)
+
+    x = floats(6, 10).astype(dtype)
+    for view in x, x.T, x[::2, 1:], x[::-1, ::-2], np.broadcast_to(x[0], x.shape):
+        np.testing.assert_array_equal(plan_of(on_host, [view]).run([view])[0], on_host(view))
+
+
 def test_an_index_out_of_range_never_reaches_memory():
     with pytest.raises(IndexError):
         natively(lambda x, i: backend.take(x, i, axis=0), floats(3, 17), np.array([1, 2**40]))

@@ -88,3 +88,22 @@ time.sleep(0.5)
 assert time.process_time() - before < 0.05
 """
     run_python(PRODUCT + rest, tmp_path)
+
+
+def test_a_child_forked_while_another_thread_compiles_can_compile(tmp_path):
+    code = """
+import os, signal, threading
+import numpy as np, singa_lite
+from singa_lite.cpu.runtime import compiler
+
+compiling, object_code = threading.Event(), compiler.object_code
+compiler.object_code = lambda function: compiling.set() or object_code(function)
+x = singa_lite.Tensor(np.ones((300, 300), np.float32))
+threading.Thread(target=singa_lite.jit(lambda x: x @ x), args=[x]).start()
+compiling.wait()
+if not (child := os.fork()):
+    signal.alarm(60)
+    os._exit(singa_lite.jit(lambda x: (x + x).max())(x).item() != 2)
+assert os.waitpid(child, 0)[1] == 0
+"""
+    run_python(code, tmp_path)

@@ -35,7 +35,7 @@ def _top_indices(k: Kernel, x: Buffer, y: Buffer, *, largest: bool) -> None:
 
     def beats(new: Expr, old: Expr) -> Expr:
         high, low = (new, old) if largest else (old, new)
-        return ~(high <= low) & low.equals(low)  # type: ignore[no-any-return]
+        return ~(high <= low) & low.equals(low)
 
     for outer, inner in k.parallel():
         for i in k.range(x.shape[1]):

@@ -4,7 +4,6 @@ import math
 import operator
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +25,9 @@ def _fit(function: Callable[[float], float], low: float, high: float, degree: in
     return list(series.convert(kind=np.polynomial.Polynomial).coef)
 
 
-def polynomial(x: Expr, function: Any, low: float, high: float, degree: int) -> Expr:
+def polynomial(
+    x: Expr, function: Callable[[float], float], low: float, high: float, degree: int
+) -> Expr:
     """The polynomial that meets `function` at the Chebyshev points from `low` to `high`."""
     *rest, top = _fit(function, low, high, degree)
     y = x.k.value(top, x.dtype)
@@ -133,7 +134,7 @@ def cos(x: Expr) -> Expr:
 
 
 def tan(x: Expr) -> Expr:
-    return sin(x) / cos(x)  # type: ignore[no-any-return]
+    return sin(x) / cos(x)
 
 
 def arctan(x: Expr) -> Expr:
@@ -148,7 +149,7 @@ def arcsin(x: Expr) -> Expr:
 
 
 def arccos(x: Expr) -> Expr:
-    return 2 * arctan(x.k.intrinsic("sqrt", (1 - x) / (1 + x)))  # type: ignore[no-any-return]
+    return 2 * arctan(x.k.intrinsic("sqrt", (1 - x) / (1 + x)))
 
 
 def tanh(x: Expr) -> Expr:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from singa_lite.cpu.language.expressions import (
     Builder,
@@ -31,6 +31,9 @@ class Lanes:
 
     def __add__(self, offset: Index) -> Lanes:
         return Lanes(self.start + offset, self.count, self.mask)
+
+
+Subscript: TypeAlias = Index | Lanes | tuple[Index | Lanes, ...]
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class Buffer:
         """Start fetching the first element into the L2 cache. Any address is safe."""
         self.k.call("llvm.prefetch.p0", "void", f"ptr {self.address}", "i32 0", "i32 2", "i32 1")
 
-    def __getitem__(self, index: Any) -> Expr:
+    def __getitem__(self, index: Subscript) -> Expr:
         place, lanes, stride = self._locate(index)
         stored = uint8 if self.dtype == bool_ else self.dtype
         if lanes is None or lanes.count == 1 or is_known(stride, 0):
@@ -89,7 +92,7 @@ class Buffer:
             value = Expr(self.k, self.k.call(name, zeros.type, *where, zeros), stored, lanes.count)
         return value.astype(self.dtype)
 
-    def __setitem__(self, index: Any, new: Operand) -> None:
+    def __setitem__(self, index: Subscript, new: Operand) -> None:
         place, lanes, stride = self._locate(index)
         value = self.k.value(new, self.dtype, lanes.count if lanes else 1)
         value = value.astype(uint8) if self.dtype == bool_ else value
@@ -99,15 +102,17 @@ class Buffer:
             name, *where = place._masked(("store", "scatter"), value, lanes, stride)
             self.k.call(name, "void", value, *where)
 
-    def _locate(self, index: Any) -> tuple[Buffer, Lanes | None, Index]:
+    def _locate(self, index: Subscript) -> tuple[Buffer, Lanes | None, Index]:
         parts = index if isinstance(index, tuple) else (index,)
         assert len(parts) == len(self.strides)
         place = self.at(*[i.start if isinstance(i, Lanes) else i for i in parts])
-        vectors = [pair for pair in zip(parts, self.strides) if isinstance(pair[0], Lanes)]
+        vectors = [(i, step) for i, step in zip(parts, self.strides) if isinstance(i, Lanes)]
         lanes, stride = vectors[0] if vectors else (None, 0)
         return place, lanes, stride
 
-    def _masked(self, verbs: tuple[str, str], like: Expr, lanes: Lanes, stride: Index) -> Any:
+    def _masked(
+        self, verbs: tuple[str, str], like: Expr, lanes: Lanes, stride: Index
+    ) -> tuple[str, str, Expr]:
         """The name of the masked intrinsic, then its arguments for address and mask."""
         k, count, suffix = self.k, lanes.count, intrinsic_suffix(like.dtype, like.lanes)
         mask = k.value(True, bool_, count) if lanes.mask is None else lanes.mask

@@ -6,7 +6,7 @@ import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -34,13 +34,15 @@ def intrinsic_suffix(dtype: DType, lanes: int) -> str:
     return element if lanes == 1 else f"v{lanes}{element}"
 
 
-def literal(number: Any, dtype: DType) -> str:
+def literal(number: float | np.generic, dtype: DType) -> str:
     if dtype.char in "fd":
         return "0x" + struct.pack(">d", dtype.type(number)).hex()
     return str(int(np.array(number, dtype).view(f"i{dtype.itemsize}")))
 
 
-def _binary(signed: str, unsigned: str = "", real: str = "", swapped: bool = False) -> Any:
+def _binary(
+    signed: str, unsigned: str = "", real: str = "", swapped: bool = False
+) -> Callable[[Expr, Operand], Expr]:
     def method(self: Expr, other: Operand) -> Expr:
         a, b = self.k.matched(*((other, self) if swapped else (self, other)))
         name = {"f": real, "i": signed}.get(a.dtype.kind, unsigned or signed)
@@ -82,15 +84,16 @@ class Expr:
     equals = _binary("icmp eq", real="fcmp oeq")
     differs = _binary("icmp ne", real="fcmp une")
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> Expr:
         return self._like(f"fneg {self}") if self.dtype.kind == "f" else 0 - self
 
     def __abs__(self) -> Expr:
         is_real = self.dtype.kind == "f"
         return self.k.intrinsic("fabs", self) if is_real else self.k.where(self < 0, -self, self)
 
-    def __invert__(self) -> Any:
-        return self ^ ~self.dtype.type(0)
+    def __invert__(self) -> Expr:
+        ones: int = ~self.dtype.type(0)
+        return self ^ ones
 
     def _like(self, instruction: str) -> Expr:
         return self.k.emit(instruction, self.dtype, self.lanes)
@@ -102,7 +105,7 @@ class Expr:
         if is_half(source) or is_half(dtype):
             return self._from_half() if is_half(source) else self._to_half(dtype)
         if dtype == bool_:
-            return self.differs(0)  # type: ignore[no-any-return]
+            return self.differs(0)
         sign, wider = "s" if source.kind == "i" else "u", dtype.itemsize > source.itemsize
         if source.kind == "f" and dtype.kind != "f":
             # Out of range the result is undefined, as in NumPy, but it must be some one number.
@@ -121,7 +124,7 @@ class Expr:
 
     def _from_half(self) -> Expr:
         if self.dtype != float16:  # bfloat16 is the upper half of a float32.
-            return (self._convert("zext", uint32) << 16).bits_as(float32)  # type: ignore[no-any-return]
+            return (self._convert("zext", uint32) << 16).bits_as(float32)
         half = self.type.replace("i16", "half")
         bits = self.k.define(f"bitcast {self} to {half}")
         return self.k.emit(

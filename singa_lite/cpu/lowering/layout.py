@@ -17,7 +17,7 @@ _IMAGES = (backend.conv, backend.conv_transpose)
 _DEEPEST_NESTING = 32
 _CHEAP_TO_COPY = 1 << 13
 _ENOUGH_CHANNELS = 3
-"""To fill more of a vector than the taps of a window would."""
+"""With this many, vectors along the channels are fuller than vectors along a window's taps."""
 
 
 def channels_last(rank: int) -> Axes:
@@ -119,7 +119,7 @@ class Layout:
         """Values that are another view of their input, and so cost nothing."""
         self._nesting = 0
         self._firm: set[Value] = set()
-        """Values whose order comes from a kernel that cares, and is worth following."""
+        """Values whose order a product or a convolution chose. Their users keep that order."""
         for value in self.values:
             if value in self.views:
                 continue
@@ -252,16 +252,16 @@ class Layout:
     def _order_of_largest(self, value: Value, candidates: Sequence[Value]) -> Sequence[int]:
         """Follow the operand that it would cost most to read in another order than its own."""
 
-        def spans(x: Value) -> int:
+        def long_axes(x: Value) -> int:
             view = self.views[x]
             return len(
                 [n for n, s in zip(view.shape, view.strides) if is_long(n) and not same(s, 0)]
             )
 
-        def is_telling(x: Value) -> bool:
-            """An operand that is broadcast says little, unless it is an image's."""
-            whole = spans(x) >= len([n for n in value.shape if is_long(n)])
-            return x.ndim == value.ndim and (whole or (x in self._firm and spans(x) > 2))
+        def gives_order(x: Value) -> bool:
+            """A broadcast operand has too few axes to give an order, unless it is an image."""
+            whole = long_axes(x) >= len([n for n in value.shape if is_long(n)])
+            return x.ndim == value.ndim and (whole or (x in self._firm and long_axes(x) > 2))
 
-        telling = sorted(filter(is_telling, candidates), key=lambda x: x not in self._firm)
-        return self._follow(value, telling[0]) if telling else range(value.ndim)
+        sources = sorted(filter(gives_order, candidates), key=lambda x: x not in self._firm)
+        return self._follow(value, sources[0]) if sources else range(value.ndim)

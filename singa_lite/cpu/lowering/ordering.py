@@ -16,13 +16,14 @@ def ordered(
 ) -> list[Value]:
     """`updated` gives the state that each new value replaces.
 
-    Arithmetic on settings goes first, or it would come between loops that could be one. A large
-    weight is updated soon after it may be, while its gradient is in the cache.
+    Arithmetic on scalars, such as a learning rate, goes first, or it would come between loops that
+    could be one. A large weight is updated as early as is safe, while its gradient is in the cache.
     """
     values, views, updating = layout.values, layout.views, _only_for_state(layout, updated)
     last_check = max((value.number for value in values if value.primitive.can_fail), default=-1)
     last_read = {views[x].storage: y.number for y in values if y not in updating for x in y.inputs}
-    # Until the next kernel of its own, a product that reads the weight may wait for its epilogue.
+    # A product that reads the weight may run as late as its epilogue. So an update goes only just
+    # before a value that has a kernel of its own, where no product is still waiting.
     pauses = [
         y.number - 1 for y in values if y.inputs and not fusable(y) and y not in layout.aliases
     ]
@@ -33,8 +34,8 @@ def ordered(
         if value in updating and value in updated:
             soonest = max(soonest, last_check, last_read.get(views[updated[value]].storage, -1))
             soonest = pauses[bisect_left(pauses, soonest)]
-        is_setting = same(value.size, 1) and soonest < 0 and fusable(value)
-        moves = value in updating or is_setting or value.primitive in (INPUT, CONSTANT)
+        is_scalar = same(value.size, 1) and soonest < 0 and fusable(value)
+        moves = value in updating or is_scalar or value.primitive in (INPUT, CONSTANT)
         turn[value] = min(soonest, value.number) if moves else value.number
     return sorted(values, key=turn.__getitem__)
 

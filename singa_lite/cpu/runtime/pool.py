@@ -10,7 +10,6 @@ import os
 import threading
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -82,7 +81,7 @@ def _call(k: Function, row: Expr, arrays: Expr, scratch: Expr, begin: Index, end
 def _take_chunks(k: Function, shared: _Shared, thread: Index, scratch: Expr) -> None:
     """Run chunks until none is left, starting with this thread's own share."""
 
-    def is_open(ticket: Expr) -> Any:
+    def is_open(ticket: Expr) -> Expr:
         return (ticket & 0xFFFFFFFF) < (ticket >> 32)
 
     threads, finished = shared[_THREADS], k.variable(0)
@@ -165,7 +164,7 @@ def _work(k: Function, pool: Expr, thread: Expr, scratch: Expr) -> None:
 
 
 @cache
-def _native(body: Callable[..., None]) -> Any:
+def _native(body: Callable[..., None]) -> Callable[..., int]:
     count, target = body.__code__.co_argcount - 1, targets.host()
 
     def build() -> Function:
@@ -194,7 +193,7 @@ class ThreadPool:
             arguments = (thread, _native(_work))
             threading.Thread(target=self._serve, args=arguments, daemon=True).start()
 
-    def _serve(self, thread: int, work: Any) -> None:
+    def _serve(self, thread: int, work: Callable[..., int]) -> None:
         scratch, alarm = aligned_bytes(SCRATCH_BYTES), threading.Event()
         while not self.closed:
             alarm.clear()
@@ -238,7 +237,7 @@ def run(
 ) -> int:
     """Run the rows at address `table`. The result is 0, or 1 + the number of one that failed."""
     global _pool
-    native: Callable[..., int] = _native(_run)
+    native = _native(_run)
     if parallel:
         pool = _pool
         if pool is None or pool.process != os.getpid():  # A fork leaves the workers behind.

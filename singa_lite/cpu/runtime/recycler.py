@@ -4,18 +4,21 @@ import sys
 import weakref
 from collections import defaultdict
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
 from singa_lite.backend import NumpyArray
 from singa_lite.cpu.runtime.views import aligned_bytes
+from singa_lite.ir.devices import State
 
 _SMALL, _MOST_IDLE, _SLACK = 1 << 16, 1 << 30, 1.2
 
 
 class Recycler:
-    """Holds little more than was ever in use at once. Threads may race: the counts only steer."""
+    """Keeps little more memory than was ever in use at once.
+
+    It takes no lock. A race can spoil its counts, but they only decide what is kept.
+    """
 
     def __init__(self) -> None:
         self.idle: dict[int, list[NumpyArray]] = defaultdict(list)
@@ -43,12 +46,14 @@ class Recycler:
         self.leased[id(reference)] = reference, memory
         return lease
 
-    def is_sole_user(self, cell: Any) -> bool:
+    def is_sole_user(self, cell: State) -> bool:
         """Whether the cell's array lies in memory that nothing else reaches any more.
 
         So it is with a weight once the backward pass is over, which saves copying it at each step.
         """
         # Each count includes the argument itself.
+        if not isinstance(cell.held, np.ndarray):
+            return False
         if sys.getrefcount(cell.held) > 2 or sys.getrefcount(cell.held.base) > 2:
             return False
         if not isinstance(base := cell.held.base, np.ndarray):

@@ -32,7 +32,7 @@ class Interval(NamedTuple):
 
     @property
     def length(self) -> Expr:
-        return self.stop - self.start  # type: ignore[no-any-return]
+        return self.stop - self.start
 
 
 class Tile(NamedTuple):

@@ -62,7 +62,7 @@ def convolve(x: View, w: View, y: View, top: Dim, left: Dim, then: Epilogue | No
         return Launch(
             kernels.convolve,
             (ceil_div(count, per_item) if ready else 1, panels),
-            [image, filters, result, [down, across, top, left], per_item, operands],
+            [image, filters, result, kernels.Tiling(down, across, top, left), per_item, operands],
             {**_settings(x, y, per_item), "ready": ready, "epilogue": epilogue},
             cycles=3 * count * x.shape[1] * y.shape[1] // 2,
         )
@@ -87,7 +87,7 @@ def weight_gradient(x: View, w: View, y: View, top: Dim, left: Dim) -> list[Laun
 
     def launch(parts: View, per_part: Dim) -> Launch:
         image, gradient = _images(x, y)
-        arguments = [image, parts, gradient, [down, across, top, left], per_part]
+        arguments = [image, parts, gradient, kernels.Tiling(down, across, top, left), per_part]
         grid, settings = (parts.shape[0], *blocks), _settings(x, y, BLOCK)
         return Launch(kernels.weight_gradient, grid, arguments, settings, count * w.size // 6)
 

@@ -1,9 +1,9 @@
-"""The kernels. `tiles` is how many lie down and across, then the top and the left padding."""
+"""The kernels of Winograd's convolution and of its weight gradient."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from operator import mul
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,18 @@ FEW_TILES, TILES_PER_PRODUCT = 36, 32
 READY_PITCH = BLOCK * BLOCK + 16
 
 
+NumberT = TypeVar("NumberT")
+
+
+class Tiling(NamedTuple, Generic[NumberT]):
+    """How many 4x4 tiles lie `down` and `across` an image, and its `top` and `left` padding."""
+
+    down: NumberT
+    across: NumberT
+    top: NumberT
+    left: NumberT
+
+
 class _Writer:
     """The pieces that the kernels share."""
 
@@ -32,7 +44,7 @@ class _Writer:
             self.zeros[at] = 0
 
     def planes(self, rows: int) -> Buffer:
-        """(36, rows, BLOCK). The planes are a line out of step, or they would share cache sets."""
+        """(36, rows, BLOCK). A cache line between the planes keeps them off the same sets."""
         pitch = rows * BLOCK + 16
         start = self.k.scratch((36, pitch), float32)
         return Buffer(self.k, start.address, float32, (36, rows, BLOCK), (pitch, BLOCK, 1))
@@ -45,14 +57,14 @@ class _Writer:
             yield self.k.first_lanes(i, lanes, count - i) if self.ragged else whole, whole
 
     @staticmethod
-    def corner(tiles: Sequence[Expr], number: Expr) -> tuple[Expr, Expr, Expr]:
+    def corner(tiles: Tiling[Expr], number: Expr) -> tuple[Expr, Expr, Expr]:
         """The sample, row and column at which tile `number` starts."""
         down, across, top, left = tiles
         row, column = number // across % down, number % across
         return number // (down * across), row * 4 - top, column * 4 - left
 
     def pixels(
-        self, image: Buffer, tiles: Sequence[Expr], number: Expr, size: int, outside: Buffer
+        self, image: Buffer, tiles: Tiling[Expr], number: Expr, size: int, outside: Buffer
     ) -> list[list[Buffer]]:
         """The size x size pixels of tile `number`. `outside` stands for those off the image."""
         n, top, left = self.corner(tiles, number)
@@ -65,7 +77,7 @@ class _Writer:
         return [[pixel(top + i, left + j) for j in range(size)] for i in range(size)]
 
     def read_tiles(
-        self, image: Buffer, tiles: Sequence[Expr], first: Expr, count: Expr, width: Expr,
+        self, image: Buffer, tiles: Tiling[Expr], first: Expr, count: Expr, width: Expr,
         matrix: np.ndarray, to: Buffer,
     ) -> None:  # fmt: skip
         for t in self.k.range(count):
@@ -125,7 +137,7 @@ class _Writer:
                 to[i][j][at] = value
 
 
-def _block(k: Kernel, number: Index, total: Expr, size: Index = BLOCK) -> tuple[Any, Expr]:
+def _block(k: Kernel, number: Expr, total: Expr, size: Index = BLOCK) -> tuple[Expr, Expr]:
     """Where block `number` starts, and how much of it there is."""
     return number * size, k.min(size, total - number * size)
 
@@ -148,7 +160,7 @@ def convolve(
     x: Buffer,
     w: Buffer,
     y: Buffer,
-    tiles: list[Expr],
+    tiles: Tiling[Expr],
     per_item: Expr,
     operands: list[Buffer],
     *,
@@ -161,7 +173,10 @@ def convolve(
     writer = _Writer(k, tile, ragged)
     patches, products = (writer.planes(FEW_TILES + tile.rows) for _ in range(2))
     filters, step = (w, BLOCK) if ready else (writer.planes(BLOCK // 2), BLOCK // 2)
-    unshifted, spilled = [*tiles[:2], *[k.value(0)] * 2], k.scratch((4, 4, BLOCK), float32)
+    unpadded, spilled = (
+        tiles._replace(top=k.value(0), left=k.value(0)),
+        k.scratch((4, 4, BLOCK), float32),
+    )
     spilled_pixels = [[spilled.at(i, j) for j in range(4)] for i in range(4)]
 
     def fetch(e: Expr, count: Expr) -> None:
@@ -173,7 +188,7 @@ def convolve(
             tap.shifted(start + line % 4 * 16).prefetch()
 
     for number, panel in k.parallel():
-        first, count = _block(k, number, x.shape[0] * tiles[0] * tiles[1], per_item)
+        first, count = _block(k, number, x.shape[0] * tiles.down * tiles.across, per_item)
         start, width = _block(k, panel, y.shape[3])
         for channel in k.range(0, x.shape[3], step):
             depth = k.min(step, x.shape[3] - channel)
@@ -185,11 +200,11 @@ def convolve(
             writer.multiply(patches, filters, products, (count, depth, width), channel > 0, fetch)
         for t in k.range(count):
             if epilogue is None:
-                pixels = writer.pixels(y.shifted(start), unshifted, first + t, 4, writer.discarded)
+                pixels = writer.pixels(y.shifted(start), unpadded, first + t, 4, writer.discarded)
                 writer.write(products, t, width, TILE, pixels)
                 continue
             writer.write(products, t, width, TILE, spilled_pixels)
-            sample, top, left = writer.corner(unshifted, first + t)
+            sample, top, left = writer.corner(unpadded, first + t)
             for i in k.range(k.min(4, y.shape[1] - top)):
                 for j in k.range(k.min(4, y.shape[2] - left)):
                     row = sum(map(mul, (sample, top + i, left + j), y.strides))
@@ -202,7 +217,7 @@ def weight_gradient(
     x: Buffer,
     w: Buffer,
     y: Buffer,
-    tiles: list[Expr],
+    tiles: Tiling[Expr],
     per_part: Expr,
     *,
     tile: Tile,
@@ -214,15 +229,15 @@ def weight_gradient(
         writer.planes(n) for n in (TILES_PER_PRODUCT, TILES_PER_PRODUCT, BLOCK + tile.rows)
     )
     by_channel = Buffer(k, patches.address, float32, (), (patches.strides[0], 1, BLOCK))
-    unshifted = [*tiles[:2], *[k.value(0)] * 2]
+    unpadded = tiles._replace(top=k.value(0), left=k.value(0))
     for part, block, panel in k.parallel():
-        begin, length = _block(k, part, x.shape[0] * tiles[0] * tiles[1], per_part)
+        begin, length = _block(k, part, x.shape[0] * tiles.down * tiles.across, per_part)
         channel, height = _block(k, block, x.shape[3])
         start, width = _block(k, panel, y.shape[3])
         for first in k.range(begin, begin + length, TILES_PER_PRODUCT):
             count = k.min(TILES_PER_PRODUCT, begin + length - first)
             writer.read_tiles(x.shifted(channel), tiles, first, count, height, PATCH, patches)
-            writer.read_tiles(y.shifted(start), unshifted, first, count, width, TILE, gradients)
+            writer.read_tiles(y.shifted(start), unpadded, first, count, width, TILE, gradients)
             writer.multiply(by_channel, gradients, totals, (height, count, width), first > begin)
         for row in k.range(height):
             taps = [

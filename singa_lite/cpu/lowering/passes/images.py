@@ -10,7 +10,7 @@ def patches(x: Array, window: Window) -> Array:
 
 
 def placed(x: Array) -> Array:
-    """An image that has a place of its own can be given the layout that sampling it wants."""
+    """x as the result of an `embed`, which the layout is free to store channels-last."""
     if made_by(x, backend.embed):
         return x
     return backend.embed(x, shape=x.shape, region=tuple(map(range, x.shape)), fill=0)
