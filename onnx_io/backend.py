@@ -12,6 +12,7 @@ from onnx_io.errors import ModelError
 from onnx_io.files.reading import read
 from onnx_io.graphs import Data
 from onnx_io.interpreter.variants import Runner
+from onnx_io.operators.ml import LabelledRows
 from singa_lite import Tensor, autograd
 from singa_lite.backend import NumpyArray
 
@@ -84,7 +85,9 @@ def _as_value(value: object) -> Data:
     return Tensor(array.astype(object) if array.dtype.kind == "U" else array)
 
 
-def _as_numpy(value: Data) -> object:
+def _as_numpy(value: "Data | LabelledRows") -> object:
+    if isinstance(value, LabelledRows):
+        return list(value)
     if isinstance(value, list):
         return list(map(_as_numpy, value))
     return value.numpy() if isinstance(value, Tensor) else value

@@ -15,11 +15,11 @@ _QUANTIZED = """
 """
 # Their float outputs, if any, do not vary smoothly with a float input.
 _FLAT = """
-    And ArgMax ArgMin Bernoulli BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor
-    BlackmanWindow Constant ConstantOfShape Equal EyeLike Greater GreaterOrEqual HammingWindow
-    HannWindow Hardmax IsInf IsNaN Less LessOrEqual Multinomial NonZero Not OptionalHasElement Or
-    Pack RandomNormal RandomNormalLike RandomUniform RandomUniformLike SequenceEmpty SequenceLength
-    Shape Size Unpack Xor
+    And ArgMax ArgMin Bernoulli Binarizer BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr
+    BitwiseXor BlackmanWindow Constant ConstantOfShape Equal EyeLike Greater GreaterOrEqual
+    HammingWindow HannWindow Hardmax IsInf IsNaN Less LessOrEqual Multinomial NonZero Not
+    OptionalHasElement Or Pack RandomNormal RandomNormalLike RandomUniform RandomUniformLike
+    SequenceEmpty SequenceLength Shape Size Unpack Xor
 """
 
 _INTRODUCTION = """\

@@ -16,6 +16,7 @@ from onnx_io.files.reading import blamed_on, read
 from onnx_io.files.writing import in_readable_version, serialized
 from onnx_io.graphs import Data, describe, names_of
 from onnx_io.interpreter.variants import Runner
+from onnx_io.operators.ml import LabelledRows
 from onnx_io.stored import is_constant
 from singa_lite import Tensor, autograd
 from singa_lite.backend import NumpyArray
@@ -98,8 +99,15 @@ def _differing_nodes(
     return problems
 
 
-def _differences(name: str, got: Data, want: Any, tolerance: float) -> Iterator[str]:
-    if isinstance(got, Tensor):
+def _differences(
+    name: str, got: "Data | LabelledRows", want: Any, tolerance: float
+) -> Iterator[str]:
+    if isinstance(got, LabelledRows):
+        rows = [[row[label] for label in got.labels] for row in want]
+        yield from _differences(
+            name, Tensor(got.probabilities), np.array(rows, np.float32), tolerance
+        )
+    elif isinstance(got, Tensor):
         if found := difference(got.numpy(), np.asarray(want), tolerance):
             yield f"{name!r} {found}."
     elif isinstance(got, list):

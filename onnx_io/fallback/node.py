@@ -48,7 +48,7 @@ class HandedOver:
             values |= node[role].borrowed
         op = _ForeignOperator(self, tuple(values))
         tensors = [x for x in values.values() if isinstance(x, Tensor)]
-        if node.op_type != "ZipMap" and len(tensors) == len(values):
+        if len(tensors) == len(values):
             return op.apply(*tensors)
         # Sequences and maps do not fit in an array, so they pass around the tape.
         sources = [x for value in values.values() for x in _items(value) if isinstance(x, Tensor)]
