@@ -4,7 +4,7 @@ from onnx_io import backend, limits
 from onnx_io.errors import ExportError, InputError, ModelError
 from onnx_io.exporting import save, to_onnx
 from onnx_io.importing import ImportedModel, load
-from onnx_io.table import reads as register_operator
+from onnx_io.table import register_operator
 from singa_lite.callers import declare_library
 
 declare_library(__file__)

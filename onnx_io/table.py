@@ -1,7 +1,8 @@
 """The one table between our operators and ONNX's, read in both directions.
 
 A `Mapping` row serves import and export. An operator that differs by more than names gets a
-function for the direction that needs one, registered with `reads` or `writes`.
+function for the direction that needs one, registered with `reads` or `writes`, and its row is then
+added for the other direction alone. No operator has two entries for one direction and opset.
 """
 
 from __future__ import annotations
@@ -35,6 +36,8 @@ class Node:
     """For each output, whether anything reads it. Trailing ones that are not may be left out."""
     training: bool | None = None
     """For Dropout and BatchNormalization, the model's mode. None leaves it to the file."""
+    maskable: bool = False
+    """Whether a Where may throw away part of its result. See `operators/singularities.py`."""
 
     @property
     def output_count(self) -> int:
@@ -59,24 +62,51 @@ def qualified(domain: str, op_type: str) -> str:
 
 
 def reads(*op_types: str, domain: str = "", since: int = 1) -> Callable[[Function], Function]:
-    """Decorate `reader(node, *inputs)` to have it evaluate `op_types`, from opset `since` on.
-
-    It takes and returns Tensors, so whatever it computes with our operators has a gradient.
-    """
+    """Decorate the library's own reader of `op_types`, from opset `since` on."""
 
     def register(reader: Function) -> Function:
         for op_type in op_types:
-            READERS[qualified(domain, op_type)][since] = reader
+            name = qualified(domain, op_type)
+            _enter(READERS[name], since, reader, f"reader of {name}")
         return reader
 
     return register
 
 
 def writes(*operators: type[Operator], since: int = 1) -> Callable[[Function], Function]:
+    """Decorate the writer of `operators`, from opset `since` on."""
+
     def register(writer: Function) -> Function:
         for operator in operators:
-            WRITERS[operator][since] = writer
+            _enter(WRITERS[operator], since, writer, f"writer of {operator.__name__}")
         return writer
+
+    return register
+
+
+def _enter(versions: dict[int, Function], since: int, function: Function, subject: str) -> None:
+    if since in versions:  # Otherwise the order of imports would decide between the two.
+        raise ValueError(f"The table already has a {subject} from opset {since}.")
+    versions[since] = function
+
+
+def register_operator(
+    *op_types: str, domain: str = "", since: int = 1
+) -> Callable[[Function], Function]:
+    """Decorate `reader(node, *inputs)` to have it evaluate `op_types`, from opset `since` on.
+
+    It takes and returns Tensors, so whatever it computes with our operators has a gradient. It
+    replaces a reader that was registered from the same opset, ours included.
+    """
+
+    def register(reader: Function) -> Function:
+        def users_reader(node: Node, *inputs: object) -> object:
+            context.interpreter.enter_users_code()  # Graph mode must run it on every call.
+            return reader(node, *inputs)
+
+        for op_type in op_types:
+            READERS[qualified(domain, op_type)][since] = users_reader
+        return reader
 
     return register
 
@@ -122,8 +152,17 @@ class Mapping:
 
 
 def add(*rows: Mapping) -> None:
+    add_readers(*rows)
+    add_writers(*rows)
+
+
+def add_readers(*rows: Mapping) -> None:
     for row in rows:
         reads(row.op_type, since=row.since)(row.read)
+
+
+def add_writers(*rows: Mapping) -> None:
+    for row in rows:
         writes(row.operator, since=row.since)(row.write)
 
 

@@ -9,7 +9,6 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-import onnx_io.operators  # noqa: F401
 from onnx_io import limits
 from onnx_io.errors import ModelError
 from onnx_io.fallback.node import HandedOver, vendor_operators
@@ -25,6 +24,7 @@ from onnx_io.graphs import (
 )
 from onnx_io.interpreter.linked import Evaluation, LinkedGraph, LinkedNode, Stored
 from onnx_io.interpreter.quantized import quantized_nodes
+from onnx_io.operators.singularities import maskable_nodes
 from onnx_io.rewrites import functions
 from onnx_io.stored import attribute_value, attributes_of, is_constant, stored_in
 from onnx_io.table import READERS, Node, Reader, qualified
@@ -60,11 +60,13 @@ class Linker:
         """The part of `graph` that `outputs` need. By default those are its own outputs."""
         limits.check_nesting(scope.depth)
         outputs = outputs or names_of(graph.outputs)
-        quantized = quantized_nodes(graph)
+        quantized, maskable = quantized_nodes(graph), maskable_nodes(graph)
         needed, nodes, count, depth = set(outputs), [], 0, 0
         for source in reversed(graph):
             if not needed.isdisjoint(names_of(source.outputs)) and not is_constant(source):
-                node = self._link_node(source, scope, needed, source in quantized)
+                node = self._link_node(
+                    source, scope, needed, source in quantized, source in maskable
+                )
                 needed.difference_update(node.outputs)
                 needed.update(node.last_uses)
                 nodes.append(node)
@@ -86,7 +88,7 @@ class Linker:
         return LinkedGraph(inputs, captured, kept, tuple(nodes[::-1]), tuple(outputs), count, depth)
 
     def _link_node(
-        self, source: ir.Node, scope: Scope, needed: set[str], quantized: bool
+        self, source: ir.Node, scope: Scope, needed: set[str], quantized: bool, maskable: bool
     ) -> LinkedNode:
         """`needed` names the values that later nodes read."""
         name = qualified(source.domain, source.op_type)
@@ -97,7 +99,8 @@ class Linker:
         inputs, outputs = tuple(names_of(source.inputs)), tuple(names_of(source.outputs))
         wanted = tuple(output in needed for output in outputs)
         with blamed_on_node(source):
-            node = Node(source.op_type, _defaults(schema) | attributes_of(source), opset, wanted)
+            attributes = _defaults(schema) | attributes_of(source)
+            node = Node(source.op_type, attributes, opset, wanted, maskable=maskable)
             bodies = functions.bodies_of(source)
         deeper = scope._replace(depth=scope.depth + 1)
         subgraphs = {role: self.link(body, deeper) for role, body in bodies.items()}

@@ -1,35 +1,28 @@
 """Activations, softmax and losses."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onnx_io.table import Mapping, Node, add, reads, writes
+from onnx_io.builder import Builder
+from onnx_io.operators.singularities import guarded
+from onnx_io.table import Mapping, Node, add, add_readers, add_writers, reads, writes
 from singa_lite import Tensor
 from singa_lite import autograd as ag
 
-if TYPE_CHECKING:
-    from onnx_io.builder import Builder
-
-_SAME_NAME = "Elu HardSigmoid LeakyRelu PRelu Selu Softplus Softsign"
-_SINCE = {
-    "Celu": 12,
-    "HardSwish": 14,
-    "Mish": 18,
-    "Gelu": 20,
-    "Swish": 24,
-    "Expm1": 29,
-    "Log1p": 29,
-}
+_SAME_NAME = "Elu HardSigmoid LeakyRelu Selu Softplus Softsign"
+_SINCE = {"Celu": 12, "HardSwish": 14, "Mish": 18, "Gelu": 20, "Swish": 24}
 add(
     *[Mapping(getattr(ag, name), name) for name in _SAME_NAME.split()],
     *[Mapping(getattr(ag, name), name, since) for name, since in _SINCE.items()],
+    Mapping(ag.NegativeLogLikelihood, "NegativeLogLikelihoodLoss", since=12),
+)
+add_readers(Mapping(ag.PRelu, "PRelu"))
+add_writers(
     Mapping(ag.Softmax, "Softmax", since=13),
     Mapping(ag.LogSoftmax, "LogSoftmax", since=13),
-    Mapping(ag.NegativeLogLikelihood, "NegativeLogLikelihoodLoss", since=12),
+    Mapping(ag.Expm1, "Expm1", since=29),
+    Mapping(ag.Log1p, "Log1p", since=29),
     Mapping(ag.SoftmaxCrossEntropy, "SoftmaxCrossEntropyLoss", since=12),
 )
 
@@ -42,6 +35,11 @@ def write_gelu_formula(builder: Builder, op: ag.Gelu, x: str) -> str:
 @writes(ag.Swish, since=25)
 def write_swish_formula(builder: Builder, op: ag.Swish, x: str) -> None:
     """onnxruntime has Swish at opset 24 alone."""
+
+
+@reads("Expm1", "Log1p", since=29)
+def read_near_zero(node: Node, x: Tensor) -> Tensor:
+    return guarded(node, ag.Expm1 if node.op_type == "Expm1" else ag.Log1p)()(x)
 
 
 @writes(ag.Expm1)
@@ -92,10 +90,12 @@ def write_relu6(builder: Builder, op: ag.ReLU6, x: str) -> str:
 
 
 @reads("Softmax", "LogSoftmax")
-def read_flattening_softmax(node: Node, x: Tensor) -> Tensor:
+def read_softmax(node: Node, x: Tensor) -> Tensor:
     """Before opset 13 it normalises the given axis and all later ones together."""
-    op: ag.Operator = getattr(ag, node.op_type)(1)
-    return op(ag.flatten(x, node["axis"])).reshape(x.shape)
+    operator: Callable[[int], ag.Operator] = guarded(node, getattr(ag, node.op_type))
+    if node.opset >= 13:
+        return operator(node["axis"])(x)
+    return operator(1)(ag.flatten(x, node["axis"])).reshape(x.shape)
 
 
 @writes(ag.Softmax, ag.LogSoftmax)

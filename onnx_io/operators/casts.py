@@ -1,15 +1,13 @@
 """Conversions between dtypes, including text and the floats of a byte or less."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
 import numpy as np
 from onnx import helper, numpy_helper
 
+from onnx_io.builder import Builder
 from onnx_io.errors import ModelError
 from onnx_io.table import Node, reads, writes
 from singa_lite import Tensor, dtypes
@@ -17,9 +15,6 @@ from singa_lite import autograd as ag
 from singa_lite.backend import NumpyArray
 from singa_lite.core.context import context
 from singa_lite.dtypes import DType
-
-if TYPE_CHECKING:
-    from onnx_io.builder import Builder
 
 
 def dtype_of(element_type: int | None, default: DType = dtypes.float32) -> DType:
@@ -62,7 +57,7 @@ def _convert(x: NumpyArray, to: DType, saturate: bool, round_mode: str) -> Numpy
     return x.astype(to)
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: object) -> str:
     text = f"{value:.8g}" if isinstance(value, float) else str(value)
     return {"nan": "NaN", "inf": "INF", "-inf": "-INF"}.get(text, text)
 

@@ -1,28 +1,19 @@
 """Products, convolution, and the folding and unfolding of its windows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
+from onnx_io.builder import Builder
 from onnx_io.errors import ModelError
-from onnx_io.table import Mapping, Node, add, integers, reads, writes
+from onnx_io.table import Mapping, Node, add, add_writers, integers, reads, writes
 from singa_lite import Tensor, tensor
 from singa_lite import autograd as ag
 from singa_lite.backend import Shape, Window
 from singa_lite.ops.windows import Sliding
 
-if TYPE_CHECKING:
-    from onnx_io.builder import Builder
-
-add(
-    Mapping(ag.MatMul, "MatMul"),
-    Mapping(ag.Gemm, "Gemm"),
-    Mapping(ag.Conv, "Conv"),
-    Mapping(ag.ConvTranspose, "ConvTranspose"),
-)
+add(Mapping(ag.MatMul, "MatMul"))
+add_writers(Mapping(ag.Gemm, "Gemm"))
 
 
 def window_of(node: Node, kernel: Shape, shape: Shape) -> Window:

@@ -1,27 +1,22 @@
 """Tensors made from shapes and numbers, random ones, and Dropout."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from onnx_io.builder import Builder
 from onnx_io.errors import ModelError
 from onnx_io.limits import check_size
 from onnx_io.operators.casts import dtype_of, on_host
-from onnx_io.table import Mapping, Node, add, integers, number, reads, writes
+from onnx_io.table import Mapping, Node, add_writers, integers, number, reads, writes
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
 from singa_lite.backend import Shape
 from singa_lite.ops.axes import positions
 from singa_lite.ops.random import box_muller
 
-if TYPE_CHECKING:
-    from onnx_io.builder import Builder
-
-add(Mapping(ag.Arange, "Range", as_inputs={"start": 0, "limit": 1, "delta": 2}))
+add_writers(Mapping(ag.Arange, "Range", as_inputs={"start": 0, "limit": 1, "delta": 2}))
 
 
 @reads("ConstantOfShape")

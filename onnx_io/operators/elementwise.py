@@ -1,38 +1,49 @@
 """Arithmetic, logic and functions of one tensor."""
 
-from __future__ import annotations
-
 import math
 from functools import reduce
-from typing import TYPE_CHECKING
 
+from onnx_io.builder import Builder
+from onnx_io.operators import singularities
 from onnx_io.operators.casts import converted
-from onnx_io.table import Mapping, Node, add, is_constant, reads, writes
+from onnx_io.operators.singularities import guarded
+from onnx_io.table import Mapping, Node, add, add_readers, add_writers, is_constant, reads, writes
 from singa_lite import Tensor, backend, dtypes
 from singa_lite import autograd as ag
 
-if TYPE_CHECKING:
-    from onnx_io.builder import Builder
-
-_SAME_NAME = """
-    Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Equal Erf Exp Floor Identity Less
-    LessOrEqual Log Mul Round Sigmoid Sign Sin Sinh Sqrt Sub Tan Tanh Where Div Pow
+_SAME_NAME = "Abs Add Ceil Equal Floor Less LessOrEqual Round Sign Sub Where"
+_SMOOTH_NAMES = """
+    Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Log Mul Sigmoid Sin Sinh Tan Tanh
 """
-add(
-    *[Mapping(getattr(ag, name), name) for name in _SAME_NAME.split()],
-    Mapping(ag.Negative, "Neg"),
-    Mapping(ag.ReLU, "Relu"),
-    Mapping(ag.Maximum, "Max"),
-    Mapping(ag.Minimum, "Min"),
-)
+_SMOOTH: dict[str, type[ag.Operator]] = {name: getattr(ag, name) for name in _SMOOTH_NAMES.split()}
 _LOGIC: dict[type[ag.Operator], str] = {
     ag.BitwiseAnd: "And",
     ag.BitwiseOr: "Or",
     ag.BitwiseXor: "Xor",
     ag.Invert: "Not",
 }
-for _operator, _name in _LOGIC.items():
-    add(Mapping(_operator, _name), Mapping(_operator, f"Bitwise{_name}"))
+
+add(*[Mapping(getattr(ag, name), name) for name in _SAME_NAME.split()], Mapping(ag.Negative, "Neg"))
+add_readers(
+    Mapping(ag.ReLU, "Relu"),
+    *[Mapping(operator, name) for operator, name in _LOGIC.items()],
+    *[Mapping(operator, f"Bitwise{name}") for operator, name in _LOGIC.items()],
+)
+add_writers(
+    *[Mapping(getattr(ag, name), name) for name in (*_SMOOTH, "Div", "Identity", "Pow", "Sqrt")],
+    Mapping(ag.Maximum, "Max"),
+    Mapping(ag.Minimum, "Min"),
+)
+
+
+@reads(*_SMOOTH)
+def read_smooth(node: Node, *xs: Tensor) -> Tensor:
+    return guarded(node, _SMOOTH[node.op_type])()(*xs)
+
+
+@reads("Sqrt")
+def read_sqrt(node: Node, x: Tensor) -> Tensor:
+    return singularities.Sqrt()(x)
 
 
 @writes(*_LOGIC)
@@ -64,7 +75,7 @@ def read_mean(node: Node, *xs: Tensor) -> Tensor:
 
 @reads("Reciprocal")
 def read_reciprocal(node: Node, x: Tensor) -> Tensor:
-    return 1 / x
+    return guarded(node, ag.Div)()(1, x)
 
 
 @reads("IsNaN")
@@ -93,7 +104,7 @@ def read_bit_shift(node: Node, x: Tensor, bits: Tensor) -> Tensor:
 def read_div(node: Node, a: Tensor, b: Tensor) -> Tensor:
     """ONNX's integer division rounds towards zero, and Python's down."""
     if dtypes.is_float(a.dtype):
-        return a / b
+        return guarded(node, ag.Div)()(a, b)
     return a // b + (~ag.equal(a % b, 0) & ~ag.equal(a < 0, b < 0))
 
 
@@ -108,9 +119,11 @@ def read_mod(node: Node, a: Tensor, b: Tensor) -> Tensor:
 @reads("Pow")
 def read_pow(node: Node, a: Tensor, b: Tensor) -> Tensor:
     if is_constant(b) and b.size == 1 and b.ndim <= a.ndim and b.item() in (2, 3):
-        return reduce(ag.mul, [a] * int(b))  # The general power is many times slower.
+        return reduce(
+            guarded(node, ag.Mul)(), [a] * int(b)
+        )  # The general power is many times slower.
     if dtypes.is_float(a.dtype):
-        return (a**b).astype(a.dtype)
+        return guarded(node, singularities.Pow)()(a, b).astype(a.dtype)
     if dtypes.is_float(b.dtype):
         return (a.astype(dtypes.float64) ** b).astype(a.dtype)
     return ag.where((b < 0) & (abs(a) > 1), 0, a ** abs(b)).astype(a.dtype)

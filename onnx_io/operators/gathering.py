@@ -1,21 +1,16 @@
 """Reading and writing positions that come from data."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from onnx_io.builder import Builder
 from onnx_io.errors import ModelError
 from onnx_io.table import Node, reads, writes
 from singa_lite import Tensor, backend, dtypes
 from singa_lite import autograd as ag
 from singa_lite.ops.axes import filled, moved_axis, positions, with_size
-
-if TYPE_CHECKING:
-    from onnx_io.builder import Builder
 
 
 def _as_rows(x: Tensor, indices: Tensor, batch_rank: int = 0) -> tuple[Tensor, Tensor]:

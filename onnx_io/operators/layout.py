@@ -1,39 +1,45 @@
 """Shapes, indexing and padding."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from onnx_io.builder import Builder
 from onnx_io.limits import check_size
-from onnx_io.table import Mapping, Node, add, integers, is_constant, reads, writes
+from onnx_io.table import (
+    Mapping,
+    Node,
+    add,
+    add_readers,
+    add_writers,
+    integers,
+    is_constant,
+    reads,
+    writes,
+)
 from singa_lite import Tensor, backend, dtypes, tensor
 from singa_lite import autograd as ag
 from singa_lite.ops.axes import with_size
 
-if TYPE_CHECKING:
-    from onnx_io.builder import Builder
-
 add(
     Mapping(ag.Concat, "Concat"),
     Mapping(ag.Flatten, "Flatten"),
-    Mapping(ag.Gather, "Gather"),
     Mapping(ag.NonZero, "NonZero"),
-    Mapping(ag.Reshape, "Reshape", since=5, as_inputs={"shape": 1}),
+    Mapping(ag.Squeeze, "Squeeze"),
+    Mapping(ag.Unsqueeze, "Unsqueeze"),
+)
+add_readers(Mapping(ag.Transpose, "Transpose"))
+add_writers(
+    Mapping(ag.Gather, "Gather"),
     Mapping(ag.BroadcastTo, "Expand", as_inputs={"shape": 1}),
     Mapping(ag.ShapeOf, "Shape"),
-    Mapping(ag.Squeeze, "Squeeze"),
     Mapping(ag.Squeeze, "Squeeze", since=13, as_inputs={"axes": 1}),
-    Mapping(ag.Unsqueeze, "Unsqueeze"),
     Mapping(ag.Unsqueeze, "Unsqueeze", since=13, as_inputs={"axes": 1}),
-    Mapping(ag.Transpose, "Transpose"),
     Mapping(ag.Split, "Split", since=13, as_inputs={"sizes": 1}),
-    Mapping(ag.Slice, "Slice", since=10, as_inputs={"starts": 1, "ends": 2, "axes": 3, "steps": 4}),
 )
 
 

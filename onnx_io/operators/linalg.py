@@ -1,15 +1,9 @@
 """Functions of square matrices."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from onnx_io.builder import Builder
 from onnx_io.table import Node, reads, writes
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
-
-if TYPE_CHECKING:
-    from onnx_io.builder import Builder
 
 
 @reads("Det")

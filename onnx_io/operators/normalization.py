@@ -1,27 +1,24 @@
 """Normalisation."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from onnx_io.table import Mapping, Node, add, reads, writes
+from onnx_io.builder import Builder
+from onnx_io.table import Mapping, Node, add, add_readers, add_writers, reads, writes
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
 from singa_lite.ops.normalization import widened
 
-if TYPE_CHECKING:
-    from onnx_io.builder import Builder
-
 add(
     Mapping(ag.InstanceNorm, "InstanceNormalization"),
     Mapping(ag.GroupNorm, "GroupNormalization", since=21),
+)
+add_readers(Mapping(ag.LRN, "LRN"))
+add_writers(
     Mapping(ag.LayerNorm, "LayerNormalization", since=17),
     Mapping(ag.RMSNorm, "RMSNormalization", since=23),
-    Mapping(ag.LRN, "LRN"),
 )
 
 

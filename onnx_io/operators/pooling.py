@@ -1,12 +1,11 @@
 """Pooling, and its inverse MaxUnpool."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from onnx_io.builder import Builder
 from onnx_io.operators.convolution import window_of
 from onnx_io.operators.reductions import lp_norm
 from onnx_io.table import Mapping, Node, add, integers, reads, writes
@@ -15,14 +14,7 @@ from singa_lite import autograd as ag
 from singa_lite.ops.axes import filled, positions
 from singa_lite.ops.windows import settings_of
 
-if TYPE_CHECKING:
-    from onnx_io.builder import Builder
-
-add(
-    Mapping(ag.MaxPool, "MaxPool"),
-    Mapping(ag.AveragePool, "AveragePool"),
-    Mapping(ag.GlobalAveragePool, "GlobalAveragePool"),
-)
+add(Mapping(ag.GlobalAveragePool, "GlobalAveragePool"))
 
 
 def _settings(node: Node, x: Tensor) -> dict[str, Any]:

@@ -1,12 +1,10 @@
 """Reductions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from onnx_io.table import Mapping, Node, add, integers, number, reads, writes
+from onnx_io.builder import Builder
+from onnx_io.table import Mapping, Node, add_writers, integers, number, reads, writes
 from singa_lite import Tensor, backend, dtypes
 from singa_lite import autograd as ag
 from singa_lite.backend import Shape
@@ -14,12 +12,9 @@ from singa_lite.ops.axes import padded
 from singa_lite.ops.normalization import widened
 from singa_lite.ops.reductions import Reduce, Widened
 
-if TYPE_CHECKING:
-    from onnx_io.builder import Builder
-
 _REDUCTIONS = [ag.ReduceSum, ag.ReduceMean, ag.ReduceProd, ag.ReduceMax, ag.ReduceMin]
 
-add(Mapping(ag.ArgMax, "ArgMax"))
+add_writers(Mapping(ag.ArgMax, "ArgMax"))
 
 
 def _axes(node: Node, x: Tensor, axes: Tensor | None) -> Shape:

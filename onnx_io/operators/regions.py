@@ -1,19 +1,14 @@
 """Pooling over regions of interest."""
 
-from __future__ import annotations
-
 import itertools
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from onnx_io.builder import Builder
 from onnx_io.table import Node, reads, writes
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
 from singa_lite.ops.axes import filled, moved_axis
-
-if TYPE_CHECKING:
-    from onnx_io.builder import Builder
 
 
 @reads("RoiAlign")

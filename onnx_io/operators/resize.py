@@ -1,22 +1,18 @@
 """Resize and Upsample."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
+from onnx_io.builder import Builder
 from onnx_io.errors import ModelError
 from onnx_io.limits import check_size
 from onnx_io.table import Node, reads, setting, writes
 from singa_lite import Tensor, backend, dtypes
 from singa_lite import autograd as ag
 from singa_lite.ops.resize import rounded_to
-
-if TYPE_CHECKING:
-    from onnx_io.builder import Builder
 
 Number = TypeVar("Number", int, float)
 

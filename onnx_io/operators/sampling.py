@@ -1,11 +1,9 @@
 """Reading images between their pixels."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
+from onnx_io.builder import Builder
 from onnx_io.operators.convolution import window_of
 from onnx_io.table import Node, reads, writes
 from singa_lite import Tensor
@@ -13,9 +11,6 @@ from singa_lite import autograd as ag
 from singa_lite.ops.axes import moved_axis, positions
 from singa_lite.ops.normalization import widened
 from singa_lite.ops.sampling import linear_taps, sampled, zero_outside
-
-if TYPE_CHECKING:
-    from onnx_io.builder import Builder
 
 _MODES = {"nearest": "nearest", "linear": "linear", "cubic": "cubic"}
 _MODES_BEFORE_20 = {"nearest": "nearest", "bilinear": "linear", "bicubic": "cubic"}

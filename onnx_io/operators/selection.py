@@ -1,25 +1,24 @@
 """Elementwise gathers and scatters, ranks, running totals, blocks and Einsum."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from onnx_io.builder import Builder
 from onnx_io.limits import check_size
-from onnx_io.table import Mapping, Node, add, reads, setting, writes
+from onnx_io.table import Mapping, Node, add, add_readers, add_writers, reads, setting, writes
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
 
-if TYPE_CHECKING:
-    from onnx_io.builder import Builder
-
 add(
     Mapping(ag.GatherElements, "GatherElements", since=11),
-    Mapping(ag.ScatterElements, "ScatterElements", since=11),
-    Mapping(ag.Tile, "Tile", since=6, as_inputs={"repeats": 1}),
     Mapping(ag.DepthToSpace, "DepthToSpace"),
-    Mapping(ag.SpaceToDepth, "SpaceToDepth"),
     Mapping(ag.Einsum, "Einsum", since=12),
+)
+add_readers(
+    Mapping(ag.ScatterElements, "ScatterElements", since=11),
+    Mapping(ag.SpaceToDepth, "SpaceToDepth"),
+)
+add_writers(
+    Mapping(ag.Tile, "Tile", since=6, as_inputs={"repeats": 1}),
     Mapping(ag.CumSum, "CumSum", since=11, as_inputs={"axis": 1}),
 )
 

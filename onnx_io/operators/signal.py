@@ -1,17 +1,11 @@
 """Fourier transforms."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from onnx_io.builder import Builder
 from onnx_io.errors import ModelError
 from onnx_io.table import Node, number, reads, writes
 from singa_lite import Tensor, backend, dtypes
 from singa_lite import autograd as ag
 from singa_lite.ops.axes import moved_axis
-
-if TYPE_CHECKING:
-    from onnx_io.builder import Builder
 
 
 @reads("DFT")

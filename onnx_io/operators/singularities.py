@@ -12,24 +12,22 @@ operator's own rule avoids. That happens in two ways.
 Operators that are called from Python are not affected, and a NaN that is used still spreads.
 """
 
-from __future__ import annotations
-
 import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from collections.abc import Reversible
+from typing import Any, TypeVar, cast
 
+import onnx_ir as ir
+
+from onnx_io.builder import Builder
 from onnx_io.table import Node
 from singa_lite import Tensor
 from singa_lite import autograd as ag
 
-if TYPE_CHECKING:
-    from onnx_io.builder import Builder
-
 Op = TypeVar("Op", bound=ag.Operator)
 
 # Each keeps its inputs' elements, or rows, apart. So what is thrown away of its result is thrown
-# away of its inputs too. The search for maskable values ends at any other operator.
+# away of its inputs too. The search for maskable nodes ends at any other operator.
 _POINTWISE_NAMES = """
     Abs Acos Acosh Add Asin Asinh Atan Atanh Cast CastLike Cos Cosh Div Erf Exp Expm1 Identity Log
     Log1p LogSoftmax Mul Neg Pow Reciprocal Sigmoid Sin Sinh Softmax Sqrt Sub Tan Tanh
@@ -37,15 +35,17 @@ _POINTWISE_NAMES = """
 _POINTWISE = frozenset(_POINTWISE_NAMES.split())
 
 
-def maskable_values(nodes: Iterable[tuple[str, Sequence[str], Sequence[str]]]) -> set[str]:
-    """The values of which a Where may throw part away. `nodes` are (op_type, inputs, outputs)."""
-    maskable: set[str] = set()
-    for op_type, inputs, outputs in reversed(list(nodes)):
-        if op_type == "Where":
-            maskable.update(inputs[1:])
-        elif op_type in _POINTWISE and not maskable.isdisjoint(outputs):
-            maskable.update(inputs)
-    return maskable
+def maskable_nodes(nodes: Reversible[ir.Node]) -> set[ir.Node]:
+    """Those of the sorted `nodes` of whose result a Where may throw a part away."""
+    found: set[ir.Node] = set()
+    branches: set[ir.Value | None] = set()
+    for node in reversed(nodes):
+        if node.op_type == "Where":
+            branches.update(node.inputs[1:])
+        elif node.op_type in _POINTWISE and not branches.isdisjoint(node.outputs):
+            found.add(node)
+            branches.update(node.inputs)
+    return found
 
 
 def guarded(node: Node, operator: type[Op]) -> type[Op]:
