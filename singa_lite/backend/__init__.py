@@ -7,6 +7,7 @@ Nothing here writes to its inputs.
 
 from singa_lite.backend.array import *
 from singa_lite.backend.checks import *
+from singa_lite.backend.counting import *
 from singa_lite.backend.elementwise import *
 from singa_lite.backend.indexing import *
 from singa_lite.backend.layout import *

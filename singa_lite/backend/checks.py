@@ -3,6 +3,7 @@
 import numpy as np
 
 from singa_lite.backend.array import Array, NumpyArray
+from singa_lite.backend.counting import scalar
 from singa_lite.backend.elementwise import add, bitwise_and, cast, less, less_equal, where
 from singa_lite.backend.primitive import Spec, primitive
 from singa_lite.dtypes import bool_, int64, is_integer
@@ -48,7 +49,7 @@ def check_bounds(indices: Array, *, low: int, high: int, subject: str) -> Array:
     lowest = low if indices.dtype.kind == "i" else max(low, 0)
     holds = bitwise_and(less_equal(lowest, wide), less(wide, high))
     start = subject.replace("{", "{{").replace("}", "}}")
-    details = indices, np.asarray(low), np.asarray(high - 1)
+    details = indices, scalar(low, int64), scalar(high - 1, int64)
     message = start + " from {2} to {3}, but got {1}."
     checked = check(wide, holds, *details, error=BoundsError, message=message)
     return checked if lowest >= 0 else where(less(checked, 0), add(checked, high), checked)

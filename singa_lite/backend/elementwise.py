@@ -1,12 +1,15 @@
 """Primitives that work on each element alone, with NumPy's broadcasting."""
 
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from singa_lite.backend.array import AbstractArray, Array, NumpyArray
+from singa_lite.backend.counting import scalar
 from singa_lite.backend.primitive import Primitive, Shape, Spec, common_dtype
+from singa_lite.backend.sizes import Size, same
 from singa_lite.dtypes import DType, bool_, is_float, is_integer
 from singa_lite.errors import DTypeError, ShapeError
 
@@ -32,21 +35,33 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     distinct = set(shapes) - {()}
     if len(distinct) < 2:
         return distinct.pop() if distinct else ()
-    try:
-        return np.broadcast_shapes(*distinct)
-    except ValueError:
-        listed = " and ".join(map(str, shapes))
-        raise ShapeError(f"needs shapes that broadcast together, but got {listed}.") from None
+    result = []
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+        joint = 1
+        for n in sizes:
+            if same(joint, 1) or same(joint, n):
+                joint = n
+            elif same(n, 1):
+                continue
+            elif n == joint:
+                joint = joint if isinstance(n, Size) else n
+            elif joint == 1:
+                joint = n
+            elif n != 1:
+                listed = " and ".join(map(str, shapes))
+                raise ShapeError(f"needs shapes that broadcast together, but got {listed}.")
+        result.append(joint)
+    return tuple(reversed(result))
 
 
 class Elementwise(Primitive):
-    """A Python number among the operands takes the dtype of the last array."""
+    """A Python number or a Size among the operands takes the dtype of the last array."""
 
     def __call__(self, *operands: Any, **settings: Any) -> Array:
         for operand in operands:
             if not isinstance(operand, _ARRAYS):
                 dtype = [x.dtype for x in operands if hasattr(x, "dtype")][-1]
-                arrays = (x if isinstance(x, _ARRAYS) else np.asarray(x, dtype) for x in operands)
+                arrays = (x if isinstance(x, _ARRAYS) else scalar(x, dtype) for x in operands)
                 return super().__call__(*arrays, **settings)
         return super().__call__(*operands, **settings)
 

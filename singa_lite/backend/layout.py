@@ -2,30 +2,81 @@
 
 import builtins
 import math
-from functools import lru_cache
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from singa_lite.backend.array import Array, NumpyArray
-from singa_lite.backend.primitive import Shape, Spec, common_dtype, normalize_axis, primitive
+from singa_lite.backend.primitive import (
+    Primitive,
+    Shape,
+    Spec,
+    common_dtype,
+    normalize_axis,
+    primitive,
+)
+from singa_lite.backend.sizes import same
 from singa_lite.errors import ShapeError
 
 __all__ = [
-    "Region", "barrier", "broadcast_to", "concatenate", "crop", "embed", "pad", "reshape", "slice",
-    "transpose",
+    "Region", "Span", "along", "barrier", "broadcast_to", "concatenate", "crop", "embed", "pad",
+    "reshape", "slice", "transpose", "whole",
 ]  # fmt: skip
 
-Region: TypeAlias = tuple[range, ...]
+
+@dataclass(frozen=True)
+class Span:
+    """`length` positions along an axis: a `range` whose bounds may be Sizes."""
+
+    start: int
+    length: int
+    step: int = 1
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length * self.step
+
+    def is_inside(self, size: int) -> bool:
+        ends = self.start, self.stop - self.step
+        return same(self.length, 0) or all(0 <= end < size for end in ends) or self.length == 0
+
+    def as_slice(self) -> builtins.slice:
+        if not self.length:
+            return builtins.slice(0)
+        return builtins.slice(self.start, self.stop if self.stop >= 0 else None, self.step)
+
+
+Region: TypeAlias = tuple[Span, ...]
 """The positions chosen along each axis, all within bounds."""
 
 
-@lru_cache(maxsize=1024)
-def _index(region: Region) -> tuple[Any, ...]:
-    def as_slice(r: range) -> builtins.slice:
-        return builtins.slice(r.start, r.stop if r.stop >= 0 else None, r.step)
+def whole(shape: Sequence[int]) -> Region:
+    return tuple([Span(0, n) for n in shape])
 
-    return (*[as_slice(r or range(0)) for r in region], ...)
+
+def along(shape: Shape, axis: int, span: Span) -> Region:
+    """`span` on one axis, and all of the others."""
+    return (*whole(shape[:axis]), span, *whole(shape[axis + 1 :]))
+
+
+def _index(region: Region) -> tuple[Any, ...]:
+    return (*[span.as_slice() for span in region], ...)
+
+
+def _lengths(region: Region) -> Shape:
+    return tuple([span.length for span in region])
+
+
+class _OnRegion(Primitive):
+    """Fixed positions may be given as a `range`."""
+
+    def __call__(self, *arrays: Array, **settings: Any) -> Array:
+        settings["region"] = tuple(
+            [Span(r.start, len(r), r.step) if type(r) is range else r for r in settings["region"]]
+        )
+        return super().__call__(*arrays, **settings)
 
 
 @primitive(lambda x, shape: x.reshape(shape))
@@ -50,16 +101,15 @@ def transpose(x: Array, *, axes: Shape) -> Spec:
 
 @primitive(lambda x, shape: np.broadcast_to(x, shape))
 def broadcast_to(x: Array, *, shape: Shape) -> Spec:
-    stretches = all(n in (1, wanted) for n, wanted in zip(x.shape[::-1], shape[::-1]))
+    stretches = all(same(n, 1) or n in (wanted, 1) for n, wanted in zip(x.shape[::-1], shape[::-1]))
     if x.ndim > len(shape) or not stretches or any(n < 0 for n in shape):
         raise ShapeError(f"cannot broadcast {x.shape} to {shape}.")
     return Spec(shape, x.dtype)
 
 
-@primitive(lambda x, region: x[_index(region)])
-def slice(x: Array, *, region: Region) -> Spec:
+def _slice_rule(x: Array, *, region: Region) -> Spec:
     _check_region(region, x.shape)
-    return Spec(tuple(map(len, region)), x.dtype)
+    return Spec(_lengths(region), x.dtype)
 
 
 def _embed(x: NumpyArray, *, shape: Shape, region: Region, fill: float) -> NumpyArray:
@@ -68,18 +118,20 @@ def _embed(x: NumpyArray, *, shape: Shape, region: Region, fill: float) -> Numpy
     return y
 
 
-@primitive(_embed)
-def embed(x: Array, *, shape: Shape, region: Region, fill: float) -> Spec:
-    """An array of `fill` whose `region` holds x. With a fill of 0, the adjoint of `slice`."""
+def _embed_rule(x: Array, *, shape: Shape, region: Region, fill: float) -> Spec:
     _check_region(region, shape)
-    if tuple(map(len, region)) != x.shape:
-        raise ShapeError(f"needs {tuple(map(len, region))} to fill the region, but got {x.shape}.")
+    if _lengths(region) != x.shape:
+        raise ShapeError(f"needs {_lengths(region)} to fill the region, but got {x.shape}.")
     return Spec(shape, x.dtype)
 
 
+slice = _OnRegion("slice", _slice_rule, lambda x, region: x[_index(region)])
+embed = _OnRegion("embed", _embed_rule, _embed)
+"""An array of `fill` whose `region` holds x. With a fill of 0, the adjoint of `slice`."""
+
+
 def _check_region(region: Region, shape: Shape) -> None:
-    inside = all(not r or (0 <= r[0] < n and 0 <= r[-1] < n) for r, n in zip(region, shape))
-    if len(region) != len(shape) or not inside:
+    if len(region) != len(shape) or not all(map(Span.is_inside, region, shape)):
         raise ShapeError(f"needs a region inside {shape}, but got {region}.")
 
 
@@ -90,10 +142,10 @@ def concatenate(*xs: Array, axis: int) -> Spec:
     for i, x in enumerate(xs):
         if x.ndim != len(first):
             raise ShapeError(f"needs one rank, but input 0 is {first} and input {i} is {x.shape}.")
-        differing = [a for a in range(x.ndim) if x.shape[a] != first[a]]
-        for a in differing:
-            if a != axis:
-                hint = f" These shapes would join with axis={a}." if len(differing) == 1 else ""
+        for a in range(x.ndim):
+            if a != axis and x.shape[a] != first[a]:
+                differing = sum(m != n for m, n in zip(x.shape, first))
+                hint = f" These shapes would join with axis={a}." if differing == 1 else ""
                 raise ShapeError(
                     f"needs equal sizes on the other axes, but axis {a} is {first[a]} in input 0 "
                     f"{first} and {x.shape[a]} in input {i} {x.shape}.{hint}"
@@ -107,7 +159,7 @@ def crop(x: Array, pads: Shape) -> Array:
     if not any(pads):
         return x
     edges = zip(x.shape, pads, pads[x.ndim :])
-    return slice(x, region=tuple(range(before, n - after) for n, before, after in edges))
+    return slice(x, region=tuple(Span(before, n - before - after) for n, before, after in edges))
 
 
 def pad(x: Array, pads: Shape, fill: float = 0) -> Array:
@@ -115,5 +167,5 @@ def pad(x: Array, pads: Shape, fill: float = 0) -> Array:
     if not any(pads):
         return x
     shape = tuple(map(sum, zip(x.shape, pads, pads[x.ndim :])))
-    region = tuple(range(before, before + n) for n, before in zip(x.shape, pads))
+    region = tuple(Span(before, n) for n, before in zip(x.shape, pads))
     return embed(x, shape=shape, region=region, fill=fill)

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 from singa_lite.backend.array import PRIMITIVES, AbstractArray, Array
+from singa_lite.backend.sizes import current, pinned, varies
 from singa_lite.dtypes import DType
 from singa_lite.errors import DTypeError, ShapeError
 
 __all__ = ["Primitive", "Shape", "Spec", "normalize_axes", "normalize_axis", "spec_of"]
 
 Shape: TypeAlias = tuple[int, ...]
+"""While a function is being traced, any of these ints may be a `Size`, which acts as one."""
 
 
 class Spec(NamedTuple):
@@ -59,6 +61,10 @@ class Primitive:
         for array in arrays:
             if isinstance(array, AbstractArray):
                 return array.answer(self, arrays, settings, spec)
+        if settings and varies(settings):
+            if record := current().record:
+                return cast(Array, record(self, arrays, settings, spec))
+            settings = pinned(settings)
         return np.asarray(self.numpy(*arrays, **settings), spec.dtype)
 
     def __repr__(self) -> str:
@@ -73,7 +79,7 @@ def primitive(numpy: Callable[..., Any]) -> Callable[[Callable[..., Spec]], Prim
 def normalize_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise ShapeError(f"needs an axis from {-rank} to {rank - 1}, but got {axis}.")
-    return axis % rank
+    return int(axis) % rank
 
 
 def normalize_axes(axes: int | Shape | None, rank: int) -> Shape:

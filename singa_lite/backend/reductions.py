@@ -46,7 +46,7 @@ prod = Reduction("prod", _reduced, _prod)
 
 @primitive(lambda x, axis: np.argmax(x, axis, keepdims=True))
 def argmax(x: Array, *, axis: int) -> Spec:
-    if x.shape[axis] == 0:
+    if x.shape[axis] < 1:
         raise ShapeError(f"needs at least one element along axis {axis}, but got {x.shape}.")
     return Spec(_reduced(x, axes=(axis,)).shape, int64)
 

@@ -17,25 +17,34 @@ A cache that is keyed by Sizes skips the guards that its function would have mad
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 import operator
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, Self, TypeAlias
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from singa_lite.errors import StateError
 
-__all__ = ["Bindings", "Dim", "Guard", "Size", "hint", "larger", "smaller", "symbol"]
+__all__ = [
+    "Bindings", "Dim", "Guard", "Size", "hint", "larger", "pinned", "resolved", "same", "smaller",
+    "symbol", "varies",
+]  # fmt: skip
 
+T = TypeVar("T")
 Dim: TypeAlias = "int | Size"
 Range: TypeAlias = tuple[float, float]
 
 _next_number = itertools.count().__next__
+_memoized = lru_cache(maxsize=1 << 14)
+"""For arithmetic that makes no guard. Planning repeats the same few sums very often."""
 
 
 class Atom:
@@ -64,24 +73,28 @@ Terms: TypeAlias = Mapping[Product, int]
 
 
 def _arithmetic(function: Callable[[Dim, Dim], Dim], on_floats: Callable[..., Any]) -> Any:
-    """The method and its reflected twin. A float cannot stay symbolic, so it pins the size."""
+    """The method and its reflected twin. A float or a NumPy array pins the size."""
 
     def apply(a: Any, b: Any) -> Any:
         if isinstance(a, _INTEGERS) and isinstance(b, _INTEGERS):
             return function(a, b)
         if isinstance(a, _NUMBERS) and isinstance(b, _NUMBERS):
             return on_floats(float(a), float(b))
+        if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+            return on_floats(pinned(a), pinned(b))
         return NotImplemented
 
     return apply, lambda a, b: apply(b, a)
 
 
+@_memoized
 def _add(a: Dim, b: Dim) -> Dim:
     total = Counter(_terms(a))
     total.update(_terms(b))
     return _from_terms(total)
 
 
+@_memoized
 def _multiply(a: Dim, b: Dim) -> Dim:
     total: Counter[Product] = Counter()
     for (left, m), (right, n) in itertools.product(_terms(a).items(), _terms(b).items()):
@@ -106,6 +119,7 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
     return quotient + _applied(operator.floordiv, rest, b, (floor, max(high / least, 0)))
 
 
+@_memoized
 def _long_division(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     """(q, r) with a = q * b + r, where b's leading term divides no term of r."""
     leading, scale = max(_terms(b).items(), key=lambda term: (len(term[0]), term[0]))
@@ -127,6 +141,8 @@ def _comparison(decide: Callable[[Dim], bool], on_floats: Callable[[Any, Any], b
             return decide(size - other)
         if isinstance(other, _NUMBERS):
             return on_floats(0 if math.isinf(other) else int(size), other)
+        if isinstance(other, np.ndarray):
+            return on_floats(int(size), other)
         return NotImplemented
 
     return method
@@ -267,6 +283,7 @@ def bounds(n: Dim) -> Range:
     return n.bounds if isinstance(n, Size) else (n, n)
 
 
+@_memoized
 def larger(a: Dim, b: Dim) -> Dim:
     """`max`, with no guard."""
     low, high = bounds(a - b)
@@ -276,6 +293,7 @@ def larger(a: Dim, b: Dim) -> Dim:
     return _applied(max, a, b, (max(a_low, b_low), max(a_high, b_high)))
 
 
+@_memoized
 def smaller(a: Dim, b: Dim) -> Dim:
     """`min`, with no guard."""
     low, high = bounds(a - b)
@@ -288,6 +306,61 @@ def smaller(a: Dim, b: Dim) -> Dim:
 def hint(n: Dim) -> int:
     """The current value, with no guard."""
     return current()[n] if isinstance(n, Size) else n
+
+
+def varies(setting: object) -> bool:
+    """Whether it is a Size, or a tuple, list, dict or dataclass with one somewhere inside."""
+    if type(setting) is int:
+        return False
+    return isinstance(setting, Size) or any(map(varies, _parts(setting)))
+
+
+def same(a: object, b: object) -> bool:
+    """Whether they are equal for all values of the symbols. Unlike `==`, it makes no guard."""
+    if a is b:
+        return True
+    if isinstance(a, Size) or isinstance(b, Size):
+        return False
+    if not (left := _parts(a)) or not (right := _parts(b)):
+        return a == b
+    return len(left) == len(right) and all(map(same, left, right))
+
+
+def resolved(setting: T) -> T:
+    """With each Size in it at its current value, and no guard."""
+    return replaced(setting, hint)
+
+
+def pinned(setting: T) -> T:
+    """With each Size in it at its current value, which a guard then holds it to."""
+    return replaced(setting, int)
+
+
+def replaced(setting: T, function: Callable[[Size], object]) -> T:
+    """With `function` of each Size in it."""
+    new: Any
+    if isinstance(setting, Size):
+        new = function(setting)
+    elif not varies(setting):
+        new = setting
+    elif isinstance(setting, tuple | list):
+        new = getattr(setting, "_make", type(setting))([replaced(x, function) for x in setting])
+    elif isinstance(setting, dict):
+        new = {name: replaced(x, function) for name, x in setting.items()}
+    else:
+        new = copy.copy(setting)
+        vars(new).update(replaced(vars(setting), function))
+    return cast(T, new)
+
+
+def _parts(setting: object) -> Collection[object]:
+    if isinstance(setting, tuple | list):
+        return setting
+    if isinstance(setting, dict):
+        return setting.values()
+    if hasattr(type(setting), "__dataclass_fields__"):
+        return getattr(setting, "__dict__", {}).values()
+    return ()
 
 
 def formula(n: Dim) -> str:
@@ -305,6 +378,9 @@ class Guard(NamedTuple):
 
 class Bindings(dict[Size, int]):
     """The value of each symbol, and of any expression that is looked up."""
+
+    record: Callable[..., Any] | None = None
+    """Takes a primitive's call that has Sizes in its settings, but no traced value to ask."""
 
     def __init__(self, values: Mapping[Size, int] | None = None) -> None:
         super().__init__(values or {})
@@ -353,6 +429,19 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+
+@contextmanager
+def recorded_by(record: Callable[..., Any] | None) -> Iterator[None]:
+    """Set `Bindings.record` for a while. With None, such calls pin their sizes and compute."""
+    if (bindings := _thread.bindings) is None:
+        yield
+        return
+    before, bindings.record = bindings.record, record
+    try:
+        yield
+    finally:
+        bindings.record = before
 
 
 def current() -> Bindings:

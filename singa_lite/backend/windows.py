@@ -27,9 +27,10 @@ class Window:
         rank = self.rank
         if (len(self.strides), len(self.dilations), len(self.pads)) != (rank, rank, 2 * rank):
             raise ShapeError(f"needs {rank} strides and dilations and {2 * rank} pads: {self}.")
-        if min(self.kernel + self.strides + self.dilations) < 1 or min(self.pads) < 0:
+        steps = self.kernel + self.strides + self.dilations
+        if any(n < 1 for n in steps) or any(n < 0 for n in self.pads):
             raise ShapeError(f"needs positive sizes and no negative pads, but got {self}.")
-        if max(self.kernel + self.strides + self.dilations + self.pads) >= 2**31:
+        if any(n >= 2**31 for n in steps + self.pads):
             raise ShapeError(f"needs sizes below 2**31, but got {self}.")
 
     @property

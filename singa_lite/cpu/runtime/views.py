@@ -109,7 +109,7 @@ class View:
     def slice(self, region: Region) -> View:
         part = self
         for axis, positions in enumerate(region):
-            part = part.along(axis, positions.start, len(positions), positions.step)
+            part = part.along(axis, positions.start, positions.length, positions.step)
         return part
 
     def along(self, axis: int, start: Dim, length: Dim, step: Dim = 1) -> View:

@@ -6,7 +6,7 @@ from typing import TypeGuard
 import numpy as np
 
 from singa_lite import backend
-from singa_lite.backend import Array, Primitive, spec_of
+from singa_lite.backend import Array, Primitive, same, spec_of
 from singa_lite.ir.passes.rewrite import Rewrite
 from singa_lite.ir.value import Value
 
@@ -25,24 +25,25 @@ def made_by(x: Array, primitive: Primitive) -> TypeGuard[Value]:
 
 
 def rule(value: Value, rewrite: Rewrite) -> Array | None:
-    inputs = rewrite.inputs(value)
+    if not (inputs := rewrite.inputs(value)):
+        return None
     primitive, x = value.primitive, inputs[0]
     if primitive is backend.reshape:
         x = x.inputs[0] if made_by(x, backend.reshape) else x
-        return x if x.shape == value.shape else backend.reshape(x, shape=value.shape)
+        return x if same(x.shape, value.shape) else backend.reshape(x, shape=value.shape)
     if primitive is backend.transpose:
         return _transpose(x, value.settings["axes"])
     reduces = isinstance(primitive, backend.Reduction)
-    if (reduces or primitive in _CONVERSIONS) and spec_of(x) == spec_of(value):
+    if (reduces or primitive in _CONVERSIONS) and same(spec_of(x), spec_of(value)):
         return x
-    if primitive is backend.power and value.dtype.kind == "f" and x.shape == value.shape:
+    if primitive is backend.power and value.dtype.kind == "f" and same(x.shape, value.shape):
         exponent = inputs[1]
         if isinstance(exponent, np.ndarray) and exponent.size == 1 and exponent.item() in _POWERS:
             return _POWERS[exponent.item()](x)
     if isinstance(primitive, backend.Elementwise):
         # An explicit broadcast would have to be stored; an implicit one is free.
         bare = [x.inputs[0] if made_by(x, backend.broadcast_to) else x for x in inputs]
-        if backend.broadcast_shapes(*[x.shape for x in bare]) == value.shape:
+        if same(backend.broadcast_shapes(*[x.shape for x in bare]), value.shape):
             return primitive(*bare, **value.settings)
     return None
 

@@ -1,7 +1,7 @@
 """Slice the operands rather than the result, so that work on gates fuses across their split."""
 
 from singa_lite import backend
-from singa_lite.backend import Array
+from singa_lite.backend import Array, Span
 from singa_lite.ir.passes.rewrite import Rewrite
 from singa_lite.ir.value import Value
 
@@ -17,6 +17,6 @@ def rule(value: Value, rewrite: Rewrite) -> Array | None:
 
     def part(x: Array) -> Array:
         own = zip(x.shape, region[len(region) - x.ndim :])
-        return backend.slice(x, region=tuple(range(1) if n == 1 else r for n, r in own))
+        return backend.slice(x, region=tuple(Span(0, 1) if n == 1 else r for n, r in own))
 
     return whole.primitive(*map(part, rewrite.inputs(whole)), **whole.settings)

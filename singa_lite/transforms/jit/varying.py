@@ -2,16 +2,27 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from singa_lite.backend import Bindings, Dim, Size, symbol
+from singa_lite.backend import Array, Bindings, Dim, Primitive, Size, Spec, pinned, symbol
+from singa_lite.core.context import context
 
 ENABLED = False
+
+
+def _record(
+    primitive: Primitive, arrays: Sequence[Array], settings: dict[str, Any], spec: Spec
+) -> Array:
+    if tracer := context.interpreter.tracer:
+        return tracer.trace.record(primitive, arrays, settings, spec)
+    return primitive(*arrays, **pinned(settings))
 
 
 class Sizes(Bindings):
     """The symbols of one call, and the `shapes` of the inputs that brought some."""
 
     shapes: tuple[Sequence[Dim], ...] = ()
+    record = staticmethod(_record)
 
     def candidates(self) -> Iterator[Size]:
         """What another integer is likely to be: a size, or the product of neighbouring ones."""

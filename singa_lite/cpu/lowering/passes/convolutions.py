@@ -107,4 +107,5 @@ def _flipped(w: Array, groups: int) -> Array:
     w = backend.reshape(w, shape=(groups, filters // groups, channels, *kernel))
     w = backend.transpose(w, axes=(0, 2, 1, *range(3, w.ndim)))
     w = backend.reshape(w, shape=(groups * channels, filters // groups, *kernel))
-    return backend.slice(w, region=(*map(range, w.shape[:2]), *[range(n)[::-1] for n in kernel]))
+    backwards = [backend.Span(n - 1, n, -1) for n in kernel]
+    return backend.slice(w, region=(*backend.whole(w.shape[:2]), *backwards))

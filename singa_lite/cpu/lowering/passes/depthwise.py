@@ -10,7 +10,7 @@ from functools import reduce
 import numpy as np
 
 from singa_lite import backend
-from singa_lite.backend import Array, Shape, Window
+from singa_lite.backend import Array, Shape, Span, Window
 from singa_lite.cpu.lowering.passes.images import patches
 
 _MOST_WRITTEN_OUT = 9
@@ -40,7 +40,7 @@ def conv_transpose(y: Array, w: Array, window: Window, size: Shape) -> Array:
 def _taps(x: Array, window: Window) -> list[Array]:
     shape = x.shape[: -window.rank]
     regions = [
-        (*map(range, shape), *[range(i, i + 1) for i in tap]) for tap in np.ndindex(window.kernel)
+        (*backend.whole(shape), *[Span(i, 1) for i in tap]) for tap in np.ndindex(window.kernel)
     ]
     return [backend.reshape(backend.slice(x, region=region), shape=shape) for region in regions]
 
