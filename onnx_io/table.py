@@ -54,7 +54,9 @@ to another runtime."""
 
 READERS: dict[str, dict[int, Reader]] = defaultdict(dict)
 WRITERS: dict[type[Operator], dict[int, Writer]] = defaultdict(dict)
-Function = TypeVar("Function", bound=Callable[..., Any])
+Entry = Callable[..., Any]
+"""A reader or a writer."""
+Function = TypeVar("Function", bound=Entry)
 
 
 def qualified(domain: str, op_type: str) -> str:
@@ -84,7 +86,7 @@ def writes(*operators: type[Operator], since: int = 1) -> Callable[[Function], F
     return register
 
 
-def _enter(versions: dict[int, Function], since: int, function: Function, subject: str) -> None:
+def _enter(versions: dict[int, Entry], since: int, function: Entry, subject: str) -> None:
     if since in versions:  # Otherwise the order of imports would decide between the two.
         raise ValueError(f"The table already has a {subject} from opset {since}.")
     versions[since] = function
