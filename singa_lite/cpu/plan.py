@@ -16,7 +16,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from singa_lite.backend import Array, NumpyArray
-from singa_lite.backend.sizes import hint
+from singa_lite.backend.sizes import hint, same
 from singa_lite.cpu.kernels.offsets import with_tables_filled
 from singa_lite.cpu.lowering import commits
 from singa_lite.cpu.lowering.fusion import Fusion
@@ -28,7 +28,6 @@ from singa_lite.cpu.runtime.arena import Arena
 from singa_lite.cpu.runtime.launch import HostStep, Launch, Steps
 from singa_lite.cpu.runtime.program import FIRST_EXTERNAL, Instance, Place, Program
 from singa_lite.cpu.runtime.recycler import recycler
-from singa_lite.cpu.runtime.varying import same
 from singa_lite.cpu.runtime.views import View
 from singa_lite.ir.devices import State, kernel_timer
 from singa_lite.ir.value import Graph, Value

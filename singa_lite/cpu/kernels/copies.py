@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from singa_lite.backend.sizes import same
 from singa_lite.cpu.kernels.formulas import Formula, Term
 from singa_lite.cpu.kernels.loops import loop
 from singa_lite.cpu.language import target as targets
@@ -11,7 +12,7 @@ from singa_lite.cpu.language.buffers import Buffer
 from singa_lite.cpu.language.functions import transposed
 from singa_lite.cpu.language.kernel import Kernel
 from singa_lite.cpu.runtime.launch import Launch
-from singa_lite.cpu.runtime.varying import ceil_div, same, typical
+from singa_lite.cpu.runtime.varying import ceil_div, typical
 from singa_lite.cpu.runtime.views import View, coalesce
 
 _CLONED_PER_ITEM = 1024

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from singa_lite.backend.sizes import same
 from singa_lite.cpu.kernels.formulas import Evaluation, Formula
 from singa_lite.cpu.kernels.loops import loop
 from singa_lite.cpu.language.buffers import Buffer, Lanes
 from singa_lite.cpu.language.expressions import Expr, Index
 from singa_lite.cpu.runtime.launch import Launch
-from singa_lite.cpu.runtime.varying import same
 from singa_lite.cpu.runtime.views import View, is_long
 
 

@@ -5,12 +5,13 @@ any product that reads it.
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import lru_cache
 from operator import mul
 
 import numpy as np
 
-from singa_lite.backend.sizes import Size
+from singa_lite.backend.sizes import Dim, Size
 from singa_lite.cpu.language import target as targets
 from singa_lite.cpu.language.buffers import Buffer
 from singa_lite.cpu.language.expressions import Expr
@@ -47,21 +48,22 @@ def with_tables_filled(steps: Steps) -> Steps:
             if (lattice := view.storage.lattice) is not None and view.storage not in filled:
                 filled.add(view.storage)
                 dense = View.new(lattice.shape, int64)
-                result += ramp(view.strided(dense.shape, dense.strides), lattice.strides)
+                filling = ramp(view.strided(dense.shape, dense.strides), 0, lattice.strides)
+                result += [replace(launch, label="offsets") for launch in filling]
         result.append(step)
     return result
 
 
-def _ramp(k: Kernel, y: Buffer, slopes: list[Expr], *, lanes: int) -> None:
+def _ramp(k: Kernel, y: Buffer, base: Expr, slopes: list[Expr], *, lanes: int) -> None:
     for outer, first, last in k.runs():
-        start = sum(map(mul, outer, slopes))
+        start = sum(map(mul, outer, slopes), base)
         for at in k.vectors(first, last, lanes):
             y[*outer, at] = ((k.lane_numbers(lanes) + at.start) * slopes[-1] + start).astype(
                 y.dtype
             )
 
 
-def ramp(y: View, slopes: Dims) -> list[Launch]:
-    """y[i, j, ...] = i * slopes[0] + j * slopes[1] + ..."""
+def ramp(y: View, base: Dim, slopes: Dims) -> list[Launch]:
+    """y[i, j, ...] = base + i * slopes[0] + j * slopes[1] + ..."""
     settings = {"lanes": targets.current().lanes(int64)}
-    return [Launch(_ramp, y.shape, [y, slopes], settings, y.size // 4, label="ramp")]
+    return [Launch(_ramp, y.shape, [y, base, slopes], settings, y.size // 4)]

@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from singa_lite.backend.sizes import same
 from singa_lite.cpu.kernels import copies
 from singa_lite.cpu.runtime.launch import HostStep, Launch, Steps
-from singa_lite.cpu.runtime.varying import same, typical
+from singa_lite.cpu.runtime.varying import typical
 from singa_lite.cpu.runtime.views import Storage, View
 from singa_lite.dtypes import int64
 from singa_lite.ir.value import Graph, Value

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from singa_lite import backend
+from singa_lite.backend.sizes import same
 from singa_lite.cpu.kernels import loops
 from singa_lite.cpu.language import functions
 from singa_lite.cpu.lowering.layout import Layout
 from singa_lite.cpu.lowering.ordering import ordered
-from singa_lite.cpu.runtime.varying import same, typical
+from singa_lite.cpu.runtime.varying import typical
 from singa_lite.cpu.runtime.views import Axes, Storage, is_long
 from singa_lite.ir.value import CONSTANT, INPUT, Value
 

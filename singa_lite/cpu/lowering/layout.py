@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate
 from operator import mul
+from typing import cast
 
 from singa_lite import backend
 from singa_lite.backend import Shape, Window
-from singa_lite.backend.sizes import Dim
-from singa_lite.cpu.runtime.varying import same, typical
+from singa_lite.backend.sizes import Dim, same
+from singa_lite.cpu.runtime.varying import typical
 from singa_lite.cpu.runtime.views import Axes, View, is_long
 from singa_lite.ir.value import CONSTANT, HOST_RESULT, INPUT, Graph, Value, users_of
 
@@ -29,8 +30,9 @@ def filters_last(rank: int) -> Axes:
 
 
 def unfolded(image: View, window: Window) -> View:
-    shape = (*image.shape[:2], *window.output_size(image.shape[2:]), *window.kernel)
-    return image.strided(shape, window.unfolded_strides(image.strides))
+    size, strides = cast(Shape, image.shape[2:]), cast(Shape, image.strides)
+    shape = (*image.shape[:2], *window.output_size(size), *window.kernel)
+    return image.strided(shape, window.unfolded_strides(strides))
 
 
 def with_axes(order: Sequence[int], axis: int, count: int) -> list[int]:

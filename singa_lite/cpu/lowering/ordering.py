@@ -4,9 +4,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping
 
 from singa_lite import backend
+from singa_lite.backend.sizes import same
 from singa_lite.cpu.lowering.layout import Layout
-from singa_lite.cpu.runtime.varying import same, typical
-from singa_lite.ir.value import CONSTANT, INPUT, Value
+from singa_lite.cpu.runtime.varying import typical
+from singa_lite.ir.value import Value
 
 _LARGE = 1 << 15
 
@@ -35,7 +36,7 @@ def ordered(
             soonest = max(soonest, last_check, last_read.get(views[updated[value]].storage, -1))
             soonest = pauses[bisect_left(pauses, soonest)]
         is_scalar = same(value.size, 1) and soonest < 0 and fusable(value)
-        moves = value in updating or is_scalar or value.primitive in (INPUT, CONSTANT)
+        moves = value in updating or is_scalar or not value.inputs
         turn[value] = min(soonest, value.number) if moves else value.number
     return sorted(values, key=turn.__getitem__)
 

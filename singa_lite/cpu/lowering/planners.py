@@ -9,7 +9,7 @@ from typing import Any
 from singa_lite import backend
 from singa_lite.backend import Primitive, Shape
 from singa_lite.backend.sizes import Dim
-from singa_lite.cpu.kernels import convolution, copies, indexing, products, scans, winograd
+from singa_lite.cpu.kernels import convolution, copies, indexing, offsets, products, scans, winograd
 from singa_lite.cpu.kernels.epilogues import Epilogue
 from singa_lite.cpu.language.expressions import supports
 from singa_lite.cpu.lowering.layout import channels_last, filters_last, unfolded, with_axes
@@ -95,6 +95,16 @@ def _plan_embed(
         copying += copies.fill(y.along(axis, stop, y.shape[axis] - stop), fill)
         y = y.along(axis, start, x.shape[axis])
     return copying
+
+
+@_plans(backend.iota, supports)
+def _plan_iota(y: View, length: Dim, dtype: DType) -> list[Launch]:
+    return offsets.ramp(y, 0, (1,))
+
+
+@_plans(backend.size_value, supports)
+def _plan_size_value(y: View, size: Dim, dtype: DType) -> list[Launch]:
+    return offsets.ramp(y.strided([1], [1]), size, (0,))
 
 
 @_plans(backend.check)

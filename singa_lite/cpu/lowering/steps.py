@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
+import numpy as np
+
 from singa_lite import backend
+from singa_lite.backend.sizes import same
 from singa_lite.cpu.kernels import copies, loops, products
 from singa_lite.cpu.kernels.epilogues import Epilogue
 from singa_lite.cpu.kernels.formulas import Formula, Term
@@ -12,12 +16,17 @@ from singa_lite.cpu.lowering.fusion import Fusion, FusionGroup
 from singa_lite.cpu.lowering.layout import unfolded
 from singa_lite.cpu.lowering.planners import planned
 from singa_lite.cpu.runtime.launch import HostStep, Launch, Steps
-from singa_lite.cpu.runtime.varying import same
 from singa_lite.cpu.runtime.views import View
 from singa_lite.ir.value import HOST_CALL, HOST_RESULT, Value
 
 _FURTHEST_EPILOGUE = 8
 """A product waits this many steps at most for its epilogue, since its inputs stay in memory."""
+
+
+def _through_numpy(value: Value, *arrays: backend.NumpyArray) -> list[backend.NumpyArray]:
+    settings = backend.resolved(value.settings)
+    with np.errstate(all="ignore"):
+        return [np.asarray(value.primitive.numpy(*arrays, **settings), value.dtype)]
 
 
 class Lowering:
@@ -142,7 +151,7 @@ class Lowering:
     def _alone(self, value: Value, then: Epilogue | None = None) -> Sequence[Launch | HostStep]:
         name, xs = value.primitive.name, self._places(value.inputs)
         y, extra = (then.product, {"then": then}) if then else (self.views[value], {})
-        on_host = HostStep(lambda *arrays: [value.compute(arrays)], xs, [y], f"{name} (NumPy)")
+        on_host = HostStep(partial(_through_numpy, value), xs, [y], f"{name} (NumPy)")
         if (launches := planned(value.primitive, y, xs, value.settings | extra)) is None:
             return [on_host]
         can_fail = value.primitive in (backend.check, backend.take, backend.scatter)

@@ -10,14 +10,13 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from singa_lite.backend.sizes import Dim, Size
+from singa_lite.backend.sizes import Dim, Size, same
 from singa_lite.cpu.language import target as targets
 from singa_lite.cpu.language.buffers import Buffer
 from singa_lite.cpu.language.expressions import Expr
 from singa_lite.cpu.language.kernel import Kernel
 from singa_lite.cpu.language.target import Target
 from singa_lite.cpu.runtime.compiler import Code
-from singa_lite.cpu.runtime.varying import same
 from singa_lite.cpu.runtime.views import Storage, View
 from singa_lite.dtypes import DType
 

@@ -6,17 +6,11 @@ leaves the answer to each run (`at_least`).
 """
 
 import math
-from collections.abc import Hashable
 from functools import lru_cache
 
-from singa_lite.backend.sizes import Atom, Dim, Size, hint, larger, smaller
+from singa_lite.backend.sizes import Atom, Dim, Size, hint, larger, same, smaller
 
 _TYPICAL_SYMBOL = 64
-
-
-def same(a: Hashable, b: Hashable) -> bool:
-    """Whether two sizes, or tuples of them, are equal whatever the symbols' values."""
-    return hash(a) == hash(b) and a == b  # A Size hashes by identity, and `==` tries that first.
 
 
 def is_multiple(n: Dim, of: Dim) -> bool:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from singa_lite.backend import NumpyArray, Region
-from singa_lite.backend.sizes import Dim, hint
-from singa_lite.cpu.runtime.varying import is_multiple, same
+from singa_lite.backend.sizes import Dim, hint, same
+from singa_lite.cpu.runtime.varying import is_multiple
 from singa_lite.dtypes import DType
 
 Dims = tuple[Dim, ...]
@@ -184,7 +184,7 @@ def evenly_spaced(views: Iterable[View]) -> list[View]:
     """`views` stacked on a new first axis, in runs that are as long as one stride can step."""
     runs: list[View] = []
     for view in views:
-        if runs and same(replace(view, offset=(run := runs[-1]).offset), _first_of(run)):
+        if runs and _is_like_rows_of(view, run := runs[-1]):
             count, distance = run.shape[0], view.offset - run.offset
             if count == 1 or same(distance, count * run.strides[0]):
                 runs[-1] = run.strided((count + 1, *view.shape), (distance // count, *view.strides))
@@ -193,8 +193,9 @@ def evenly_spaced(views: Iterable[View]) -> list[View]:
     return runs
 
 
-def _first_of(run: View) -> View:
-    return run.strided(run.shape[1:], run.strides[1:])
+def _is_like_rows_of(view: View, run: View) -> bool:
+    alike = same((view.shape, view.strides), (run.shape[1:], run.strides[1:]))
+    return alike and view.storage is run.storage and view.dtype == run.dtype
 
 
 def aligned_bytes(count: int) -> NumpyArray:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from singa_lite.backend.sizes import Dim, Size, larger, smaller
+from singa_lite.backend.sizes import Dim, Size, larger, same, smaller
 from singa_lite.cpu.kernels import copies, loops
 from singa_lite.cpu.kernels.epilogues import Epilogue
 from singa_lite.cpu.kernels.offsets import offsets
@@ -26,7 +26,7 @@ from singa_lite.cpu.kernels.products.records import (
 )
 from singa_lite.cpu.kernels.products.schedule import product
 from singa_lite.cpu.runtime.launch import Launch, either
-from singa_lite.cpu.runtime.varying import at_least, ceil_div, even_step, is_multiple, same, typical
+from singa_lite.cpu.runtime.varying import at_least, ceil_div, even_step, is_multiple, typical
 from singa_lite.cpu.runtime.views import View, coalesce, is_long
 
 _BLOCK_ROWS = 1024

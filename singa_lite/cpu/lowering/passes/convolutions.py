@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from singa_lite import backend
 from singa_lite.backend import Array, Window
+from singa_lite.backend.sizes import same
 from singa_lite.cpu.kernels import winograd
 from singa_lite.cpu.language import target
 from singa_lite.cpu.lowering.passes import depthwise
 from singa_lite.cpu.lowering.passes.images import patches, placed
-from singa_lite.cpu.runtime.varying import same, typical
+from singa_lite.cpu.runtime.varying import typical
 from singa_lite.cpu.runtime.views import View
 from singa_lite.dtypes import float32
 from singa_lite.ir.passes.rewrite import Rewrite
@@ -25,6 +26,8 @@ def suits_winograd(w: Array | View, y: Array | View, window: Window, groups: int
 def rule(value: Value, rewrite: Rewrite) -> Array | None:
     """Make padding a step of its own, which the producer of the image can then absorb."""
     primitive, inputs, settings = value.primitive, rewrite.inputs(value), value.settings
+    if not inputs:
+        return None
     a, b = inputs[0], inputs[-1]
     if primitive is backend.unfold:
         return patches(a, settings["window"])

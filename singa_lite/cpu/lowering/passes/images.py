@@ -13,4 +13,4 @@ def placed(x: Array) -> Array:
     """x as the result of an `embed`, which the layout is free to store channels-last."""
     if made_by(x, backend.embed):
         return x
-    return backend.embed(x, shape=x.shape, region=tuple(map(range, x.shape)), fill=0)
+    return backend.embed(x, shape=x.shape, region=backend.whole(x.shape), fill=0)
