@@ -168,7 +168,8 @@ class Pass:
         self, call: Call, wanted: set[Edge | None] | None, last_user: dict[Edge | None, Call]
     ) -> list[tuple[Edge, Tensor | None]]:
         """Send gradients back through `call`. It gives those that are complete."""
-        arrived, complete = [], []
+        arrived = []
+        complete: list[tuple[Edge, Tensor | None]] = []
         for position in range(len(call.outputs)):
             arrived.append(self._total(edge := (call, position)))
             if self.targets and edge in self.targets:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from singa_lite.backend import Array, spec_of
 from singa_lite.core import eager_replay
@@ -61,7 +61,7 @@ class Composite(Operator):
         with suppress(Impure), Tracer() as tracer, switched(observers=()):
             trace, wanted = tracer.trace, wanted or [False] * len(arrays)
             given = [None if x is None else trace.input(spec_of(x)) for x in arrays]
-            inputs = [value and new_port(value, want) for value, want in zip(given, wanted)]
+            inputs = [*map(new_port, given, wanted)]
             outputs = [port_of(trace, y) for y in self.body(tensors_at(inputs))]
             traced = Traced(self, trace, inputs, outputs)
             results = [*[port and port.value for port in outputs], *traced.residuals]
@@ -77,18 +77,24 @@ class CompositeCall(TracedCall):
 
     __slots__ = ()
 
+    @property
+    def is_whole(self) -> bool:
+        return bool(self.inputs) or self.released
+
     def maker_of(self, position: int) -> Call:
-        if self.inputs:
-            self._take_apart()
-        inner = None if self.released else self.edges[position]
+        if self.released:
+            return self
+        if self.is_whole:
+            self.take_apart()
+        inner = self.edges[position]
         return inner[0] if inner and isinstance(inner[0], Call) else self
 
-    def _take_apart(self) -> None:
+    def take_apart(self) -> None:
         with untraced():
-            self.take_parts_turn(self.inputs)
+            self.link_to_parts(self.inputs[: len(self.traced.inputs)])
         self.inputs = []
 
-    def take_parts_turn(self, arrays: Sequence[Any]) -> None:
+    def link_to_parts(self, arrays: Sequence[Array | None]) -> None:
         xs = [x if x is None else Tensor.wrap(x, edge) for x, edge in zip(arrays, self.edges)]
         with Stacked(), switched(recording=True, observers=()):
             edges = [y.edge for y in self.op.run(xs)]
@@ -97,8 +103,8 @@ class CompositeCall(TracedCall):
         self.edges = edges
 
     def release(self) -> None:
-        if self.inputs:
-            super().release()
+        if self.inputs and self.traced.keeps_any:
+            self.inputs, self.released = [], True
 
     def apply_rule(self, arrived: Grads, wanted: Edges) -> Grads:
-        return super().apply_rule(arrived, wanted) if self.inputs else arrived
+        return TracedCall.apply_rule(self, arrived, wanted) if self.inputs else arrived

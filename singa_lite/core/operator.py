@@ -123,7 +123,7 @@ class Operator:
         results = result if isinstance(result, tuple) else (result,)
         return [np.asarray(y) if isinstance(y, np.generic) else y for y in results]
 
-    def _forward_untrusted(self, *arrays: Array | None) -> list[Array]:
+    def _forward_untrusted(self, *arrays: Any) -> list[Array]:
         """Tensors share arrays, so users' code may neither write to ours nor hand us its own."""
         frozen = [x if x is None else np.broadcast_to(x, x.shape) for x in arrays]
         with no_grad(), untraced():

@@ -22,9 +22,12 @@ class Unkept(AbstractArray):
     __slots__ = ()
 
     def answer(self, primitive: Any, arrays: Any, settings: Any, spec: Spec) -> NoReturn:
-        self.__array__()
+        self.refuse()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        self.refuse()
+
+    def refuse(self) -> NoReturn:
         raise GradientError("backward used a value that its operator does not list in `keeps`.")
 
 

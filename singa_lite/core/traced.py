@@ -48,8 +48,8 @@ def port_of(trace: Trace, tensor: Tensor | None) -> Port | None:
     return None if tensor is None else Port(trace.lift(tensor.array), tensor.edge)
 
 
-def new_port(value: Value, wanted: bool) -> Port:
-    return Port(value, (Node([]), 0) if wanted else None)
+def new_port(value: Value | None, wanted: bool) -> Port | None:
+    return None if value is None else Port(value, (Node([]), 0) if wanted else None)
 
 
 def tensors_at(ports: Ports) -> list[Tensor | None]:
@@ -67,6 +67,9 @@ class Traced:
         self.keeps_any = any(call.keeps_any and not call.released for call in self.calls)
         self.unkept = [port and Unkept(*spec_of(port.value)) for port in outputs]
         self._gradients: dict[Hashable, Traced] = {}
+        self.values_in = [None if port is None else port.value for port in inputs]
+        self.rules: dict[Hashable, Function] = {}
+        """Its gradients in eager mode, by what was saved, has arrived and is wanted."""
         self._replays: dict[Hashable, Function | None] = {}
 
     @cached_property
@@ -82,7 +85,7 @@ class Traced:
         self, dys: Sequence[Value | None], wanted: Sequence[bool], create_graph: bool
     ) -> Traced:
         """The function from its inputs and then `dys` to the gradients. It needs a tracer."""
-        seeds = [dy and new_port(dy, create_graph) for dy in dys]
+        seeds = [new_port(dy, create_graph) for dy in dys]
         roots = [
             (y.edge, Tensor.wrap(*seed))
             for y, seed in zip(self.outputs, seeds)
@@ -105,21 +108,22 @@ class Traced:
                 self._gradients[key] = self.gradient(seeds, wanted, context.recording)
         return self._gradients[key]
 
-    def compute(
-        self, arrays: Sequence[Array | None], residuals: Sequence[Value] = ()
-    ) -> Sequence[Array | None]:
-        """The outputs, given the inputs and then the `residuals` of the forward function."""
-        given = [*[port and port.value for port in self.inputs], *residuals]
-        results = [port and port.value for port in self.outputs]
+    def function(self, given: Sequence[Value | None], arrays: Sequence[Array | None]) -> Function:
+        """From arrays like these to the outputs. `given` are the inputs, and any residuals."""
+        results = [None if port is None else port.value for port in self.outputs]
         if context.interpreter.tracer is None and are_numpy(arrays):
             key = tuple([None if x is None else x.strides for x in arrays])
             if key not in self._replays:
                 self._replays[key] = kept(eager_replay.replayable(given, results, [], arrays))
             if replay := self._replays[key]:
-                return replay(arrays)
-        pairs = {value: x for value, x in zip(given, arrays) if value and x is not None}
-        known = Graph([*pairs], [*filter(None, results)], {}, []).evaluate([*pairs.values()])
-        return [y and known[y] for y in results]
+                return replay
+        graph = Graph([*filter(None, given)], [*filter(None, results)], {}, [])
+
+        def by_primitives(arrays: Sequence[Array | None]) -> list[Array | None]:
+            known = graph.evaluate([x for x in arrays if x is not None])
+            return [None if y is None else known[y] for y in results]
+
+        return by_primitives
 
 
 class TracedCall(Call):
@@ -151,12 +155,21 @@ class TracedCall(Call):
 
     def apply_rule(self, arrived: Grads, wanted: Edges) -> Grads:
         forward, dys = self.traced, arrays_of(arrived)
-        count = len(forward.inputs)
+        is_plain = not (context.recording or context.interpreter.tracer)
+        if is_plain:
+            strides = [None if dy is None else (type(dy), dy.strides) for dy in dys]
+            if rule := forward.rules.get(key := (len(self.inputs), *map(bool, wanted), *strides)):
+                return wrapped(rule(self.inputs + dys))
         # By way of tensors, so that graph mode takes the saved arrays for inputs.
         saved = arrays_of(wrapped(self.inputs)) if context.interpreter.tracer else self.inputs
-        xs, residuals = saved[:count], saved[count:]
         gradient = forward.gradient_for(dys, [*map(bool, wanted)])
-        results = gradient.compute([*xs, *dys, *residuals], forward.residuals if residuals else ())
+        xs = saved[: len(forward.inputs)]
+        residuals = forward.residuals if len(saved) > len(xs) else []
+        given = [*forward.values_in, *residuals, *gradient.values_in[len(xs) :]]
+        rule = gradient.function(given, saved + dys)
+        if is_plain:
+            forward.rules[key] = rule
+        results = rule(saved + dys)
         if not context.recording:
             return wrapped(results)
         return TracedCall(gradient, [*self.edges, *edges_of(arrived)], [*xs, *dys]).results(results)

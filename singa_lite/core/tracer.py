@@ -111,6 +111,8 @@ class Tracer(Interpreter):
 class untraced(Interpreter):
     """A context that computes at once, whatever is around it. Cells made here outlive a trace."""
 
+    _suspended: Tracer | None
+
     def __enter__(self) -> Self:
         outer = context.interpreter
         self._suspended = outer._suspended if isinstance(outer, untraced) else outer.tracer

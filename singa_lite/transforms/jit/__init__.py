@@ -1,7 +1,7 @@
 """Graph mode: the user's Python runs on every call, and what it asks for runs as one plan.
 
-`run.py` has the idea. `recording.py` holds what calls share, `regions.py` watches a call as it is
-recorded, `varying.py` turns sizes into symbols, and `segments.py` compiles and runs the plans.
+Start with `run.py`, which has the idea. Its `Run` builds on `inputs.py`, which turns tensors into
+traced values, and on `segments.py`, which computes those. `recording.py` holds what runs share.
 """
 
 from singa_lite.transforms.jit.compiled import Compiled, jit

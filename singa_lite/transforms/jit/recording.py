@@ -1,9 +1,9 @@
 """What all calls of one compiled function share. Threads may race: they only repeat work."""
 
 import copy
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from singa_lite.core.tape import Edge, Node
 from singa_lite.core.tensor import Tensor
 from singa_lite.core.traced import Traced
 from singa_lite.core.tracer import SharedTrace
+from singa_lite.ir.devices import Executable
 from singa_lite.ir.value import Value
 from singa_lite.transforms.jit.varying import Pattern, Sizes
 
@@ -31,21 +32,20 @@ class StateUse:
     """How a call depended on tensors other than its arguments, and what it did to them."""
 
     cells: list[Cell]
-    values: list[Value | None]
-    """What each of the `cells` stood for before the call, or None if nothing had read it."""
+    arguments: list[Value | None]
+    writes_before: list[Value | None]
+    """For each of the `cells`, its input if it was not state, and what had been written to it."""
     tensors: list[Tensor]
     requires_grad: list[bool]
     leaves: list[Node]
     hooks: list[object]
     gradient_holders: list[Tensor]
     gradients: list[Value | None]
-    walked: frozenset[int]
-    """The earlier calls, by their position on the run's tape, that a backward pass went through."""
-    first_reads: dict[Cell, Value] = field(default_factory=dict)
-    last_values: dict[Cell, Value] = field(default_factory=dict)
+    walked: int = 0
+    """The earlier calls that a backward pass went through, as a set of `Entry.bit`s."""
+    released: int = 0
     writes: dict[Cell, Value] = field(default_factory=dict)
     new_gradients: dict[Tensor, Value | None] = field(default_factory=dict)
-    released: frozenset[int] = frozenset()
 
 
 @dataclass(eq=False, slots=True)
@@ -65,38 +65,60 @@ class Entry:
     """Those of the parameters that it read, which follow the arguments' on that call."""
     is_local: bool = True
     """Whether its key settles all of the tape behind it."""
-    log: Sequence[Value | Checkpoint] = ()
+    is_composite: bool = False
+    bit: int = 0
+    """Which of the run's calls it is. A set of calls is an int, which is quick to compare."""
+    keeping: int = 0
+    """The calls, from this one back, whose backward rules read values."""
+    log: "Log" = field(default_factory=list)
     effects: dict[Value, None] = field(default_factory=dict)
 
 
+Log: TypeAlias = list[Entry | Value | Checkpoint]
+
+
+@dataclass(eq=False, slots=True)
+class Segment:
+    """A plan. Its inputs are the `arguments`, the `written_arguments` and then the `state`."""
+
+    executable: Executable
+    arguments: list[Value]
+    written_arguments: list[Value]
+    state: list[Cell]
+    outputs: list[Value]
+    guards: tuple[Guard, ...]
+
+
 OUTPUT = object()
-_MOST_VARIANTS = 8
+_MOST_SEGMENTS, _MOST_VARIANTS = 256, 16
 
 
 class Recording:
     def __init__(self) -> None:
         self.trace = SharedTrace()
-        self.entries: dict[Hashable, list[Entry]] = {}
-        self.segments: dict[Hashable, list[Any]] = {}
-        self.varying_operators: dict[Hashable, Pattern] = {}
-        self._operators: dict[Hashable, Pattern] = {}
-        self._floats: dict[Hashable, list[Any] | None] = {}
-        self._shapes: dict[Hashable, Pattern] = {}
-        self._inputs: dict[Hashable, Value] = {}
-        self._state: dict[Cell, Value] = {}
-        self._numbers: dict[Hashable, tuple[bytes, Value] | None] = {}
+        self.entries: dict[object, list[Entry]] = {}
+        self.segments: dict[object, list[Segment]] = {}
+        self.state: dict[Cell, Value] = {}
+        self.state_cells: dict[Value, Cell] = {}
+        self.varying_operators: dict[object, Pattern] = {}
+        self._operators: dict[object, Pattern] = {}
+        self._floats: dict[object, list[Any] | None] = {}
+        self._shapes: dict[object, Pattern] = {}
+        self._inputs: dict[object, Value] = {}
+        self._numbers: dict[object, tuple[bytes, Value] | None] = {}
 
-    def add(self, key: Hashable, entry: Entry) -> None:
+    def add(self, key: object, entry: Entry) -> None:
         self.entries[key] = [*self.entries.get(key, ())[1 - _MOST_VARIANTS :], entry]
 
-    def state_input(self, cell: Cell) -> Value:
-        """The input that stands for this very cell, in every call."""
-        if (value := self._state.get(cell)) is None:
-            value = self._state.setdefault(cell, self.trace.input(spec_of(cell.held)))
-        return value
+    def add_segment(self, key: object, segment: Segment) -> None:
+        if len(self.segments) >= _MOST_SEGMENTS:
+            self.segments.pop(next(iter(self.segments)), None)
+        self.segments[key] = [*self.segments.get(key, ())[1 - _MOST_VARIANTS :], segment]
 
-    def is_state(self, cell: Cell, value: Value) -> bool:
-        return self._state.get(cell) is value
+    def add_state(self, cell: Cell) -> Value:
+        """The input that stands for this very cell, in every run."""
+        self.state_cells[value := self.trace.input(spec_of(cell.held))] = cell
+        return self.state.setdefault(cell, value)
 
     def input(self, turn: int, array: Array, sizes: Sizes) -> Value:
         """The input for whichever array a call brings in at this `turn`."""
@@ -121,14 +143,14 @@ class Recording:
         self._numbers[place] = None
         return None
 
-    def has_varying_floats(self, place: Hashable, op: Operator) -> bool:
+    def has_varying_floats(self, place: object, op: Operator) -> bool:
         """Whether a setting such as a dropout ratio has differed at this `place`."""
         floats = [x for x in tree.leaves(vars(op)) if isinstance(x, float | np.floating)]
         if self._floats.setdefault(place, floats) != floats:
             self._floats[place] = None
         return self._floats[place] is None
 
-    def generalised(self, place: Hashable, op: Operator, sizes: Sizes) -> Operator:
+    def generalised(self, place: object, op: Operator, sizes: Sizes) -> Operator:
         """`op`, with a symbolic size for each integer that has differed at this `place`."""
         settings = tree.leaves(vars(op))
         positions = [i for i, x in enumerate(settings) if type(x) is int or isinstance(x, Size)]

@@ -9,9 +9,10 @@ from singa_lite.core import tree
 from singa_lite.core.cell import Cell
 from singa_lite.core.operator import Inputs, Operator
 from singa_lite.core.tape import Call, Edge, Leaf, Node, next_number, nodes_behind
-from singa_lite.core.tensor import Parameter, Tensor
+from singa_lite.core.tensor import Tensor
 from singa_lite.core.traced import Port, Traced, new_port
 from singa_lite.ir.value import Value
+from singa_lite.transforms.jit.inputs import is_parameter
 from singa_lite.transforms.jit.recording import OUTPUT, Entry, StateUse
 
 if TYPE_CHECKING:
@@ -27,11 +28,6 @@ class CompiledCall(Operator):
         return "a compiled function"
 
 
-def is_parameter(cell: Cell | None) -> bool:
-    """Whether it is known by identity, from one call to the next."""
-    return type(cell) is Parameter and cell.owner is None
-
-
 class Region:
     """While it is `run.region`, operators are traced and not matched.
 
@@ -43,13 +39,16 @@ class Region:
         self.own: set[int] = {id(x) for x in arguments if x is not None and x.owner is run}
         """The ids of the cells whose values come from the arguments."""
         self.cells: dict[Cell, Value | None] = {}
+        """Those that it read, with what the run had written to each."""
         self.tensors: dict[Tensor, bool] = {}
         self.gradients: dict[Tensor, Value | None] = {}
         self.found_gradients: set[Cell] = set()
-        self.walked: set[int] = set()
+        self.walked = 0
         self.written: set[Cell] = set()
-        self._released = frozenset(run.released)
-        self._starts = len(run.sizes.guards), len(run.log), len(run.plain_calls)
+        self._released = run.released
+        self._starts = len(run.sizes.guards), len(run.log)
+        self.calls: list[Call] = []
+        """Those that it put on the tape."""
         self._first_cell = len(run.cells)
 
     def made(self, cell: Cell) -> bool:
@@ -67,7 +66,7 @@ class Region:
         if cell.owner is not None or has_history:
             self.run.leave_region()
             return
-        self.cells[cell] = self.run.current.get(cell)
+        self.cells[cell] = self.run.writes.get(cell)
         if isinstance(cell, Tensor):
             self.tensors.setdefault(cell, cell.requires_grad)
 
@@ -90,26 +89,24 @@ class Region:
             if isinstance(node, Leaf) and is_parameter(leaf := node.tensor()) and leaf is not None:
                 self.tensors.setdefault(leaf, leaf.requires_grad)
             elif node.entry and node.run is self.run and node.entry.is_local and not node.hooks:
-                self.walked.add(node.position)  # type: ignore[attr-defined]
+                self.walked |= node.entry.bit
             elif node.number < self.first_node:
                 is_settled = False
-        if not is_settled or not self.run.changed.isdisjoint(self.walked):
+        if not is_settled or self.walked & (self.run.hooked | self.run.taken_apart):
             self.run.leave_region()
 
     def opaque_entry(self) -> Entry:
         """It holds for as long as the hooks stay, since they may be the cause."""
         leaves = [tensor.node for tensor in self.tensors if tensor.node]
         hooks: list[object] = [leaf.hooks for leaf in leaves]
-        state = StateUse([], [], [], [], leaves, hooks, [], [], frozenset())
+        state = StateUse([], [], [], [], [], leaves, hooks, [], [])
         return Entry((), state if leaves else None, is_opaque=True)
 
     def entry(self, outputs: Sequence[Value | None], traced: Traced | None) -> Entry:
-        run, (first_guard, first_item, first_call) = self.run, self._starts
-        for reference in run.plain_calls[first_call:]:
-            if call := reference():
-                call.run = None  # It now belongs to the recording, and serves every run.
-        del run.plain_calls[first_call:]
-        log: list[Any] = run.log[first_item:]
+        run, (first_guard, first_item) = self.run, self._starts
+        for call in self.calls:
+            call.run = None  # It now belongs to the recording, and serves every run.
+        log = run.log[first_item:]
         effects = [item for item in log if isinstance(item, Value) and item.primitive.can_fail]
         return Entry(
             guards=tuple(dict.fromkeys(run.sizes.guards[first_guard:])),
@@ -124,22 +121,30 @@ class Region:
         if not (self.cells or self.tensors or self.walked):
             return None
         run, leaves = self.run, [tensor.node for tensor in self.tensors if tensor.node]
-        after = {x: None if x._grad is None else run.value_of(x._grad) for x in self.gradients}
+        after = {x: self._value_of_gradient(x) for x in self.gradients}
         return StateUse(
             cells=[*self.cells],
-            values=[*self.cells.values()],
+            arguments=[*map(run.arguments.get, self.cells)],
+            writes_before=[*self.cells.values()],
             tensors=[*self.tensors],
             requires_grad=[*self.tensors.values()],
             leaves=leaves,
             hooks=[leaf.hooks for leaf in leaves],
             gradient_holders=[*self.gradients],
             gradients=[*self.gradients.values()],
-            walked=frozenset(self.walked),
-            first_reads={cell: run.first[cell] for cell, was in self.cells.items() if not was},
-            last_values={cell: run.current[cell] for cell in self.cells},
+            walked=self.walked,
             writes={cell: run.writes[cell] for cell in self.cells if cell in self.written},
             new_gradients={x: new for x, new in after.items() if new is not self.gradients[x]},
-            released=frozenset(run.released - self._released),
+            released=run.released & ~self._released,
+        )
+
+    def _value_of_gradient(self, tensor: Tensor) -> Value | None:
+        if (gradient := tensor._grad) is None:
+            return None
+        return (
+            self.run.trace.lift(gradient.held)
+            if self.made(gradient)
+            else self.run.value_of(gradient)
         )
 
     def entry_for(self, op: Operator | None, inputs: Inputs, result: Any) -> Entry | None:
@@ -156,10 +161,11 @@ class Region:
         traced = None
         if any(port.edge for port in ports):
             given = [x if x is None else Port(run.value_of(x), x.edge) for x in inputs]
-            given += [Port(run.first[x], x.edge) for x in parameters]
+            given += [Port(run.input_of(x), x.edge) for x in parameters]
             if (traced := self._detached(op or CompiledCall(), given, ports)) is None:
                 return None
         entry = self.entry([port.value for port in ports], traced)
+        entry.is_composite = op is not None and op.has_parts
         entry.parameter_edges = [x.edge for x in parameters]
         is_output = {*map(id, outputs)}
         entry.result = tree.map_leaves(lambda y: OUTPUT if id(y) in is_output else y, result)

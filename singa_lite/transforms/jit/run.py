@@ -17,112 +17,103 @@ and results that are differentiated later need no rules of their own.
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any, TypeVar
-
-import numpy as np
 
 from singa_lite.backend import Array, NumpyArray, Shape, Size, Spec
 from singa_lite.callers import SourceLine, users_line
 from singa_lite.core import tree
 from singa_lite.core.cell import Cell
-from singa_lite.core.composite import CompositeCall
-from singa_lite.core.context import context, switched
+from singa_lite.core.context import context
 from singa_lite.core.eager_cache import has_plain_settings
 from singa_lite.core.operator import Edges, Grads, Inputs, Operator, Outputs, edges_of
-from singa_lite.core.signature import Unkept
-from singa_lite.core.tape import Call, Edge, Node, next_number
+from singa_lite.core.tape import Call, Edge, Node
 from singa_lite.core.tensor import Parameter, Tensor
 from singa_lite.core.tracer import untraced
 from singa_lite.core.transaction import Journal
 from singa_lite.ir.trace import key_of
 from singa_lite.ir.value import HOST_CALL, INPUT, HostFunction, Value, ancestors
-from singa_lite.transforms.jit.recording import OUTPUT, Checkpoint, Entry, Recording, StateUse
-from singa_lite.transforms.jit.regions import Region, is_parameter
-from singa_lite.transforms.jit.segments import Evaluator
+from singa_lite.transforms.jit.calls import RecordedCall
+from singa_lite.transforms.jit.inputs import is_parameter
+from singa_lite.transforms.jit.recording import OUTPUT, Checkpoint, Entry, StateUse
+from singa_lite.transforms.jit.regions import Region
+from singa_lite.transforms.jit.segments import Segments
 
 T = TypeVar("T")
 _requires_grad, _hooks, _gradient = map(attrgetter, ("_requires_grad", "hooks", "_grad"))
 
 
-class RecordedCall(CompositeCall):
-    """A matched call on the tape. It saves nothing, since its run can compute any value again."""
-
-    __slots__ = ("entry", "position")
-    run: Run
-    entry: Entry
-
-    def __init__(self, run: Run, entry: Entry, edges: Edges) -> None:
-        traced = entry.traced
-        assert traced is not None
-        self.edges, self.number, self.hooks, self.run = edges, next_number(), (), run
-        self.op, self.traced, self.outputs = traced.op, traced, traced.unkept  # type: ignore[assignment]
-        self.entry, self.position, self.inputs = entry, len(run.calls), traced.inputs  # type: ignore[assignment]
-        self.refill = None
-        run.calls.append(weakref.ref(self))
-        if traced.keeps_any:
-            run.keeping.add(self.position)
-
-    @property
-    def released(self) -> bool:  # type: ignore[override]
-        return self.position in self.run.released
-
-    def release(self) -> None:
-        if self.position in self.run.keeping:
-            self.run.released.add(self.position)
-
-    def add_hook(self, when: int | str, function: Callable[..., Any]) -> Any:
-        self.run.changed.add(self.position)
-        return super().add_hook(when, function)
-
-    def maker_of(self, position: int) -> Call:
-        is_open = self.run is context.interpreter.tracer and not self.released
-        is_composite = self.op.has_parts and self.entry.state is None and self.entry.result
-        if self.inputs and not (is_open and is_composite):
-            return self
-        return super().maker_of(position)
-
-    def _take_apart(self) -> None:
-        self.run.leave_region()
-        self.take_parts_turn([port and port.value for port in self.traced.inputs])
-        self.inputs = []
-        self.run.changed.add(self.position)
-        self.run.keeping.discard(self.position)
-
-    def apply_rule(self, arrived: Grads, wanted: Edges) -> Grads:
-        run = context.interpreter.tracer
-        assert isinstance(run, Run)
-        return run.differentiate(self, arrived, wanted) if self.inputs else arrived
-
-    def saved(self) -> Sequence[Array | None]:
-        if self.position not in self.run.keeping:
-            return ()
-        return [*[port and port.value for port in self.traced.inputs], *self.traced.residuals]
-
-
-class Run(Evaluator):
+class Run(Segments):
     region: Region | None = None
     """The call that is being recorded, if any."""
     first_miss: SourceLine | None = None
-    turn = inputs = host_calls = 0
-    """How many operators, arrays from outside, and host calls there have been."""
-    is_resumed = False
+    turn = calls = host_calls = 0
+    """How many operators, nodes on the tape and host calls there have been."""
+    released = hooked = taken_apart = 0
+    """Sets of its calls, by `Entry.bit`."""
+    has_unrecorded_calls = False
+    foreign_edges: tuple[Edge, ...] = ()
+    """Those that lead to neither a recorded call nor a Parameter, in the order that it met them."""
 
-    def __init__(self, recording: Recording) -> None:
-        super().__init__(recording)
-        self.calls: list[weakref.ref[Call]] = []
-        self.plain_calls: list[weakref.ref[Call]] = []
-        """Those that were traced but not recorded."""
-        self.keeping: set[int] = set()
-        """The positions among the `calls` of those whose backward rule reads values."""
-        self.released: set[int] = set()
-        self.changed: set[int] = set()
-        """Likewise for those that were given hooks, or taken apart."""
-        self.foreign_edges: dict[Edge, int] = {}
+    def execute(self, function: Callable[[], T], commit: bool = True) -> T:
+        """Call `function` under this run, and compute its results. If it fails, nothing changes."""
+        self.log, outer = [], context.journal
+        with self.sizes, Journal():
+            try:
+                with self:
+                    result = function()
+                context.journal = outer
+                self._finish(commit)
+            except BaseException:
+                self._abandon()
+                raise
+        return result
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """A new run that starts where this one ended, for a backward pass through its calls."""
+        run = Run(self.recording)
+        vars(run).update(known=dict(self.known), log=[*self.log], knows_state=False)
+        for name in "turn", "turn_of_inputs", "calls", "host_calls", "checkpoints", "last_segment":
+            setattr(run, name, getattr(self, name))
+        run.sizes.update(self.sizes)
+        with untraced(), run.sizes:
+            try:
+                with run:
+                    yield
+                run._finish(commit=True)
+            except BaseException:
+                run._abandon()
+                raise
+
+    def _finish(self, commit: bool) -> None:
+        if not commit:
+            self.effects, self.writes = {}, {}
+        cells, may_resume = self.survivors(), self.has_unrecorded_calls
+        for cell in cells:
+            if (node := getattr(cell, "node", None)) and node.run is self and node.entry:
+                may_resume = may_resume or node.entry.keeping & ~self.released
+        if may_resume:
+            self.keep_contents([*self.writes])
+        # An open transaction keeps the old arrays, so there the writes get new ones.
+        self.hand_over(cells, in_place=context.journal is None and not self.has_borrowed)
+        if may_resume:
+            self.keep_all_contents()
+        else:
+            self.known, self.log = {}, []
+        self.arguments, self.writes, self.cells = {}, {}, []
+        self.foreign_edges, self.has_ended = (), True
+
+    def _abandon(self) -> None:
+        """After an error nothing is written. A tensor that survives is computed if it is read."""
+        self.keep_all_contents()
+        for cell in self.survivors():
+            if not isinstance(cell.held, Value):
+                cell.owner = None
+        self.arguments, self.writes, self.effects, self.has_ended = {}, {}, {}, True
 
     # Matching calls.
 
@@ -130,90 +121,86 @@ class Run(Evaluator):
         if self.region is not None or not op.cached:
             return self._unmatched(op, inputs)
         self.turn += 1
-        tokens = self._tokens(inputs, context.recording)
-        place, entry = (self.turn, type(op)), None
-        key = (len(self.calls), type(op), repr(op.__dict__), *tokens)
-        if not (self.sizes and place in self.recording.varying_operators):
-            entry = self._find(key)
-        if entry is None:
+        tokens, edges = self._tokens(inputs, context.recording)
+        key = (self.calls, type(op), repr(op.__dict__) if op.__dict__ else "", *tokens)
+        may_vary = self.sizes and (self.turn, type(op)) in self.recording.varying_operators
+        if may_vary or (entry := self._find(key)) is None:
+            place = (self.turn, type(op))
             # Among its parts, a composite's float is a number, which can become an input.
             in_parts = op.has_parts and self.recording.has_varying_floats(place, op)
             if in_parts or not has_plain_settings(op):
                 return self._unmatched(op, inputs)
             general = self.recording.generalised(place, op, self.sizes)
             if any(isinstance(setting, Size) for setting in tree.leaves(vars(general))):
-                key = (len(self.calls), type(op), key_of(vars(general)), *tokens)
+                key = (self.calls, type(op), key_of(vars(general)), *tokens)
             if (entry := self._find(key)) is None:
-                return tuple(
-                    self._record(key, lambda *xs: self._unmatched(general, xs), inputs, general)
-                )
+                run = partial(self._unmatched, general)
+                return tuple(self._record(key, lambda *xs: run(xs), inputs, general))
         if entry.is_opaque:
             return self._unmatched(op, inputs)
-        return tuple(self._replay(entry, inputs))  # type: ignore[arg-type]
+        return self._replay(entry, edges)
 
-    def call(self, key: Hashable, function: Callable[..., T], tensors: Inputs) -> T:
-        if self.region is not None or self.is_resumed:
+    def call(self, key: object, function: Callable[..., T], tensors: Inputs) -> T:
+        if self.region is not None or not self.knows_state:
             return function(*tensors)
-        key = (len(self.calls), key, context.recording, *self._tokens(tensors, True))
+        tokens, edges = self._tokens(tensors, True)
+        key = (self.calls, key, context.recording, *tokens)
         if (entry := self._find(key)) is None:
             return self._record(key, function, tensors)  # type: ignore[no-any-return]
         if entry.is_opaque:
             return function(*tensors)
-        return _filled(entry.result, self._replay(entry, tensors))  # type: ignore[no-any-return]
+        return _filled(entry.result, self._replay(entry, edges))  # type: ignore[no-any-return]
 
     def differentiate(self, call: RecordedCall, arrived: Grads, wanted: Edges) -> Grads:
         """The backward rule of a recorded call is itself recorded, as one more function."""
         create_graph, mask = context.recording, (*map(bool, wanted),)
         if create_graph:
             self.leave_region()
-        dys = [None if dy is None else self.value_of(dy) for dy in arrived]
+        dys = [None if dy is None else self.trace.lift(dy.array) for dy in arrived]
         if self.region is not None:
             gradient = call.traced.gradient(dys, mask, False)
             return [port and Tensor.wrap(port.value) for port in gradient.outputs]
-        key = (
-            len(self.calls),
-            call.entry,
-            mask,
-            create_graph,
-            *self._tokens(arrived, create_graph),
-        )
-        if (entry := self._find(key)) is None:
-            with self._recording_region(()) as region:
-                gradient = call.traced.gradient(dys, mask, create_graph)
-                is_repeatable = self.region is region
-            outputs = [port and port.value for port in gradient.outputs]
-            entry = region.entry(outputs, gradient if create_graph else None)
-            entry.is_local = is_repeatable and call.entry.is_local and self._are_local(arrived)
-            if is_repeatable:
-                self.recording.add(key, entry)
+        tokens, edges = self._tokens(arrived, create_graph)
+        key, edges = (self.calls, call.entry, mask, create_graph, *tokens), call.edges + edges
+        if entry := self._find(key):
+            return self._replay(entry, edges)
+        with self._recording(()) as region:
+            gradient = call.traced.gradient(dys, mask, create_graph)
+            is_repeatable = self.region is region
+        outputs = [None if port is None else port.value for port in gradient.outputs]
+        entry = region.entry(outputs, gradient if create_graph else None)
+        self._place_on_tape(entry, edges, call.entry.is_local and self._are_local(arrived))
+        if is_repeatable:
+            self.recording.add(key, entry)
         else:
-            self._repeat_effects(entry)
-        return self._results(entry, [*call.edges, *edges_of(arrived)])
+            entry.is_local = False
+        return self._results(entry, edges)
 
-    def _tokens(self, tensors: Inputs, with_edges: bool) -> list[Hashable]:
-        """For a key: each tensor's value, and where its gradient would go."""
-        tokens: list[Hashable] = []
+    def _tokens(self, tensors: Inputs, with_edges: bool) -> tuple[list[object], Edges]:
+        """For a key, each tensor's value and where its gradient would go. Then the edges."""
+        tokens: list[object] = []
+        edges: Edges = []
         for x in tensors:
             if x is None:
-                tokens.append(None)
-                continue
-            value = x.held if x.owner is self and type(x.held) is Value else self.value_of(x)
-            if (edge := x.edge) is None or not with_edges:
-                tokens.append(value)
-            elif edge[0].run is self and edge[0].entry:
-                tokens.append((value, edge[0].entry, edge[1]))
-            elif type(x) is Parameter and x.owner is None and not self.is_resumed:
-                tokens.append((value,))
+                token: object = None
+                edges.append(None)
             else:
-                tokens.append((value, self.foreign_edges.setdefault(edge, len(self.foreign_edges))))
-        return tokens
+                token = x.held if x.owner is self and type(x.held) is Value else self.value_of(x)
+                edges.append(edge := x.edge)
+                if edge is None or not with_edges:
+                    pass
+                elif type(x) is Parameter and x.owner is None and self.knows_state:
+                    token = (token, self.recording.state.get(x))
+                elif edge[0].run is self and edge[0].entry:
+                    token = (token, edge[0].entry, edge[1])
+                else:
+                    if edge not in self.foreign_edges:
+                        self.foreign_edges += (edge,)
+                    token = (token, self.foreign_edges.index(edge))
+            tokens.append(token)
+        return tokens, edges
 
-    def _are_local(self, tensors: Inputs) -> bool:
-        """Whether their keys settle all of the tape behind them."""
-        edges = [x.edge for x in tensors if x is not None and x.edge and not is_parameter(x)]
-        return all(node.run is self and node.entry and node.entry.is_local for node, _ in edges)
-
-    def _find(self, key: Hashable) -> Entry | None:
+    def _find(self, key: object) -> Entry | None:
         for entry in self.recording.entries.get(key, ()):
             if entry.guards and not self.sizes.satisfy(entry.guards):
                 continue
@@ -223,12 +210,11 @@ class Run(Evaluator):
 
     def _is_in_state(self, state: StateUse) -> bool:
         if (
-            [*map(self.current.get, state.cells)] != state.values
+            [*map(self.arguments.get, state.cells)] != state.arguments
+            or [*map(self.writes.get, state.cells)] != state.writes_before
             or [*map(_requires_grad, state.tensors)] != state.requires_grad
             or [*map(_hooks, state.leaves)] != state.hooks
-            or not (
-                state.walked.isdisjoint(self.released) and state.walked.isdisjoint(self.changed)
-            )
+            or state.walked & (self.released | self.hooked | self.taken_apart)
         ):
             return False
         gradients = [*map(_gradient, state.gradient_holders)]
@@ -238,34 +224,49 @@ class Run(Evaluator):
             gradients = [None if g is None else self.value_of(g) for g in gradients]
         return gradients == state.gradients
 
-    def _replay(self, entry: Entry, inputs: Inputs) -> list[Tensor | None]:
-        self._repeat_effects(entry)
-        if entry.traced is None:
-            return [*map(Tensor.wrap, entry.outputs)]  # type: ignore[arg-type]
-        edges = [None if x is None else x.edge for x in inputs]
-        return self._results(entry, edges + entry.parameter_edges)
-
-    def _results(self, entry: Entry, edges: Edges) -> list[Tensor | None]:
-        if entry.traced is None:
-            return [y and Tensor.wrap(y) for y in entry.outputs]
-        return RecordedCall(self, entry, edges).results(entry.outputs)
-
-    def _repeat_effects(self, entry: Entry) -> None:
+    def _replay(self, entry: Entry, edges: Edges) -> Outputs:
         self.log.append(entry)
         if entry.effects:
             self.effects |= entry.effects
         if (state := entry.state) is not None:
-            self.first |= state.first_reads
-            self.current |= state.last_values
             self.writes |= state.writes
             self.released |= state.released
             for tensor, value in state.new_gradients.items():
                 tensor.grad = value and Tensor.wrap(value)
+            edges = edges + entry.parameter_edges
+        return self._results(entry, edges)
+
+    def _results(self, entry: Entry, edges: Edges) -> Any:
+        outputs = entry.outputs
+        if entry.traced is None:
+            return tuple([None if y is None else Tensor.wrap(y) for y in outputs])
+        call = RecordedCall(self, entry, edges)
+        if len(outputs) == 1 and outputs[0] and entry.result:
+            return (Tensor.wrap(outputs[0], (call, 0)),)
+        return tuple(call.results(outputs))
+
+    def _unmatched(self, op: Operator, inputs: Inputs) -> Outputs:
+        if op.has_parts:
+            return op.run(inputs)
+        if not op.cached:
+            self.enter_users_code()
+        if op.traceable:
+            outputs = op.run(inputs)
+        else:
+            arrays = [None if x is None else self.evaluate(x.array) for x in inputs]
+            outputs = op.run_on(edges_of(inputs), arrays)
+        if call := next((y.node for y in outputs if isinstance(y.node, Call)), None):
+            call.run = self if op.traceable else None
+            if self.region is None:
+                self.has_unrecorded_calls = True
+            else:
+                self.region.calls.append(call)
+        return outputs
 
     # Recording calls.
 
     @contextmanager
-    def _recording_region(self, arguments: Inputs) -> Iterator[Region]:
+    def _recording(self, arguments: Inputs) -> Iterator[Region]:
         self.first_miss = self.first_miss or users_line()
         self.region = region = Region(self, arguments)
         try:
@@ -274,62 +275,46 @@ class Run(Evaluator):
             self.region = None
 
     def _record(
-        self,
-        key: Hashable,
-        function: Callable[..., Any],
-        inputs: Inputs,
-        op: Operator | None = None,
+        self, key: object, function: Callable[..., Any], inputs: Inputs, op: Operator | None = None
     ) -> Any:
-        # The library's code may look at `held`, so it gets tensors that hold their own values.
+        # The library's code may look at `held`, so it gets twins that hold their own values.
         twins = {
             id(x): Tensor.wrap(self.value_of(x), x.edge)
             for x in inputs
-            if x is not None and x.owner is not self and not (op is None and is_parameter(x))
+            if x is not None and x.owner is not self and (op or not is_parameter(x))
         }
         given = [twins.get(id(x), x) for x in inputs]
-        before = [x if x is None else (x.held, x.edge, x._grad) for x in given]
-        with self._recording_region(given) as region:
+        before = {x: _contents(x) for x in given if x is not None}
+        with self._recording(given) as region:
             result = function(*given)
-            for x, twin, was in zip(inputs, given, before):
-                if twin is not None and any(
-                    a is not b for a, b in zip((twin.held, twin.edge, twin._grad), was)
-                ):
-                    self.leave_region()
-                    if twin is not x and twin.held is not was[0]:
-                        x.array = twin.held
+            if not all(all(map(is_, _contents(x), was)) for x, was in before.items()):
+                self.leave_region()
             entry = region.entry_for(op, given, result) if self.region is region else None
         if entry is None:
             self.recording.add(key, region.opaque_entry())
-            return self._as_views_of(inputs, given, result)
-        entry.is_local = self._are_local(inputs)
+            self.has_unrecorded_calls |= bool(region.calls)
+            real = {twin: x for x, twin in zip(inputs, given) if x is not None and twin is not x}
+            for twin, x in real.items():
+                if twin is not None and twin.held is not before[twin][0]:
+                    x.array = twin.held
+            return _with_real_inputs(result, {id(twin): x for twin, x in real.items()})
+        edges = [None if x is None else x.edge for x in inputs] + entry.parameter_edges
+        self._place_on_tape(entry, edges, self._are_local(inputs))
         self.recording.add(key, entry)
-        edges = [None if x is None else x.edge for x in inputs]
-        return _filled(entry.result, self._results(entry, edges + entry.parameter_edges))
+        return _filled(entry.result, self._results(entry, edges))
 
-    @staticmethod
-    def _as_views_of(inputs: Inputs, twins: Inputs, result: Any) -> Any:
-        """`result`, whose views of the `twins` now pass their writes on to the real inputs."""
-        real = {id(twin): x for x, twin in zip(inputs, twins) if twin is not x}
-        for y in tree.leaves(result):
-            while isinstance(y, Tensor) and y.origin and (base := y.origin.base()) is not None:
-                if id(base) in real:
-                    y.origin = y.origin._replace(base=partial(real.get, id(base)))
-                y = base
-        return tree.map_leaves(lambda y: real.get(id(y), y), result) if real else result
+    def _place_on_tape(self, entry: Entry, edges: Edges, is_local: bool) -> None:
+        if entry.traced is not None:
+            entry.bit, entry.is_local = 1 << self.calls, is_local
+            entry.keeping = entry.bit if entry.traced.keeps_any else 0
+            for node, _ in filter(None, edges):
+                if node.run is self and node.entry:
+                    entry.keeping |= node.entry.keeping
 
-    def _unmatched(self, op: Operator, inputs: Inputs) -> Outputs:
-        if not op.cached and not op.has_parts:
-            self.enter_users_code()
-        if not op.traceable:
-            arrays = [None if x is None else self.evaluate(x.array) for x in inputs]
-            return op.run_on(edges_of(inputs), arrays)
-        if op.has_parts:
-            return op.run(inputs)
-        outputs = op.run(inputs)
-        if call := next((y.node for y in outputs if isinstance(y.node, Call)), None):
-            call.run = self
-            self.plain_calls.append(weakref.ref(call))
-        return outputs
+    def _are_local(self, tensors: Inputs) -> bool:
+        """Whether their keys settle all of the tape behind them."""
+        edges = [x.edge for x in tensors if x is not None and x.edge and not is_parameter(x)]
+        return all(node.run is self and node.entry and node.entry.is_local for node, _ in edges)
 
     def leave_region(self) -> None:
         """The call that is being recorded, if any, has to run each time."""
@@ -352,10 +337,10 @@ class Run(Evaluator):
     def call_on_host(
         self, function: HostFunction, arrays: Sequence[Array], returns: Sequence[Spec]
     ) -> Sequence[Array]:
-        # A matched call does not count its host calls, so the turn also says which call this is.
-        self.host_calls += self.region is None
-        turn = self.host_calls if self.region is None else self.trace.next_number() + 0.5
-        return self.trace.host_call(function, arrays, returns, turn)
+        if self.region is not None:  # Its entry will repeat it, so it need match no other.
+            return self.trace.host_call(function, arrays, returns, object())
+        self.host_calls += 1
+        return self.trace.host_call(function, arrays, returns, self.host_calls)
 
     def checkpointed(self, function: Callable[[], T]) -> T:
         start = len(self.log)
@@ -366,29 +351,20 @@ class Run(Evaluator):
         self.checkpoints += 1
         return result
 
-    # Reading and writing cells.
+    # Reading and writing tensors. Inside a region, arrays that the library makes are constants.
 
     def shape(self, tensor: Tensor) -> Shape:
-        if self.region is not None and tensor.owner is self:
-            return tensor.held.shape
         owner = tensor.owner
-        return tensor.held.shape if owner is None else owner.real_shape(tensor.held)
-
-    def value_of(self, cell: Cell) -> Value:
-        """Outside a region, this is `read`."""
-        if cell.owner is self:
-            if type(cell.held) is not Value:
-                is_fixed = self.region is not None and self.region.made(cell)
-                cell.held = (self.trace.lift if is_fixed else self._enter)(cell.held)
-            return cell.held  # type: ignore[return-value]
-        return self.current.get(cell) or self._meet(cell, is_parameter(cell))
+        if owner is None or (owner is self and (self.region is not None or not self.sizes)):
+            return tensor.held.shape
+        return owner.real_shape(tensor.held)
 
     def read(self, cell: Cell) -> Array:
         if self.region is not None:
             self.region.note_read(cell)
-        if self.region is None:
-            return self.value_of(cell)
-        return cell.held if cell.owner is self else self.current.get(cell) or self._meet(cell, True)
+        if self.region is not None and cell.owner is self:
+            return cell.held
+        return self.value_of(cell, as_state=self.region is not None)
 
     def write(self, cell: Cell, array: Array) -> None:
         if cell.owner is self:
@@ -399,35 +375,8 @@ class Run(Evaluator):
         self.read(cell)
         if self.region is not None:
             self.region.written.add(cell)
-        is_value = self.region is not None or type(array) is Value
-        self.current[cell] = self.writes[cell] = (
-            self.trace.lift(array) if is_value else self._enter(array)
-        )
-
-    def _meet(self, cell: Cell, by_identity: bool) -> Value:
-        """Parameters are the same from call to call. Any other tensor may be new each time."""
-        if by_identity and not self.is_resumed:
-            value = self.recording.state_input(cell)
-        else:
-            array = cell.held if cell.owner is None else cell.owner.evaluate(cell.held)
-            self.inputs += 1
-            value = self.recording.input(self.inputs, array, self.sizes)
-            if cell.owner is not None:
-                self.known[value] = array
-        self.first[cell] = self.current[cell] = value
-        return value
-
-    def _enter(self, array: Array) -> Value:
-        """An array that the function's Python made."""
-        self.inputs += 1
-        if isinstance(array, Unkept):
-            array.__array__()
-        is_number = isinstance(array, np.ndarray) and array.size == 1
-        if is_number and (constant := self.recording.constant(self.inputs, array)):
-            return constant
-        value = self.recording.input(self.inputs, array, self.sizes)
-        self.known[value] = array
-        return value
+            array = self.trace.lift(array)
+        self.writes[cell] = array if type(array) is Value else self.enter(array)
 
     def evaluate(self, array: Array) -> NumpyArray:
         behind = ancestors([array]) if self.region and isinstance(array, Value) else ()
@@ -435,83 +384,22 @@ class Run(Evaluator):
             self.leave_region()
         return super().evaluate(array)
 
-    def note_writes(self, journal: Journal) -> None:
-        if self.region is None:
-            journal.on_undo(self, partial(self._take_back, dict(self.writes)))
 
-    def _take_back(self, writes: dict[Cell, Value]) -> None:
-        self.writes, self.current = writes, self.first | writes
-
-    # The end of the run.
-
-    def saved_values(self) -> Iterable[Value]:
-        calls = filter(None, map(weakref.ref.__call__, self.calls + self.plain_calls))
-        saved = [x for call in calls if not call.released for x in call.saved()]
-        return [x for x in saved if isinstance(x, Value)]
-
-    def finish(self, commit: bool = True) -> None:
-        """Compute what survives. With `commit`, also make the checks and carry out the writes."""
-        if not commit:
-            self.effects = {}
-        waiting = [self.calls[position]() for position in self.keeping - self.released]
-        waiting += [call for ref in self.plain_calls if (call := ref()) and not call.released]
-        if can_resume := any(waiting):
-            self.keep_inputs(self.writes)
-        self.hand_over(commit)
-        if can_resume:
-            self.keep_inputs(self.first)
-        else:
-            self.known, self.log = {}, []
-        self.first, self.current, self.writes, self.cells = {}, {}, {}, []
-        self.foreign_edges, self.has_ended = {}, True
-
-    def abandon(self) -> None:
-        """After an error nothing is written. A tensor that survives is computed if it is read."""
-        self.keep_inputs(self.first)
-        for cell in self.survivors():
-            if not isinstance(cell.held, Value):
-                cell.owner = None
-        self.first, self.current, self.writes, self.effects = {}, {}, {}, {}
-        self.has_ended = True
-
-    @contextmanager
-    def resumed(self) -> Iterator[None]:
-        """A new run that starts where this one ended, for a backward pass through its calls."""
-        run = Run(self.recording)
-        run.is_resumed, run.inputs, run.turn = True, self.inputs, self.turn
-        run.known, run.log, run.checkpoints = dict(self.known), [*self.log], self.checkpoints
-        run.last_segment, run.host_calls = self.last_segment, self.host_calls
-        run.calls = [_GONE] * len(self.calls)
-        run.sizes.update(self.sizes)
-        with untraced():
-            try:
-                with run.sizes:
-                    with run:
-                        yield
-                    run.finish()
-            except BaseException:
-                run.abandon()
-                raise
-
-    def execute(self, function: Callable[[], T], commit: bool = True) -> T:
-        """Call `function` under this run, and compute its results."""
-        journal = context.journal
-        try:
-            with self.sizes, Journal():
-                with self:
-                    result = function()
-                with switched(journal=journal):
-                    self.finish(commit)
-        except BaseException:
-            self.abandon()
-            raise
-        return result
+def _contents(x: Tensor) -> tuple[object, ...]:
+    return x.held, x.edge, x._grad
 
 
-_GONE: weakref.ref[Any] = weakref.ref(set[None]())
+def _with_real_inputs(result: Any, real: dict[int, Tensor]) -> Any:
+    """`result`, in which views of twins now pass their writes on to the `real` tensors."""
+    for y in tree.leaves(result):
+        while isinstance(y, Tensor) and y.origin and (base := y.origin.base()) is not None:
+            if id(base) in real:
+                y.origin = y.origin._replace(base=partial(real.get, id(base)))
+            y = base
+    return tree.map_leaves(lambda y: real.get(id(y), y), result) if real else result
 
 
-def _filled(result: Any, outputs: list[Tensor | None]) -> Any:
+def _filled(result: Any, outputs: Outputs) -> Any:
     """`result` with the `outputs` in the places of `OUTPUT`."""
     if result is OUTPUT or result is None:
         return result and outputs[0]
