@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Sequence
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,11 +15,13 @@ from onnx_io import limits
 from onnx_io.errors import ModelError
 from onnx_io.fallback.session import Feeds, OnnxruntimeError, Session, onnxruntime_for
 from onnx_io.files.conversion import from_outline, set_type, to_proto, type_of
-from onnx_io.graphs import Data, describe, dims_of, dtype_of, subgraphs_of
+from onnx_io.graphs import Data, Dims, describe, dims_of, dtype_of, subgraphs_of
 from onnx_io.stored import is_large, stored_values, turn_into_inputs
 from onnx_io.table import Node, qualified
 from singa_lite import Tensor, autograd
-from singa_lite.backend import NumpyArray
+from singa_lite.backend import NumpyArray, Spec, spec_of
+from singa_lite.core.context import context, host_call
+from singa_lite.dtypes import DType
 from singa_lite.errors import GradientError
 
 
@@ -33,11 +36,12 @@ def vendor_operators() -> frozenset[str]:
 class HandedOver:
     """The last of a node's readers. `version` is its operator's, and `opsets` the graph's."""
 
-    __slots__ = ("_runtimes", "opsets", "source", "version")
+    __slots__ = ("_returns", "_runtimes", "opsets", "source", "version")
 
     def __init__(self, source: ir.Node, version: int, opsets: dict[str, int]) -> None:
         self.source, self.version, self.opsets = source, version, opsets
         self._runtimes: dict[object, Session] = {}
+        self._returns = lru_cache(16)(self._infer)
 
     def __call__(self, node: Node, *inputs: Data) -> Sequence[Data]:
         settings = (x for x in inputs[2:] if isinstance(x, Tensor))
@@ -49,7 +53,7 @@ class HandedOver:
         op = _ForeignOperator(self, tuple(values))
         tensors = [x for x in values.values() if isinstance(x, Tensor)]
         if len(tensors) == len(values):
-            return op.apply(*tensors)
+            return self._in_plan(op, tensors) or op.apply(*tensors)
         # Sequences and maps do not fit in an array, so they pass around the tape.
         sources = [x for value in values.values() for x in _items(value) if isinstance(x, Tensor)]
         error = autograd.DelayedError(op.no_gradient)
@@ -57,6 +61,37 @@ class HandedOver:
             error(y, *sources) if isinstance(y, np.ndarray) else y
             for y in op.forward(*values.values())
         ]
+
+    def _in_plan(self, op: "_ForeignOperator", inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        """In graph mode, its results as those of a step in the plan, if their shapes are known."""
+        if context.interpreter.tracer is None or subgraphs_of(self.source):
+            return None
+        specs = tuple(spec_of(x.held) for x in inputs)
+        if not all(map(_fits_plan, specs)) or not (returns := self._returns(op.names, specs)):
+            return None
+        step = _HostStep(self, op.names, returns)
+        error = autograd.DelayedError(op.no_gradient)
+        results = host_call(step, [x.array for x in inputs], returns)
+        return [error(Tensor.wrap(y), *inputs) for y in results]
+
+    def _infer(self, names: Sequence[str], specs: Sequence[Spec]) -> tuple[Spec, ...] | None:
+        """The results' shapes and dtypes, if ONNX can tell them from those of the inputs."""
+        types = {
+            name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in zip(names, specs)
+        }
+        try:
+            inferred = onnx.shape_inference.infer_shapes(self._alone(types), strict_mode=True)
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+            return None
+        returns = []
+        for dims, dtype in map(_declared, inferred.graph.output):
+            sizes = tuple(n for n in dims or () if isinstance(n, int))
+            if dims is None or dtype is None or len(sizes) < len(dims):
+                return None
+            limits.check_size(sizes, dtype)
+            returns.append(Spec(sizes, dtype))
+        return tuple(returns) if all(map(_fits_plan, returns)) else None
 
     def evaluate(self, feeds: Feeds) -> list[Any]:
         """One runtime serves every shape."""
@@ -131,6 +166,25 @@ class _ForeignOperator(autograd.Operator):
         return describe(self.node.source)
 
 
+@dataclass(frozen=True)
+class _HostStep:
+    """A handed-over node as a step of a plan, which has made room for results like `returns`."""
+
+    node: HandedOver
+    names: tuple[str, ...]
+    returns: tuple[Spec, ...]
+
+    def __call__(self, *arrays: NumpyArray) -> list[NumpyArray]:
+        try:
+            results = self.node.evaluate(dict(zip(self.names, map(_plain, arrays))))
+            if (got := tuple(map(spec_of, results))) != self.returns:
+                raise ModelError(f"onnxruntime gave {got}, where ONNX specifies {self.returns}.")
+        except ModelError as error:
+            error.args = (f"In {describe(self.node.source)}: {error}",)
+            raise
+        return results
+
+
 def _run_in_reference_evaluator(model: onnx.ModelProto, feeds: Feeds) -> Sequence[Any]:
     """It has no cap on memory, so the sizes of the results are inferred first."""
     from onnx.reference import ReferenceEvaluator  # Slow to import.
@@ -140,11 +194,18 @@ def _run_in_reference_evaluator(model: onnx.ModelProto, feeds: Feeds) -> Sequenc
         value.type.CopyFrom(type_of(x := feeds[value.name]))
         if isinstance(x, np.ndarray) and not is_large(x.shape):
             known.graph.initializer.append(numpy_helper.from_array(x, value.name))
-    for result in onnx.shape_inference.infer_shapes(known).graph.output:
-        set_type(y := ir.Value(), result.type)
-        sizes = [n for n in dims_of(y) or () if isinstance(n, int)]
-        limits.check_size(sizes, np.dtype(dtype_of(y)))
+    for dims, dtype in map(_declared, onnx.shape_inference.infer_shapes(known).graph.output):
+        limits.check_size([n for n in dims or () if isinstance(n, int)], np.dtype(dtype))
     return list(ReferenceEvaluator(model).run(None, dict(feeds)))
+
+
+def _declared(info: onnx.ValueInfoProto) -> tuple[Dims | None, DType | None]:
+    set_type(value := ir.Value(), info.type)
+    return dims_of(value), dtype_of(value)
+
+
+def _fits_plan(spec: Spec) -> bool:
+    return spec.dtype.kind in "biuf" and all(type(n) is int for n in spec.shape)
 
 
 def _items(value: Data) -> list[Data]:

@@ -12,6 +12,7 @@ from onnx_io.graphs import Data, opsets_of
 from onnx_io.interpreter.linked import Evaluation, LinkedGraph, Observer
 from onnx_io.interpreter.linking import Linker, Scope, check_defined
 from onnx_io.interpreter.quantized import Barrier
+from onnx_io.interpreter.stretches import Stretches, is_in_graph_mode
 from onnx_io.limits import check_size
 from singa_lite.backend.primitive import checking_results
 
@@ -23,7 +24,7 @@ class Interpreter:
     the stored tensors that they read.
     """
 
-    __slots__ = ("_graph", "_quantized", "inputs", "outputs", "stored")
+    __slots__ = ("_graph", "_quantized", "_stretches", "inputs", "outputs", "stored")
 
     def __init__(self, model: ir.Model) -> None:
         linker, graph = _link(model)
@@ -37,6 +38,7 @@ class Interpreter:
         self.inputs = tuple(name for name in graph.inputs if name in used)
         self.outputs, self.stored = graph.outputs, linker.stored
         self._graph, self._quantized = graph, linker.has_quantized
+        self._stretches = Stretches()
 
     def run(
         self,
@@ -52,8 +54,12 @@ class Interpreter:
         if missing := [name for name in self.inputs if name not in values]:
             raise ModelError(f"The inputs {missing} are missing.")
         run = Evaluation(values, training, Barrier(values.values()) if self._quantized else None)
+        known = {name: values[name] for name in self.inputs}
         with np.errstate(all="ignore"), checking_results(check_size):
-            return self._graph.evaluate({name: values[name] for name in self.inputs}, run, observe)
+            if observe or not is_in_graph_mode():
+                return self._graph.evaluate_nodes(known, run, observe)
+            run.evaluator = self._stretches
+            return self._graph.evaluate(known, run)
 
 
 class Survey(NamedTuple):

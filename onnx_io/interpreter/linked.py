@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx
@@ -48,6 +48,8 @@ class Evaluation:
     replacements: Mapping[str, Data] = field(default_factory=dict)
     training: Collection[str] | None = None
     barrier: Barrier | None = None
+    evaluator: Callable[[LinkedGraph, Values, Evaluation], tuple[Data, ...]] | None = None
+    """What evaluates each graph, if not `LinkedGraph.evaluate_nodes`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +69,8 @@ class LinkedNode:
     quantized: bool
     integer_positions: tuple[int, ...]
 
-    def evaluate(self, known: Values, run: Evaluation) -> Values:
+    def advance(self, known: Values, run: Evaluation, observe: Observer | None = None) -> None:
+        """Add its outputs to `known`, and take out what is no longer needed."""
         inputs = [known[name] if name else None for name in self.inputs]
         with blamed_on_node(self.source):
             try:
@@ -77,7 +80,12 @@ class LinkedNode:
                 raise
         if self.quantized and run.barrier:
             outputs = run.barrier.guard(describe(self.source), inputs, outputs)
-        return {name: y for name, y in zip(self.outputs, outputs) if name}
+        made = {name: y for name, y in zip(self.outputs, outputs) if name}
+        known |= made
+        if observe:
+            observe(self.source, made)
+        for name in self.last_uses:
+            known.pop(name, None)
 
     def _checked(self, inputs: list[Data], known: Values, run: Evaluation) -> Sequence[Data]:
         for i in self.integer_positions:
@@ -116,7 +124,7 @@ class LinkedNode:
         raise ModelError(f"This use of the operator is not supported. {refusal}")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class LinkedGraph:
     """`captured` names the values that it reads from the graphs around it.
 
@@ -137,21 +145,26 @@ class LinkedGraph:
             raise ModelError(f"It takes {len(self.inputs)} inputs, but got {len(inputs)}.")
         return self.evaluate(dict.fromkeys(self.inputs) | dict(zip(self.inputs, inputs)), run)
 
-    def evaluate(
+    def evaluate(self, known: Values, run: Evaluation) -> tuple[Data, ...]:
+        """The outputs. `known` holds the inputs and captured values, and is used up."""
+        return (run.evaluator or LinkedGraph.evaluate_nodes)(self, known, run)
+
+    def evaluate_nodes(
         self, known: Values, run: Evaluation, observe: Observer | None = None
     ) -> tuple[Data, ...]:
-        """The outputs. `known` holds the inputs and captured values, and is used up."""
-        for name, stored in self.stored.items():
-            replacement = run.replacements.get(stored.key) if stored.key else None
-            known[name] = stored.tensor() if replacement is None else replacement
+        """The same, one node after another."""
+        known |= self.stored_tensors(self.stored, run)
         for node in self.nodes:
-            made = node.evaluate(known, run)
-            known |= made
-            if observe:
-                observe(node.source, made)
-            for name in node.last_uses:
-                known.pop(name, None)
+            node.advance(known, run, observe)
         return tuple(known[name] for name in self.outputs)
+
+    def stored_tensors(self, names: Iterable[str], run: Evaluation) -> Values:
+        values = Values()
+        for name in names:
+            stored = self.stored[name]
+            replacement = run.replacements.get(stored.key) if stored.key else None
+            values[name] = stored.tensor() if replacement is None else replacement
+        return values
 
 
 @dataclass(frozen=True, slots=True)

@@ -204,7 +204,7 @@ def _integer_positions(schema: OpSchema) -> tuple[int, ...]:
 def _check(node: ir.Node, schema: OpSchema) -> None:
     given = {name: attribute.type.name for name, attribute in node.attributes.items()}
     for name, declared in schema.attributes.items():
-        kind = ir.AttributeType(declared.type.value).name
+        kind = declared.type.name  # type: ignore[attr-defined]
         if given.get(name, None if declared.required else kind) != kind:
             raise ModelError(f"In {describe(node)}: it needs an attribute {name!r} of type {kind}.")
     if not schema.min_input <= len(node.inputs) <= schema.max_input:
