@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from singa_lite.backend import AbstractArray, Array, NumpyArray, Primitive, Shape, Size, Spec
+from singa_lite.backend import (
+    AbstractArray,
+    Array,
+    NumpyArray,
+    Primitive,
+    Shape,
+    Size,
+    Spec,
+    pinned,
+)
 
 if TYPE_CHECKING:
     from singa_lite.ir.trace import Trace
@@ -52,9 +61,9 @@ class Value(AbstractArray):
         return self.trace.record(primitive, arrays, settings, spec)
 
     def compute(self, arrays: Sequence[NumpyArray]) -> NumpyArray:
-        """This value through NumPy, given those of its inputs."""
+        """This value through NumPy, given those of its inputs. It pins the sizes that it uses."""
         with np.errstate(all="ignore"):
-            return np.asarray(self.primitive.numpy(*arrays, **self.settings), self.dtype)
+            return np.asarray(self.primitive.numpy(*arrays, **pinned(self.settings)), self.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NumpyArray:
         return np.array(self.trace.evaluate(self), dtype, copy=copy)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from singa_lite.backend import Array, spec_of
+from singa_lite.backend.sizes import recorded_by
 from singa_lite.ir.passes import shared_weights, simplify, slices
 from singa_lite.ir.passes.rewrite import Rewrite
 from singa_lite.ir.trace import Trace
@@ -18,10 +19,10 @@ RULES: list[Rule] = [slices.rule, shared_weights.rule, simplify.rule]
 def rewritten(graph: Graph, rules: Sequence[Rule]) -> Graph:
     """`graph` with the first rule that fits applied to each value.
 
-    It is traced again on the way, which folds constants and merges equal values.
+    It is traced again on the way, which merges equal values, and folds constants of fixed size.
     """
     trace, rewrite = Trace(), Rewrite(graph)
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), recorded_by(trace.record):
         for value in rewrite.values:
             rewrite.new[value] = _replacement(trace, rewrite, value, rules)
 
