@@ -5,11 +5,15 @@ from typing import Any
 
 from singa_lite import dtypes
 from singa_lite.core.composite import Composite
+from singa_lite.core.context import context, no_grad
+from singa_lite.core.operator import Outputs
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.errors import ArgumentError, DTypeError, ShapeError
+from singa_lite.ops import label_counts
 from singa_lite.ops.checks import CheckBounds
 from singa_lite.ops.indexing import Gather
 from singa_lite.ops.logic import where
+from singa_lite.ops.probabilities import warn_if_probabilities
 from singa_lite.ops.regression_losses import Loss, Reduction, log_of_probabilities, reduced
 from singa_lite.ops.sizes import Arange
 from singa_lite.ops.softmax import LogSoftmax
@@ -24,8 +28,8 @@ __all__ = [
 class NegativeLogLikelihood(Composite, cached=True):
     """-x[label] * weight[label], for log-probabilities x (N, C, ...) and labels (N, ...).
 
-    Labels equal to `ignore_index` count for nothing, in the mean's divisor too. With
-    `label_smoothing`, that share of each target is spread evenly over all classes.
+    Labels equal to `ignore_index` count for nothing, in the mean's divisor too, and the mean of
+    no labels is 0. `label_smoothing` is the share of each target that is spread over all classes.
     """
 
     reduction: Reduction = "mean"
@@ -34,6 +38,20 @@ class NegativeLogLikelihood(Composite, cached=True):
 
     def log_probabilities(self, x: Tensor) -> Tensor:
         return x
+
+    def apply(self, *inputs: Any) -> Outputs:
+        """It reports outside `forward`, whose Python a replay skips."""
+        outputs = super().apply(*inputs)
+        _, labels, *rest = self.prepare(inputs)
+        weight = rest[0] if rest else None
+        if labels is None or context.interpreter.exporting:
+            return outputs
+        if self.ignore_index is not None:
+            label_counts.report_ignored(self.ignore_index, labels)
+        if self.reduction == "mean" and (self.ignore_index is not None or weight is not None):
+            with no_grad():
+                label_counts.report(outputs[0], _LabelCount(self.ignore_index)(labels, weight))
+        return outputs
 
     def forward(self, x: Tensor, labels: Tensor, weight: Tensor | None = None) -> Tensor:
         self._check(x, labels, weight)
@@ -54,6 +72,8 @@ class NegativeLogLikelihood(Composite, cached=True):
     def of_any_target(self, x: Any, t: Any, weight: Any) -> Tensor:
         """The loss for labels, (N, ...) or (N, 1, ...), or for rows of x's shape."""
         scores, target = as_tensor(x), as_tensor(t)
+        if isinstance(self, SoftmaxCrossEntropy):
+            warn_if_probabilities(scores)
         if scores.ndim > 1 and target.ndim == scores.ndim:
             if target.shape[1] == 1 and (scores.shape[1] > 1 or not dtypes.is_float(target.dtype)):
                 target = target.squeeze(1)
@@ -90,6 +110,21 @@ class NegativeLogLikelihood(Composite, cached=True):
             raise DTypeError(f"needs integer labels, but got {labels.dtype}.")
         if weight is not None and weight.shape != x.shape[1:2]:
             raise ShapeError(f"needs {x.shape[1]} class weights, but got {weight.shape}.")
+
+
+@dataclass(frozen=True)
+class _LabelCount(Composite, cached=True):
+    """What a mean over these labels divides by, in float64."""
+
+    ignore_index: int | None
+
+    def forward(self, labels: Tensor, weight: Tensor | None) -> Tensor:
+        labels = labels.astype(dtypes.int64)
+        counted = labels == labels if self.ignore_index is None else labels != self.ignore_index
+        if weight is None:
+            return counted.sum().astype(dtypes.float64)
+        weights = Gather()(weight.astype(dtypes.float64), where(counted, labels, 0))
+        return where(counted, weights, 0).sum()
 
 
 def _per_class(values: Tensor, x: Tensor) -> Tensor:

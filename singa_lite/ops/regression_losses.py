@@ -26,9 +26,12 @@ Reduction = Literal["mean", "sum", "none", "batchmean"]
 
 
 def reduced(losses: Tensor, reduction: Reduction, weights: Tensor | None = None) -> Tensor:
-    """Apply `reduction`. A mean divides by the total of `weights` where there are any."""
+    """Apply `reduction`. A mean divides by the total of any `weights`, and is 0 if that is."""
+    if reduction == "mean" and weights is not None:
+        total = widened(weights).sum()
+        return (widened(losses).sum() / where(total == 0, 1, total)).astype(losses.dtype)
     if reduction == "mean":
-        return losses.mean() if weights is None else losses.sum() / weights.sum()
+        return losses.mean()
     if reduction == "batchmean":
         return losses.sum() / (losses.shape[0] if losses.ndim else 1)
     if reduction not in ("sum", "none"):
