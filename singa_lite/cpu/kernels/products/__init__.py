@@ -31,7 +31,7 @@ from singa_lite.cpu.runtime.views import View, coalesce, is_long
 
 _BLOCK_ROWS = 1024
 """This many rows of a and c stay in the L2 cache while each panel passes over them."""
-_ENOUGH_ITEMS, _CACHED_ELEMENTS = 32, 1 << 15
+_ENOUGH_ITEMS, _FEW_ROWS, _CACHED_ELEMENTS = 32, 128, 1 << 15
 
 
 def contract(
@@ -148,7 +148,11 @@ class _Contraction:
         ]
         packing, ragged = self._packing(), not is_multiple(c.shape[-1], tile.width)
         prefetched = self._prefetched(packing, adds=taps is not None)
-        variant = Variant(tile, ragged, packing, prefetched, then.compiled() if then else None)
+        # No tile fits every number of rows, which matters where they may be few.
+        half_tiles = isinstance(self.height, Size) and typical(self.height) <= _FEW_ROWS
+        variant = Variant(
+            tile, ragged, half_tiles, packing, prefetched, then.compiled() if then else None
+        )
         # Two vector products take a cycle, and packing costs about as much as six more rows.
         vectors = self.panels * tile.vectors * (taps.in_b.size if taps else 1)
         cycles = self.batches * (self.height + 6) * self.depth * vectors // 2

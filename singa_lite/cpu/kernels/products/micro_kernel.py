@@ -15,7 +15,7 @@ from singa_lite.cpu.language.expressions import Expr, Index, fma
 from singa_lite.cpu.language.kernel import Kernel
 from singa_lite.cpu.language.target import Target
 from singa_lite.cpu.runtime.varying import typical
-from singa_lite.dtypes import DType
+from singa_lite.dtypes import DType, bool_
 
 ReadNumber = Callable[[int, Expr], Expr]
 """(row of the tile, step of depth) to an element of a."""
@@ -88,6 +88,14 @@ def _best_tile(
     return min(tiles, key=cycles)
 
 
+class Case(NamedTuple):
+    """If `condition` holds, `right` reads b, and only the first `rows` of the tile are computed."""
+
+    condition: Expr
+    right: ReadVector
+    rows: int
+
+
 def tile_product(
     k: Kernel,
     tile: Tile,
@@ -96,32 +104,32 @@ def tile_product(
     left: ReadNumber,
     right: ReadVector,
     meanwhile: Sequence[Callable[[Expr], None]] = (),
-    instead: tuple[Expr, ReadVector] | None = None,
+    cases: Sequence[Case] = (),
 ) -> Sums:
     """result[row][v] = the sum over p of left(row, p) * right(p, v), a number times a vector.
 
-    Each of `meanwhile` is called with the first p of every stretch of steps. `instead` is a
-    condition, and what takes the place of `right` if it holds.
+    Each of `meanwhile` is called with the first p of every stretch of steps. Of the `cases`,
+    at most one may hold.
     """
     zero = k.value(0, dtype, tile.lanes)
     sums = [[k.variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)]
 
-    def accumulate(start: Index, stop: Index, right: ReadVector) -> None:
+    def accumulate(start: Index, stop: Index, right: ReadVector, rows: int) -> None:
         for p in k.range(start, stop):
             vectors = [right(p, v) for v in range(tile.vectors)]
-            for row, totals in enumerate(sums):
+            for row, totals in enumerate(sums[:rows]):
                 number = left(row, p).spread(tile.lanes)
                 for total, vector in zip(totals, vectors):
                     total.value = fma(number, vector, total.value)
 
     def steps(start: Index, stop: Index) -> None:
-        if instead is None:
-            accumulate(start, stop, right)
-            return
-        with k.when(instead[0]):
-            accumulate(start, stop, instead[1])
-        with k.when(~instead[0]):
-            accumulate(start, stop, right)
+        ordinary = k.value(True, bool_)
+        for case in cases:
+            ordinary &= ~case.condition
+            with k.when(case.condition):
+                accumulate(start, stop, case.right, case.rows)
+        with k.when(ordinary):
+            accumulate(start, stop, right, tile.rows)
 
     if meanwhile:
         for start in k.range(0, depth, STRETCH):

@@ -34,6 +34,8 @@ class Reader(NamedTuple):
     read: ReadVector
     read_first: ReadVector | None = None
     """What the first tile of rows must call instead."""
+    read_once: ReadVector | None = None
+    """What it may call if it is the only tile."""
 
 
 def _in_place(k: Kernel, tile: Tile, panel: Panel, depth: Interval) -> Reader:
@@ -54,7 +56,7 @@ def _in_passing(k: Kernel, tile: Tile, panel: Panel, depth: Interval) -> Reader:
         vector = packed[step, tile.places()[v]] = source.read(step, v)
         return vector
 
-    return Reader(lambda step, v: packed[step, tile.places()[v]], read_and_pack)
+    return Reader(lambda step, v: packed[step, tile.places()[v]], read_and_pack, source.read)
 
 
 def _transposed(k: Kernel, tile: Tile, panel: Panel, depth: Interval) -> Reader:

@@ -72,6 +72,8 @@ class Variant(NamedTuple):
     tile: Tile
     ragged: bool
     """Whether the last panel may be narrower than the tile."""
+    half_tiles: bool
+    """Whether the last few rows get a tile of half the height."""
     packing: Packing
     prefetched: str
     """Those of "abc" that are brought into the cache ahead of use."""

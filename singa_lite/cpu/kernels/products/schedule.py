@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from singa_lite.cpu.kernels.epilogues import CompiledEpilogue
-from singa_lite.cpu.kernels.products.micro_kernel import Interval, Sums, tile_product
+from singa_lite.cpu.kernels.products.micro_kernel import Case, Interval, Sums, tile_product
 from singa_lite.cpu.kernels.products.packing import PACKINGS, Panel, Reader
 from singa_lite.cpu.kernels.products.prefetching import Lookahead
 from singa_lite.cpu.kernels.products.records import Blocking, Left, Result, Right, Taps, Variant
@@ -111,7 +111,8 @@ class _Writer:
 
     def tiles(self, work: _Work, span: Interval) -> Iterator[tuple[Expr, Lookahead]]:
         """The top row of each tile, and what to prefetch while that tile is computed."""
-        k, a, c, (tile, _, _, prefetched, epilogue) = self.k, self.a, self.c, self.variant
+        k, a, c, tile = self.k, self.a, self.c, self.variant.tile
+        prefetched, epilogue = self.variant.prefetched, self.variant.epilogue
         is_last = span.stop >= work.depth.stop
         onward = k.where(is_last, work.depth.start, span.stop)
         following = Interval(onward, k.min(onward + self.blocking.depth_step, work.depth.stop))
@@ -138,9 +139,21 @@ class _Writer:
         def read_a(row: int, step: Expr) -> Expr:
             return rows[row][depths[step]]
 
-        instead = (top.equals(work.rows.start), b.read_first) if b.read_first else None
-        dtype = self.c.columns.dtype
-        return tile_product(k, tile, dtype, span.length, read_a, b.read, ahead.requests, instead)
+        dtype, cases = self.c.columns.dtype, self._cases(work.rows, top, b)
+        return tile_product(k, tile, dtype, span.length, read_a, b.read, ahead.requests, cases)
+
+    def _cases(self, rows: Interval, top: Expr, b: Reader) -> list[Case]:
+        height, is_first = self.variant.tile.rows, top.equals(rows.start)
+        if not self.variant.half_tiles:
+            return [Case(is_first, b.read_first, height)] if b.read_first else []
+        is_half = rows.stop - top <= height // 2
+        if not (b.read_first and b.read_once):
+            return [Case(is_half, b.read, height // 2)]
+        return [
+            Case(is_first & ~is_half, b.read_first, height),
+            Case(is_first & is_half, b.read_once, height // 2),
+            Case(~is_first & is_half, b.read, height // 2),
+        ]
 
     def store(self, work: _Work, span: Interval, top: Expr, sums: Sums) -> None:
         k, epilogue = self.k, self.variant.epilogue
