@@ -263,7 +263,7 @@ def _accumulate(tensor: Tensor, gradient: Tensor | None, create_graph: bool) -> 
     if gradient is None:
         return
     if tensor.grad is None:
-        tensor.grad = hooks.private(gradient)
+        tensor._keep_gradient(hooks.private(gradient))
         return
     with switched(recording=create_graph):
         tensor.grad = tensor.grad + gradient

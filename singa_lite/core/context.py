@@ -88,9 +88,6 @@ class Interpreter:
             context.journal.note_contents(cell)
         cell.held, cell.lent = array, True
 
-    def notice_gradient(self, tensor: Tensor) -> None:
-        """The tensor's `.grad` is about to be read or written."""
-
     def notice_read(self, tensor: Tensor) -> bool:
         """Its values are going to Python. Whether they were computed from sizes that may vary."""
         return False
@@ -133,9 +130,6 @@ class Stacked(Interpreter):
 
     def write(self, cell: Cell, array: Array) -> None:
         self.outer.write(cell, array)
-
-    def notice_gradient(self, tensor: Tensor) -> None:
-        self.outer.notice_gradient(tensor)
 
     def notice_read(self, tensor: Tensor) -> bool:
         return self.outer.notice_read(tensor)

@@ -151,16 +151,21 @@ class Tensor(Cell, TensorMethods):
     @property
     def grad(self) -> Tensor | None:
         """The sum of the gradients that `backward` has brought to this leaf."""
-        context.interpreter.notice_gradient(self)
+        if tracer := context.interpreter.tracer:
+            tracer.note_gradient(self)
         return self._grad
 
     @grad.setter
     def grad(self, gradient: Any) -> None:
-        context.interpreter.notice_gradient(self)
+        if tracer := context.interpreter.tracer:
+            tracer.note_gradient(self)
         if gradient is not None:
             gradient = as_tensor(gradient).astype(self.dtype)
             if gradient.shape != self.shape:
                 raise ShapeError(f"The gradient must be {self.shape}, but got {gradient.shape}.")
+        self._keep_gradient(gradient)
+
+    def _keep_gradient(self, gradient: Tensor | None) -> None:
         if context.journal is not None and self.owner is None:
             context.journal.on_undo(-id(self), partial(setattr, self, "_grad", self._grad))
         self._grad = gradient

@@ -62,6 +62,9 @@ class Tracer(Interpreter):
         if value.primitive.can_fail:
             self.effects[value] = None
 
+    def note_gradient(self, tensor: Tensor) -> None:
+        """The tensor's `.grad` is about to be read or written."""
+
     def note_backward(self, nodes: Sequence[Node]) -> None:
         """A backward pass is about to walk these."""
 

@@ -1,25 +1,26 @@
 """`jit`: a function, and the recording that its calls share."""
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
 from functools import partial
-from operator import is_not
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
-
+from singa_lite.backend import NumpyArray
 from singa_lite.callers import users_line
-from singa_lite.core import tree
-from singa_lite.core.context import as_one_call, context, is_training
-from singa_lite.core.tensor import FromArray, Tensor
+from singa_lite.core.context import Interpreter, as_one_call, context, is_training
+from singa_lite.core.tensor import Tensor
 from singa_lite.errors import EagerFallbackWarning
-from singa_lite.ir.trace import key_of
-from singa_lite.transforms.jit.recording import Recording
+from singa_lite.ir.value import Value
+from singa_lite.transforms.jit.arguments import are_arrays, as_argument, flattened, with_tensors
+from singa_lite.transforms.jit.recording import Entry, Recording
 from singa_lite.transforms.jit.run import Run
+from singa_lite.transforms.jit.shortcut import Shortcut
 
+T = TypeVar("T")
 _PATIENCE = 12
 """After this many calls in a row that each needed a new plan, a function pauses in eager mode."""
 _FIRST_PAUSE = 64
+_MOST_SHORTCUTS = 256
 _SPARE_ENTRIES, _MOST_VERSIONS = 4096, 32
 """A recording starts afresh once it holds this many versions of the longest call, plus a few."""
 
@@ -42,6 +43,7 @@ class Compiled:
     ) -> None:
         self.__wrapped__, self._pure, self._warns = function, pure, warns
         self._recording, self._longest = Recording(), 0
+        self._shortcuts: dict[object, Shortcut] = {}
         self._new_plans_in_a_row, self._eager_calls_left, self._pause = 0, 0, _FIRST_PAUSE
 
     def __get__(self, instance: object, owner: type) -> Any:
@@ -51,13 +53,63 @@ class Compiled:
         return Compiled, (self.__wrapped__, self._pure, self._warns)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        function = self._call_as_one if self._pure else self.__wrapped__
-        call = _with_tensors(function, args, kwargs)
-        interpreter, observers = context.interpreter, context.observers
+        if not self._pure:
+            return self._run(with_tensors(self.__wrapped__, args, kwargs))
+        mode = is_training(), context.evaluating
+        if kwargs or not are_arrays(args):
+            key, function, arrays = flattened(self.__wrapped__, args, kwargs)
+            return self.as_one_call((mode, key), function, *arrays)
+        return self.as_one_call(mode, self.__wrapped__, *args)
+
+    def as_one_call(self, key: object, function: Callable[..., T], *args: Tensor | NumpyArray) -> T:
+        """`core.context.as_one_call` in graph mode, with this recording, from any mode."""
+        key = (self, key, *map(type, args))  # A layer casts an array, but not a Tensor.
+        arrays, form = [], [key, context.recording]
+        for x in args:
+            if isinstance(x, Tensor):
+                if x.edge or x.owner or x in self._recording.state:
+                    break
+                x = x.held  # type: ignore[assignment]
+            arrays.append(x)
+            form += (type(x), x.shape, x.dtype)
+        else:
+            is_alone = type(context.interpreter) is Interpreter
+            is_alone = is_alone and not (context.journal or context.observers)
+            if is_alone and len({*map(id, args)}) == len(args):
+                shortcut = self._shortcuts.get(signature := tuple(form))
+                if shortcut is not None and shortcut.holds():
+                    return shortcut(arrays)  # type: ignore[no-any-return]
+                return self._run_once_more(signature, key, function, args)
+        return self._run(with_tensors(partial(as_one_call, key, function), args, {}))
+
+    def _run_once_more(
+        self, signature: object, key: object, function: Callable[..., T], args: Sequence[Any]
+    ) -> T:
+        """A whole run, which leaves a shortcut if its call was matched."""
+        tensors = [x if isinstance(x, Tensor) else as_argument(x) for x in args]
+        matched: list[tuple[Run, Entry, list[Value]]] = []
+
+        def call() -> T:
+            result, run = as_one_call(key, function, *tensors), context.interpreter
+            if isinstance(run, Run) and (entry := run.only_entry()):
+                matched.append((run, entry, [run.arguments[x] for x in tensors]))
+            return result
+
+        result = self._run(call)
+        if matched and (shortcut := Shortcut.of(*matched[0])):
+            if len(self._shortcuts) >= _MOST_SHORTCUTS:
+                self._shortcuts = {}
+            self._shortcuts[signature] = shortcut
+        return result
+
+    def _run(self, call: Callable[[], T]) -> T:
+        interpreter = context.interpreter
         if interpreter.sees_parts or interpreter.exporting:
             return call()
-        if self._eager_calls_left > 0 or any(observer.needs_values for observer in observers):
-            self._eager_calls_left -= 1
+        if context.observers and any(observer.needs_values for observer in context.observers):
+            return call()
+        if self._eager_calls_left:
+            self._eager_calls_left = max(self._eager_calls_left - 1, 0)
             return call()
         run = Run(self._recording)
         result = run.execute(call)
@@ -67,25 +119,10 @@ class Compiled:
             self._new_plans_in_a_row = 0
         return result
 
-    def _call_as_one(self, *args: Any, **kwargs: Any) -> Any:
-        mode = (self, is_training(), context.evaluating)
-        if not kwargs and all(isinstance(x, Tensor) for x in args):
-            return as_one_call(mode, self.__wrapped__, *args)
-        paths, leaves = zip(*tree.leaves_with_paths((args, kwargs)))
-        positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-
-        def function(*tensors: Tensor) -> Any:
-            new = dict(enumerate(leaves)) | dict(zip(positions, tensors))
-            positional, named = tree.with_leaves((args, kwargs), new.values())
-            return self.__wrapped__(*positional, **named)
-
-        key = (mode, paths, *map(_key_of_argument, leaves))
-        return as_one_call(key, function, *[leaves[i] for i in positions])
-
     def _count_new_plan(self, run: Run) -> None:
         self._longest = max(self._longest, run.turn)
         if len(self._recording.entries) > _SPARE_ENTRIES + _MOST_VERSIONS * self._longest:
-            self._recording = Recording()
+            self._recording, self._shortcuts = Recording(), {}
         self._new_plans_in_a_row += 1
         if self._new_plans_in_a_row < _PATIENCE:
             return
@@ -100,63 +137,3 @@ class Compiled:
                 f"{_PATIENCE} calls computed something new, starting at {line}."
             )
             warnings.warn_explicit(message, EagerFallbackWarning, line.file, line.number)
-
-
-class _Identity(int):
-    """Stands for an object in a key. It is the object's id, which it keeps from being reused."""
-
-    thing: object
-
-
-def _key_of_argument(leaf: object) -> Hashable:
-    if isinstance(leaf, Tensor):
-        return Tensor
-    if leaf is None or isinstance(leaf, int | float | str | bytes | np.generic):
-        return key_of(leaf)
-    identity = _Identity(id(leaf))
-    identity.thing = leaf
-    return _Identity, identity
-
-
-def _with_tensors(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Callable[[], Any]:
-    """The call, with a Tensor for each array among the arguments."""
-    copies: list[tuple[Any, Any, list[Any]]] = []
-    originals: dict[int, Any] = {}
-
-    def converted(node: Any) -> Any:
-        if isinstance(node, np.ndarray):
-            new = FromArray(node)
-        elif isinstance(node, tuple | list | dict) and (inside := tree.children(node)):
-            items = {key: converted(child) for key, child in inside.items()}
-            if not any(map(is_not, items.values(), inside.values())):
-                return node
-            new = tree.rebuilt(node, items)
-            copies.append((node, new, [*items.values()]))
-        else:
-            return node
-        originals[id(new)] = node
-        return new
-
-    positional = [x if isinstance(x, Tensor) else converted(x) for x in args]
-    named = {name: converted(x) for name, x in kwargs.items()}
-    if not copies:
-        return partial(function, *positional, **named)
-
-    def call() -> Any:
-        """A list or a dict that held arrays is a copy, so what is done to it is passed on."""
-        try:
-            return function(*positional, **named)
-        finally:
-            for original, copy, before in copies:
-                after = tree.children(copy) or {}
-                is_changed = len(after) != len(before) or any(map(is_not, after.values(), before))
-                if is_changed or (isinstance(copy, dict) and [*copy] != [*original]):
-                    items = {key: originals.get(id(x), x) for key, x in after.items()}
-                    original.clear()
-                    original.update(items) if isinstance(copy, dict) else original.extend(
-                        items.values()
-                    )
-
-    return call

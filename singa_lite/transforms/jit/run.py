@@ -31,7 +31,7 @@ from singa_lite.core.context import context
 from singa_lite.core.eager_cache import has_plain_settings
 from singa_lite.core.operator import Edges, Grads, Inputs, Operator, Outputs, edges_of
 from singa_lite.core.tape import Call, Edge, Node
-from singa_lite.core.tensor import Parameter, Tensor
+from singa_lite.core.tensor import FromArray, Parameter, Tensor
 from singa_lite.core.tracer import untraced
 from singa_lite.core.transaction import Journal
 from singa_lite.ir.trace import key_of
@@ -115,6 +115,11 @@ class Run(Segments):
                 cell.owner = None
         self.arguments, self.writes, self.effects, self.has_ended = {}, {}, {}, True
 
+    def only_entry(self) -> Entry | None:
+        """If all that it has done is to match one call, that call."""
+        is_one = len(self.log) == 1 and not (self.turn or self.first_miss)
+        return self.log[0] if is_one and isinstance(self.log[0], Entry) else None
+
     # Matching calls.
 
     def apply(self, op: Operator, inputs: Inputs) -> Outputs:
@@ -149,7 +154,7 @@ class Run(Segments):
             return self._record(key, function, tensors)  # type: ignore[no-any-return]
         if entry.is_opaque:
             return function(*tensors)
-        return _filled(entry.result, self._replay(entry, edges))  # type: ignore[no-any-return]
+        return filled(entry.result, self._replay(entry, edges))  # type: ignore[no-any-return]
 
     def differentiate(self, call: RecordedCall, arrived: Grads, wanted: Edges) -> Grads:
         """The backward rule of a recorded call is itself recorded, as one more function."""
@@ -212,17 +217,15 @@ class Run(Segments):
         if (
             [*map(self.arguments.get, state.cells)] != state.arguments
             or [*map(self.writes.get, state.cells)] != state.writes_before
-            or [*map(_requires_grad, state.tensors)] != state.requires_grad
-            or [*map(_hooks, state.leaves)] != state.hooks
+            or not finds_tensors_alike(state)
             or state.walked & (self.released | self.hooked | self.taken_apart)
         ):
             return False
-        gradients = [*map(_gradient, state.gradient_holders)]
-        if gradients.count(None) < len(gradients):
-            if any(g is not None and g.edge for g in gradients):
-                return False
-            gradients = [None if g is None else self.value_of(g) for g in gradients]
-        return gradients == state.gradients
+        if (gradients := gradients_in(state)) is None:
+            return not any(state.gradients)
+        if any(g is not None and g.edge for g in gradients):
+            return False
+        return [None if g is None else self.value_of(g) for g in gradients] == state.gradients
 
     def _replay(self, entry: Entry, edges: Edges) -> Outputs:
         self.log.append(entry)
@@ -279,7 +282,7 @@ class Run(Segments):
     ) -> Any:
         # The library's code may look at `held`, so it gets twins that hold their own values.
         twins = {
-            id(x): Tensor.wrap(self.value_of(x), x.edge)
+            id(x): (FromArray if type(x) is FromArray else Tensor).wrap(self.value_of(x), x.edge)
             for x in inputs
             if x is not None and x.owner is not self and (op or not is_parameter(x))
         }
@@ -301,7 +304,7 @@ class Run(Segments):
         edges = [None if x is None else x.edge for x in inputs] + entry.parameter_edges
         self._place_on_tape(entry, edges, self._are_local(inputs))
         self.recording.add(key, entry)
-        return _filled(entry.result, self._results(entry, edges))
+        return filled(entry.result, self._results(entry, edges))
 
     def _place_on_tape(self, entry: Entry, edges: Edges, is_local: bool) -> None:
         if entry.traced is not None:
@@ -330,7 +333,7 @@ class Run(Segments):
         if self.region is not None:
             self.region.note_backward(nodes)
 
-    def notice_gradient(self, tensor: Tensor) -> None:
+    def note_gradient(self, tensor: Tensor) -> None:
         if self.region is not None:
             self.region.note_gradient(tensor)
 
@@ -385,6 +388,18 @@ class Run(Segments):
         return super().evaluate(array)
 
 
+def finds_tensors_alike(state: StateUse) -> bool:
+    """Whether the tensors that a call reached are as frozen, and as hooked, as they were."""
+    is_as_frozen = [*map(_requires_grad, state.tensors)] == state.requires_grad
+    return is_as_frozen and [*map(_hooks, state.leaves)] == state.hooks
+
+
+def gradients_in(state: StateUse) -> list[Tensor | None] | None:
+    """The `.grad`s that a call would find now, or None if there are none."""
+    gradients = [*map(_gradient, state.gradient_holders)]
+    return None if gradients.count(None) == len(gradients) else gradients
+
+
 def _contents(x: Tensor) -> tuple[object, ...]:
     return x.held, x.edge, x._grad
 
@@ -399,7 +414,7 @@ def _with_real_inputs(result: Any, real: dict[int, Tensor]) -> Any:
     return tree.map_leaves(lambda y: real.get(id(y), y), result) if real else result
 
 
-def _filled(result: Any, outputs: Outputs) -> Any:
+def filled(result: Any, outputs: Grads) -> Any:
     """`result` with the `outputs` in the places of `OUTPUT`."""
     if result is OUTPUT or result is None:
         return result and outputs[0]
