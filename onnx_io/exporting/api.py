@@ -13,7 +13,7 @@ from onnx_io.builder import NewerOpsetNeeded
 from onnx_io.errors import ExportError
 from onnx_io.exporting.assembly import assemble
 from onnx_io.exporting.checking import check_export
-from onnx_io.exporting.function import Function
+from onnx_io.exporting.function import ExportedFunction
 from onnx_io.exporting.inference import set_inference_mode
 from onnx_io.exporting.recorder import Recorder, as_exported
 from onnx_io.exporting.signature import DynamicAxes, Probe, Signature
@@ -97,7 +97,7 @@ def _export(
         raise ExportError(
             f"opset must be from {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}, not {opset}."
         )
-    function = Function(net, inputs)
+    function = ExportedFunction(net, inputs)
     signature = Signature(function, input_names, output_names, dynamic_axes)
     probes = signature.second_sizes() if check else None
     if opset is None and function.imported:

@@ -28,7 +28,7 @@ class _Surveying(Stacked):
         return self.survey(self.outer.apply, op, inputs)
 
 
-class Function:
+class ExportedFunction:
     """`net` with its example arguments. A first call creates missing parameters, and finds out:
 
     - `differentiates`: whether it takes gradients.
@@ -37,7 +37,7 @@ class Function:
     - `declared`: how such a file declares each input that goes straight into it, by position.
     """
 
-    def __init__(self, net: Callable[..., Any], inputs: Any) -> None:
+    def __init__(self, net: Callable[..., object], inputs: tree.Tree) -> None:
         self.net = net
         given = [inputs] if isinstance(inputs, Tensor | np.ndarray) else inputs
         if isinstance(given, Mapping):
@@ -128,7 +128,7 @@ class Function:
         return self._ports[id(x.held)].name if id(x.held) in self._ports else None
 
 
-def _roots(net: Callable[..., Any]) -> dict[str, layer.Layer | Tensor]:
+def _roots(net: Callable[..., object]) -> dict[str, layer.Layer | Tensor]:
     """The layer itself, or the layers and tensors that a function refers to by a variable."""
     found: dict[str, Any] = {"net": getattr(net, "__self__", net)}
     if isinstance(net, partial):
@@ -140,7 +140,7 @@ def _roots(net: Callable[..., Any]) -> dict[str, layer.Layer | Tensor]:
     return {name: x for name, x in found.items() if isinstance(x, layer.Layer | Tensor)}
 
 
-def _as_argument(value: Any) -> Any:
+def _as_argument(value: object) -> object:
     """A list of numbers, a NumPy scalar and a Parameter are inputs, like any array."""
     is_list = isinstance(value, list) and bool(value)
     is_numbers = is_list and all(isinstance(x, int | float) for _, x in _leaves(value))

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from onnx_io.errors import ExportError
-from onnx_io.exporting.function import Function
+from onnx_io.exporting.function import ExportedFunction
 from onnx_io.graphs import Dims, Names, dims_of
 from singa_lite import Tensor, dtypes
 from singa_lite.backend import NumpyArray
@@ -33,7 +33,7 @@ class Signature:
 
     def __init__(
         self,
-        function: Function,
+        function: ExportedFunction,
         input_names: Sequence[str] | None,
         output_names: Sequence[str] | None,
         dynamic_axes: DynamicAxes,
