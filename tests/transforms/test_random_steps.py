@@ -1,4 +1,4 @@
-"""Random training steps, with Python state, branches, loops and varying sizes, called many times."""
+"""Random training steps, with Python state, branches, loops and varying sizes."""
 
 import random
 from types import SimpleNamespace
