@@ -11,7 +11,7 @@ from onnx.backend import base
 from onnx_io.errors import ModelError
 from onnx_io.files.reading import read
 from onnx_io.graphs import Data
-from onnx_io.interpreter.variants import Runner
+from onnx_io.importing.variants import GraphVariants
 from onnx_io.operators.ml import LabelledRows
 from singa_lite import Tensor, autograd
 from singa_lite.backend import NumpyArray
@@ -23,8 +23,8 @@ Feeds = Mapping[str, object] | Sequence[object] | NumpyArray
 
 class PreparedModel(base.BackendRep):
     def __init__(self, model: onnx.ModelProto) -> None:
-        self.runner = Runner(read(model))
-        self.outputs: Any = base.namedtupledict("Outputs", self.runner.program.outputs)
+        self.runner = GraphVariants(read(model))
+        self.outputs: Any = base.namedtupledict("Outputs", self.runner.interpreter.outputs)
 
     def run(self, inputs: Feeds, **kwargs: object) -> tuple[Any, ...]:
         """The outputs, by position or name. `inputs` is a list, a dict by name, or one array."""

@@ -15,7 +15,7 @@ from onnx_io.fallback.session import OnnxruntimeError, onnxruntime_for
 from onnx_io.files.reading import blamed_on, read
 from onnx_io.files.writing import in_readable_version, serialized
 from onnx_io.graphs import Data, describe, names_of
-from onnx_io.interpreter.variants import Runner
+from onnx_io.importing.variants import GraphVariants
 from onnx_io.operators.ml import LabelledRows
 from onnx_io.stored import is_constant
 from singa_lite import Tensor, autograd
@@ -28,7 +28,7 @@ _HALF_TOLERANCE = 2e-2
 def verify_file(file: Path, inputs: Path | None = None, tolerance: float | None = None) -> Report:
     model = read(file)
     with blamed_on(file), autograd.no_grad():
-        runner = Runner(model)
+        runner = GraphVariants(model)
         given = runner.inputs.examples() if inputs is None else _arrays_in(inputs)
         values = runner.inputs.bind((), given)
         arrays = {name: runner.inputs.converted(name, x).numpy() for name, x in values.items()}
@@ -36,7 +36,7 @@ def verify_file(file: Path, inputs: Path | None = None, tolerance: float | None 
         problems = _differing_nodes(runner, values, expected, tolerance)[:1]
         if not problems and not rounds_activations(model):
             overall = tolerance_for(model) if tolerance is None else tolerance
-            results = zip(runner.program.outputs, runner.run(values, None))
+            results = zip(runner.interpreter.outputs, runner.run(values, None))
             problems = [p for y, got in results for p in _differences(y, got, expected[y], overall)]
     report = Report(f"{file}: {'differs from' if problems else 'matches'} onnxruntime")
     report.section("Inputs", [(name, x.dtype, x.shape) for name, x in arrays.items()])
@@ -74,7 +74,10 @@ def _values_in_onnxruntime(
 
 
 def _differing_nodes(
-    runner: Runner, values: Mapping[str, Data], expected: Mapping[str, Any], tolerance: float | None
+    runner: GraphVariants,
+    values: Mapping[str, Data],
+    expected: Mapping[str, Any],
+    tolerance: float | None,
 ) -> list[str]:
     """Each node is given onnxruntime's values, so that rounding cannot add up along the way."""
     problems: list[str] = []

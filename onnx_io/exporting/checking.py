@@ -17,7 +17,7 @@ from onnx_io.files.conversion import outline
 from onnx_io.files.writing import serialized
 from onnx_io.graphs import opset_of
 from onnx_io.importing import load
-from onnx_io.interpreter.variants import Runner
+from onnx_io.importing.variants import GraphVariants
 from singa_lite import autograd
 
 _MOST_PROBE_BYTES = 2**23
@@ -66,7 +66,7 @@ def _flaw(file: bytes | str) -> Exception | None:
     return None
 
 
-def _is_nonstandard(imported: Runner) -> bool:
+def _is_nonstandard(imported: GraphVariants) -> bool:
     """Some tools write nodes that only onnxruntime accepts, and those are kept as they are."""
     model = imported.model
     try:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnx_io.errors import ExportError
 from onnx_io.exporting.recorder import as_exported
-from onnx_io.interpreter.variants import ImportedGraph, Runner
+from onnx_io.importing.variants import GraphVariants, ImportedGraph
 from singa_lite import Parameter, Tensor, autograd, layer
 from singa_lite.backend import NumpyArray
 from singa_lite.core import tree
@@ -50,7 +50,7 @@ class ExportedFunction:
         adapt = net.adapt if isinstance(net, layer.Layer) else autograd.as_tensor
         self.examples: list[Tensor] = list(map(adapt, leaves))
         self.differentiates = False
-        self.imported: list[Runner] = []
+        self.imported: list[GraphVariants] = []
         self._ports: dict[int, ir.Value] = {}
         self._seen: list[object] = []
         with self.undone(), as_exported(), _Surveying(self._survey):

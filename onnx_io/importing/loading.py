@@ -1,14 +1,14 @@
 """`load`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from onnx_io.errors import ModelError
-from onnx_io.files.contents import Contents
 from onnx_io.files.reading import Source, blamed_on, read
+from onnx_io.importing.linear_models import expand_linear_models
 from onnx_io.importing.model import ImportedModel
-from onnx_io.importing.weights import Role, roles_of, separate_equal_weights
-from onnx_io.protos.flow import Flow
+from onnx_io.importing.roles import Role
+from onnx_io.importing.weights import Weights, find_weights
 from onnx_io.rewrites import dequantizing
 from onnx_io.rewrites.cutting import cut
 
@@ -25,9 +25,10 @@ def load(
 ) -> ImportedModel:
     """A trainable Model, in eval mode, from a path, bytes, an open file or a ModelProto.
 
-    `outputs` cuts the graph at the values so named. The file's weights train and its other floats
-    do not, except those whose names match the patterns in `trainable` or in `frozen`, such as
-    "encoder.*". `dequantize` turns a quantized file's weights and operators into float ones.
+    `outputs` cuts the graph at the values so named. The file's weights train, except those that
+    match a pattern in `frozen` and none in `trainable`. A pattern, such as "encoder.*", goes by a
+    tensor's name or its module's path. One in `trainable` that matches no weight makes weights of
+    the constants that it matches. `dequantize` turns a quantized file into a float one.
     """
     model = read(source)
     with blamed_on(source):
@@ -35,11 +36,10 @@ def load(
             cut(model, _listed(outputs))
         if dequantize:
             dequantizing.dequantize(model)
-        contents = Contents.from_ir(model)
-        separate_equal_weights(contents)
-        roles = roles_of(Flow(contents.proto), contents.stored())
-        thawed, held = _matching(roles, trainable), _matching(roles, frozen)
-        net = ImportedModel(contents, roles | dict.fromkeys(thawed, Role.WEIGHT))
+        expand_linear_models(model)
+        weights = find_weights(model)
+        thawed, held = _matching(weights, trainable), _matching(weights, frozen)
+        net = ImportedModel(model, weights.also_training(thawed))
     for name in (held - thawed) & net.states.keys():
         net.states[name].requires_grad = False
     return net.eval()
@@ -49,14 +49,26 @@ def _listed(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _matching(names: Collection[str], patterns: Patterns) -> set[str]:
-    matched = set()
+def _matching(weights: Weights, patterns: Patterns) -> set[str]:
+    """The weights that each pattern matches or, failing that, the other floats."""
+    aliases, matched = weights.aliases(weights.ties), set()
+    others = [name for name, (role, _) in weights.decisions.items() if role is not Role.WEIGHT]
     for pattern in _listed(patterns):
-        found = {name for name in names if name == pattern or fnmatchcase(name, pattern)}
+        found = _hits(pattern, aliases) or _hits(pattern, dict.fromkeys(others, ()))
         if not found:
             raise ModelError(
                 f"The pattern {pattern!r} matches no stored float tensor. Their names start with "
-                f"{list(names)[:5]}."
+                f"{list(weights.decisions)[:5]}."
             )
         matched |= found
     return matched
+
+
+def _hits(pattern: str, aliases: Mapping[str, Collection[str]]) -> set[str]:
+    globs = pattern, f"{pattern}.*"
+    return {
+        name
+        for name, others in aliases.items()
+        for each in (name, *others)
+        if each == pattern or any(fnmatchcase(each, glob) for glob in globs)
+    }

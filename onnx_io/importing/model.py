@@ -1,21 +1,25 @@
 """An ONNX graph as a Model."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
+import onnx_ir as ir
 
-from onnx_io.files.contents import Contents
-from onnx_io.files.conversion import outline
-from onnx_io.importing.weights import PRODUCTS, Role
+from onnx_io.graphs import Data
+from onnx_io.importing.checkpoints import Reconciled, match_checkpoint
+from onnx_io.importing.roles import Role
+from onnx_io.importing.variants import GraphVariants, ImportedGraph
+from onnx_io.importing.weights import Weights
 from onnx_io.interpreter.linked import SWITCHED
-from onnx_io.interpreter.variants import ImportedGraph, Runner
-from onnx_io.protos.flow import Flow
-from onnx_io.stored import release, stored_values
+from onnx_io.stored import array_of, release, stored_values, tensor_of
 from singa_lite import Parameter, Tensor, autograd, layer, model
 from singa_lite.backend import NumpyArray
 from singa_lite.core.context import as_one_call, context, switched
 from singa_lite.core.tracer import untraced
+from singa_lite.ops.probabilities import mark_as_probabilities
+from singa_lite.training.summary import Remark
 
 
 class ImportedModel(model.Model):
@@ -25,20 +29,33 @@ class ImportedModel(model.Model):
     `adapters` under a weight's name is called on that weight, and its result used instead.
     """
 
-    def __init__(self, contents: Contents, roles: Mapping[str, Role]) -> None:
-        self.runner = Runner(contents.to_ir())
+    def __init__(self, source: ir.Model, weights: Weights) -> None:
+        self.runner = GraphVariants(source)
         self.states: dict[str, Tensor] = {}
-        self.adapters: dict[str, layer.Layer] = {}
         self.batch_norm_frozen = False
-        stored = stored_values(self.runner.model.graph)
+        self._adapters: dict[str, layer.Layer] = {}
+        self._weights = weights = weights.limited_to(self.runner.interpreter.stored)
+        self._ties = dict(weights.ties)
+        self._softmax_outputs = [i for i, y in enumerate(source.graph.outputs) if _is_softmax(y)]
+        stored = stored_values(source.graph)
+        self._dtypes = {name: tensor_of(stored[name]).dtype.numpy() for name in weights.decisions}
+        self._first_values = {name: array_of(stored[name]) for name in weights.newcomers}
+        for name, (role, _) in weights.decisions.items():
+            tie = weights.ties.get(name)
+            if tie is not None and tie.repeated_axes:
+                # The graph keeps these values, which show a batch that all its samples get alike.
+                self._add_state(tie.original, tie.first_of(array_of(stored[name])), trains=True)
+            elif role is not Role.CONSTANT:
+                if tie is None:
+                    self._add_state(name, array_of(stored[name]), trains=role is Role.WEIGHT)
+                release(stored[name])
+
+    def _add_state(self, name: str, array: NumpyArray, trains: bool) -> Tensor:
         with untraced():
-            for name, array in contents.stored().items():
-                role = roles.get(name, Role.CONSTANT)
-                if role is not Role.CONSTANT and name in self.runner.program.stored:
-                    state = (Parameter if role is Role.WEIGHT else Tensor).wrap(array)
-                    state.name, state.requires_grad = name, role is Role.WEIGHT
-                    self.states[name] = state
-                    release(stored[name])
+            array = array.astype(np.float32) if array.dtype == np.float16 else array
+            state = self.states[name] = (Parameter if trains else Tensor).wrap(array)
+        state.name, state.requires_grad = name, trains
+        return state
 
     @property
     def input_names(self) -> list[str]:
@@ -46,21 +63,49 @@ class ImportedModel(model.Model):
 
     @property
     def output_names(self) -> list[str]:
-        return list(self.runner.program.outputs)
+        return list(self.runner.interpreter.outputs)
+
+    @property
+    def adapters(self) -> dict[str, layer.Layer]:
+        return self._adapters
+
+    @adapters.setter
+    def adapters(self, adapters: dict[str, layer.Layer]) -> None:
+        """An adapted weight parts from those that it is tied to, since merging changes it alone."""
+        for name, tie in list(self._ties.items()):
+            if name in adapters or tie.original in adapters:
+                original = self.states[tie.original]
+                copy = self._add_state(name, tie.copy_of(original.detach()).numpy(), trains=True)
+                copy.requires_grad = original.requires_grad
+                del self._ties[name]
+        self._adapters = adapters
 
     def members(self) -> Iterator[tuple[str, layer.Layer | Tensor]]:
         yield from self.states.items()
         yield from ((f"adapters.{name}", adapter) for name, adapter in self.adapters.items())
 
+    def aliases(self) -> dict[str, list[str]]:
+        """The other names that patterns know a weight by: its path, and its tied copies."""
+        return self._weights.aliases(self._ties)
+
+    def remarks(self) -> list[Remark]:
+        """For each of the file's float tensors, why it trains or does not."""
+        return self._weights.remarks(self.runner.model, self._ties)
+
     def adapt(self, value: Any) -> Any:
         """Arrays keep their dtype here, since each input is converted to its own."""
         return Tensor(value) if isinstance(value, np.ndarray | np.generic) else value
 
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, /, *args: object, **kwargs: object) -> Any:
         outputs = self._outputs_of(self.runner, args, kwargs)
+        for position in self._softmax_outputs:
+            if isinstance(y := outputs[position], Tensor):
+                mark_as_probabilities(y)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def inner_values(self, names: Sequence[str], /, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+    def inner_values(
+        self, names: Sequence[str], /, *args: object, **kwargs: object
+    ) -> dict[str, Any]:
         """The graph's values `names` for these inputs. Gradients flow through them."""
         wanted = [names] if isinstance(names, str) else list(names)
         with switched(layer=self):
@@ -72,42 +117,117 @@ class ImportedModel(model.Model):
         return self
 
     def matmul_weights(self) -> dict[str, Tensor]:
-        """The matrices among the parameters that feed a MatMul or a Gemm."""
-        flow = Flow(outline(self.runner.model))
+        """The parameters, and their tied copies, that are matrices and feed a MatMul or a Gemm."""
         return {
-            name: state
-            for name, state in self.states.items()
-            if isinstance(state, Parameter) and state.ndim == 2
-            if any(node.op_type in PRODUCTS and i < 2 for node, i in flow.uses(name))
+            name: weight
+            for name, weight in self._with_copies().items()
+            if name in self._weights.multiplied
+            if isinstance(weight, Parameter) or name in self._ties
         }
 
+    def stored_tensors(self) -> dict[str, Tensor]:
+        """What stands for the file's weights and statistics now, with any adapters merged in."""
+        tensors = self._with_copies()
+        for name, tensor in tensors.items():
+            if name in self.adapters or tensor.dtype != self._dtypes[name]:
+                tensors[name] = self._as_stored(name)
+        return tensors
+
     def current_weights(self) -> dict[str, NumpyArray]:
-        """The states as a file would hold them now, with any adapters merged in."""
-        weights = self.states | {name: self._merged(name) for name in self.adapters}
-        return {name: np.asarray(x.array) for name, x in weights.items()}
+        """`stored_tensors`, as the arrays that a file would hold."""
+        with autograd.no_grad():
+            return {name: np.asarray(x.array) for name, x in self.stored_tensors().items()}
+
+    def reconcile(self, saved: Mapping[str, NumpyArray], version: int) -> Reconciled:
+        """Take on the states of a checkpoint in which other tensors trained. See `load_states`."""
+        if context.journal is not None:
+            before = {"states": dict(self.states), "_ties": dict(self._ties)}
+            context.journal.on_undo((id(self), "states"), partial(vars(self).update, before))
+        match = match_checkpoint(
+            saved,
+            version,
+            self.runner.model,
+            self._weights,
+            self.states,
+            self._ties,
+            self._first_values,
+        )
+        added = {}
+        for name in match.parted:
+            tie = self._ties.pop(name)
+            original = (
+                self.states.pop(tie.original) if tie.repeated_axes else self.states[tie.original]
+            )
+            copy = self._add_state(name, np.zeros(tie.shape, original.dtype), trains=True)
+            copy.requires_grad, added[copy] = original.requires_grad, original
+        for name in match.changed_constants:
+            self._add_state(name, match.weights[name].astype(self._dtypes[name]), trains=False)
+        trained = {name for name, member in self.walk() if isinstance(member, Parameter)}
+        saved_as = {name: old for name, old in match.saved_as.items() if name in trained}
+        return Reconciled(match.weights, saved_as, added)
+
+    def _with_copies(self) -> dict[str, Tensor]:
+        """The states that the graph reads, and the copies that follow from them."""
+        copies = {name: tie.copy_of(self.states[tie.original]) for name, tie in self._ties.items()}
+        return {name: x for name, x in self.states.items() if name in self._dtypes} | copies
+
+    def _as_stored(self, name: str) -> Tensor:
+        """A tensor of its own in the file's dtype, which an export stores under `name`."""
+        tie = self._ties.get(name)
+        state = self.states[name if tie is None else tie.original]
+        with autograd.no_grad(), untraced():
+            value = state if tie is None else tie.copy_of(state)
+            value = self.adapters[name](value) if name in self.adapters else value
+            trains = state.requires_grad or name in self.adapters
+            result = Parameter(value, self._dtypes[name], requires_grad=trains)
+        result.name = name
+        return result
 
     def _outputs_of(
-        self, runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Any, ...]:
-        values = runner.inputs.bind(args, kwargs)
-        runner = runner.fitting(values, self.states)
+        self, declared: GraphVariants, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> tuple[Data, ...]:
+        inputs = declared.inputs.bind(args, kwargs)
+        declared = declared.fitting(inputs, self.stored_tensors)
         if context.interpreter.exporting:
-            values = self.states | {name: self._merged(name) for name in self.adapters} | values
-            return ImportedGraph(runner, tuple(values)).apply(*values.values())
-        adapted = {name: adapter(self.states[name]) for name, adapter in self.adapters.items()}
-        switched_on = {"Dropout"} if self.batch_norm_frozen else SWITCHED
-        training, given = frozenset(switched_on if self.training else ()), adapted | values
+            values: dict[str, Any] = {**self.stored_tensors(), **inputs}
+            return ImportedGraph(declared, tuple(values)).apply(*values.values())
+        graph = declared.in_float32() if self.states else declared
+        weights = self._with_copies() if self.adapters else {}
+        adapted = {name: adapter(weights[name]) for name, adapter in self.adapters.items()}
+        outputs = self._run(graph, adapted | inputs)
+        if graph is declared:
+            return outputs
+        return tuple(map(_narrowed, outputs, declared.model.graph.outputs))
 
-        def run(*inputs: Any) -> tuple[Any, ...]:
-            return runner.run(self.states | dict(zip(given, inputs)), training)
+    def _run(self, graph: GraphVariants, given: Mapping[str, Any]) -> tuple[Data, ...]:
+        switched_on = {"Dropout"} if self.batch_norm_frozen else SWITCHED
+        training = frozenset(switched_on if self.training else ())
+
+        def run(*values: Data) -> tuple[Data, ...]:
+            return graph.run(self._with_copies() | dict(zip(given, values)), training)
 
         if not all(isinstance(x, Tensor) for x in given.values()):
             return run(*given.values())
-        return as_one_call((runner, training, *given, *self.states.values()), run, *given.values())
+        return as_one_call((graph, training, *given, *self.states.values()), run, *given.values())
 
-    def _merged(self, name: str) -> Tensor:
-        """The adapted weight as one tensor, which an export stores under the weight's name."""
-        with autograd.no_grad(), untraced():
-            merged = Parameter(self.adapters[name](self.states[name]), self.states[name].dtype)
-        merged.name = name
-        return merged
+
+def _narrowed(output: Data, declared: ir.Value) -> Data:
+    """Back to float16, unless a gradient is to come this way, which float16 could not hold."""
+    if isinstance(output, list):
+        return [_narrowed(item, declared) for item in output]
+    is_half = (
+        isinstance(declared.type, ir.TensorType | ir.SequenceType)
+        and declared.dtype == ir.DataType.FLOAT16
+    )
+    if is_half and isinstance(output, Tensor) and not output.requires_grad:
+        return output.astype(np.float16)
+    return output
+
+
+def _is_softmax(value: ir.Value | None) -> bool:
+    passing = "Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"
+    while value is not None and (node := value.producer()) is not None:
+        if node.op_type not in passing or not node.inputs:
+            return node.op_type == "Softmax"
+        value = node.inputs[0]
+    return False

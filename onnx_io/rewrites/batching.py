@@ -1,156 +1,179 @@
-"""Making a file that was exported at batch size one take any batch."""
+"""Making a file that was exported at a fixed batch size take any batch.
 
-from collections.abc import Collection, Mapping, Sequence
+Where `rebatching` can prove that the graph keeps samples apart, the batch runs through it at once.
+Any other graph becomes the body of a Loop over the samples, which keeps them apart by construction.
+"""
+
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper
+import onnx_ir as ir
 
-from onnx_io.errors import InputError
-from onnx_io.files.contents import Contents
-from onnx_io.interpreter.inputs import Inputs
-from onnx_io.protos.graphs import refill, rename
-from onnx_io.rewrites.rebatching import Editor, Evaluate, with_free_batch
-from singa_lite import Tensor
+from onnx_io.graphs import Dims, all_values, dims_of, name_of
+from onnx_io.rewrites.axis_labels import Unprovable
+from onnx_io.rewrites.editing import Editor
+from onnx_io.rewrites.rebatching import Batch, Example, NoBatch, rebatch
 from singa_lite.backend import NumpyArray
-from singa_lite.dtypes import is_float
-from singa_lite.errors import SingaError
-
-_PROBE = 3
 
 
-def batched_inputs(inputs: Inputs, values: Mapping[str, Any]) -> tuple[str, ...]:
-    """The inputs that hold a batch, if the file declares a single sample for any of them."""
-    leading = {
-        name: (dims[0], x.shape[0])
-        for name, x in values.items()
-        if isinstance(x, Tensor) and (dims := inputs.dims[name])
-    }
-    # While exporting, a size of 1 may stand for any.
-    sizes = {int(n) for want, n in leading.values() if want == 1 and (type(n) is not int or n != 1)}
-    if len(sizes) > 1:
-        given = {name: int(n) for name, (want, n) in leading.items() if want == 1}
-        raise InputError(f"The inputs need one batch size, but got {given}.")
-    return tuple(
-        name
-        for name, (want, n) in leading.items()
-        if n in sizes
-        and (want == 1 or not isinstance(want, int))
-        and (n != 1 or type(n) is not int)
-    )
+class Batched(NamedTuple):
+    model: ir.Model
+    is_at_once: bool
+    """Whether it was proved to keep samples apart, and so needs no Loop."""
 
 
-def for_any_batch(
-    contents: Contents,
-    inputs: Inputs,
-    values: Mapping[str, Tensor],
-    batched: Collection[str],
-    evaluate: Evaluate,
-) -> Contents:
-    """A graph that gives for a batch what this one gives for each sample, stacked.
+def for_any_batch(model: ir.Model, batch: Batch, example: Example | None) -> Batched:
+    """A model that gives for a batch what this one gives for each sample alone, or else NoBatch.
 
-    It has rewritten shapes if a random batch confirms them, and otherwise loops over the samples.
+    Without an `example` nothing is proved, and the outputs are taken to be as they are declared.
     """
-    rng = np.random.default_rng(0)
-    shapes = {name: x.held.shape for name, x in values.items()}
-    shapes |= {name: (_PROBE, *shapes[name][1:]) for name in batched}
-    batch = {name: inputs.example(name, shape, rng) for name, shape in shapes.items()}
-    together = {name: Tensor(x) for name, x in batch.items()}
-    samples = [together | {n: Tensor(batch[n][i : i + 1]) for n in batched} for i in range(_PROBE)]
-    apart = list(zip(*[evaluate(contents, sample) for sample in samples]))
-    with suppress(SingaError):
-        dims = [dim for name in values for dim in inputs.dims[name] or [None]]
-        is_fixed = all(isinstance(dim, int) for dim in dims)
-        candidate = with_free_batch(contents, samples[0], together, evaluate, is_fixed)
-        if axes := _confirmed_axes(evaluate(candidate, together), apart):
-            return _declared_batched(candidate, batched, axes)
-    firsts = [ys[0] for ys in apart]
-    axes = [0 if y.shape[:1] == (1,) else None for y in firsts]
-    return _declared_batched(_sample_by_sample(contents, batched, firsts), batched, axes)
+    is_time_major = 0 not in batch.axes.values()
+    with suppress(Unprovable):
+        if example is not None:
+            result = model.clone()
+            found = rebatch(result, batch, example)
+            if is_time_major and not found.is_recurrent and not _has_steps_first(model, batch):
+                raise NoBatch("nothing shows that axis to be a batch")
+            if found.pools_samples:
+                _loop_over_samples(result, batch.axes, found.output_axes, _dims(model, example), 1)
+            _declare_batch(result, batch.axes, found.output_axes)
+            return Batched(result, not found.pools_samples)
+    if is_time_major:
+        raise NoBatch("nothing shows that axis to be a batch")
+    result, dims = model.clone(), _dims(model, example)
+    axes = [
+        _output_axis(model, batch, example, y, own) for y, own in zip(model.graph.outputs, dims)
+    ]
+    _loop_over_samples(result, batch.axes, axes, dims, batch.size)
+    for y, axis in zip(result.graph.outputs, axes):
+        if axis is None and y.shape is not None:
+            y.shape = ir.Shape([1, *y.shape])
+    _declare_batch(result, batch.axes, [axis or 0 for axis in axes])
+    return Batched(result, False)
 
 
-def _confirmed_axes(
-    together: Sequence[NumpyArray], apart: Sequence[Sequence[NumpyArray]]
-) -> list[int | None]:
-    """The batch axis of each output, or nothing unless all agree with the samples run apart.
+def _has_steps_first(model: ir.Model, batch: Batch) -> bool:
+    """Whether the inputs are like (steps, 1, features), where only axis 1 can be a batch."""
+    shapes = [dims_of(x) or [] for x in model.graph.inputs if x.name in batch.axes]
+    return all(len(dims) > 2 and dims[0] != 1 and dims[1] == 1 for dims in shapes)
 
-    Outputs that are the same for every sample would hide a rewrite that mixes samples up.
+
+def _dims(model: ir.Model, example: Example | None) -> list[Dims | None]:
+    """The shape of each output."""
+    if example is None:
+        return [*map(dims_of, model.graph.outputs)]
+    return [[*example.shapes[name_of(y)]] for y in model.graph.outputs]
+
+
+def _output_axis(
+    model: ir.Model, batch: Batch, example: Example | None, y: ir.Value, dims: Dims | None
+) -> int | None:
+    """Where the samples' outputs are joined. None stacks them on a new first axis.
+
+    An output that is shaped like a batched input is its next state, and has the same batch axis.
     """
-    axes, tells_samples_apart = list[int | None](), False
-    for got, samples in zip(together, apart):
-        axis = next((a for a, (m, n) in enumerate(zip(got.shape, samples[0].shape)) if m != n), 0)
-        one = (*got.shape[:axis], 1, *got.shape[axis + 1 :])
-        if any(y.shape != one for y in samples) or got.shape[axis : axis + 1] != (len(samples),):
-            return []
-        want = np.concatenate(samples, axis)
-        if is_float(want.dtype) and want.size:
-            want, got = np.nan_to_num(want.astype(float)), np.nan_to_num(got.astype(float))
-            noise, spread = 2e-5 * np.abs(want).max(), np.ptp(want, axis=axis).max()
-            tells_samples_apart |= spread > 100 * noise
-            if np.abs(got - want).max() > noise:
-                return []
-        elif not np.array_equal(got, want):
-            return []
-        axes.append(axis)
-    return axes if tells_samples_apart else []
+    like = [
+        batch.axes[x.name]
+        for x in model.graph.inputs
+        if x.name in batch.axes and dims_of(x) == dims
+    ]
+    sized = [axis for axis, n in enumerate((dims or [])[:2]) if n == batch.size]
+    if batch.size == 1:
+        return next((axis for axis in (*like, 0) if axis in sized), None)
+    if not sized:
+        raise NoBatch(f"the output {y.name!r} has no such axis")
+    axis = next(axis for axis in (*like, *sized) if axis in sized)
+    if example is not None and not _is_alike_along(example.arrays[name_of(y)], axis):
+        raise NoBatch(f"equal samples give unequal results in {y.name!r}")
+    return axis
 
 
-def _sample_by_sample(
-    contents: Contents, batched: Collection[str], examples: Sequence[NumpyArray]
-) -> Contents:
-    """The graph as the body of a Loop, in operators that every opset spells alike.
+def _is_alike_along(values: NumpyArray, axis: int) -> bool:
+    slices = np.nan_to_num(np.moveaxis(values, axis, 0).astype(float))
+    return bool(np.allclose(slices, slices[0], 0, 1e-3 * np.abs(slices).max(initial=0)))
 
-    `examples` are its outputs for one sample.
+
+def _loop_over_samples(
+    model: ir.Model,
+    input_axes: Mapping[str, int],
+    output_axes: Sequence[int | None],
+    output_dims: Sequence[Dims | None],
+    copies: int,
+) -> None:
+    """Move the nodes into a Loop, using only operators that every opset spells alike.
+
+    Each turn fills the graph's batch with `copies` of one sample.
     """
-    editor = Editor(contents)
-    graph, names, add = editor.graph, editor.names, editor.add
-    outputs = [value.name for value in graph.output]
-    body = onnx.GraphProto(name="one_sample", node=graph.node)
-    made = {name for node in graph.node for name in node.output}
-    inner = {name: names.claim(f"{name}_sample") for name in (*batched, *made & set(outputs))}
-    rename(body, inner)
+    graph, editor = model.graph, Editor(model, "batch")
+    add, constant = editor.add, editor.constant
+    nodes, outputs = list(graph), list(graph.outputs)
+    inputs = {x: input_axes[x.name] for x in graph.inputs if x.name in input_axes}
+    graph.outputs.clear()
+    graph.remove(nodes)
 
     # Before opset 11, a Loop must carry at least one value.
-    types = {"index": TensorProto.INT64, "going": TensorProto.BOOL, "carried": TensorProto.INT64}
-    for stem, element in types.items():
-        body.input.append(helper.make_tensor_value_info(names.claim(f"batch_{stem}"), element, []))
-    index, going, carried = (value.name for value in body.input)
-    zero, position = editor.integers(0), add("Reshape", index, editor.integers([1]))
-    editor.nodes += [helper.make_node("Gather", [x, position], [inner[x]]) for x in batched]
-    editor.nodes += body.node
-    results = [add("Identity", going), add("Identity", carried)] + [
-        add("Gather", inner.get(name, name), zero)
-        if y.shape[:1] == (1,)
-        else add("Identity", inner.get(name, name))
-        for name, y in zip(outputs, examples)
-    ]
-    refill(body.node, editor.nodes)
-    elements = [helper.np_dtype_to_tensor_dtype(y.dtype) for y in examples]
-    for name, element in zip(results, [types["going"], types["carried"], *elements]):
-        body.output.append(helper.make_tensor_value_info(name, element, None))
+    index, going, carried = map(editor.value, ("index", "going", "carried"))
+    picks = add("Add", constant([0] * copies), index)
+    for x, axis in inputs.items():
+        readers = x.uses()
+        sample = add("Gather", x, picks, axis=axis)
+        outputs = [add("Identity", sample) if y is x else y for y in outputs]
+        for node, position in readers:
+            node.replace_input_with(position, sample)
+    picking = editor.take()
+    results = [add("Identity", going), add("Identity", carried)]
+    for y, axis in zip(outputs, output_axes):
+        first = axis is not None and copies > 1
+        results.append(add("Gather", y, constant([0]), axis=axis) if first else add("Identity", y))
+    for value in index, going, carried, *results[:2]:
+        is_flag = value in (going, results[0])
+        value.dtype, value.shape = ir.DataType.BOOL if is_flag else ir.DataType.INT64, ir.Shape([])
+    body_nodes = [*picking, *nodes, *editor.take()]
+    body = ir.Graph([index, going, carried], results, nodes=body_nodes, name="one_sample")
 
-    editor.nodes = []
-    count = add("Gather", add("Shape", next(iter(batched))), zero)
-    for value in graph.output:
-        value.name = value.name if value.name in made else names.claim(value.name)
-    stacked = [names.claim("batch_unused"), *[value.name for value in graph.output]]
-    loop = helper.make_node("Loop", [count, "", zero], stacked, body=body)
-    refill(graph.node, [*editor.nodes, loop])
-    return editor.contents
+    first_input, axis = next(iter(inputs.items()))
+    count = add("Gather", add("Shape", first_input), constant(axis))
+    stacks = [editor.value("stack") for _ in results[1:]]
+    loop = ir.node("Loop", [count, None, constant(0)], {"body": body}, outputs=stacks)
+    graph.extend([*editor.take(), loop])
+    for y, result, stack, axis, dims in zip(
+        outputs, results[2:], stacks[1:], output_axes, output_dims
+    ):
+        joined = stack if axis is None or dims is None else _joined(editor, stack, axis, len(dims))
+        joined.type, joined.shape, result.type = y.type, y.shape, y.type
+        if y.producer() is not None:
+            joined.name, y.name = y.name, joined.name
+        graph.outputs.append(joined)
+    graph.extend(editor.take())
 
 
-def _declared_batched(
-    contents: Contents, batched: Collection[str], axes: Sequence[int | None]
-) -> Contents:
-    """`axes` holds each output's batch axis, or None where the samples are stacked on a new one."""
-    graph = contents.proto.graph
-    del graph.value_info[:]
-    inputs = [(value, 0) for value in graph.input if value.name in batched]
-    for value, axis in (*inputs, *zip(graph.output, axes)):
-        if value.type.tensor_type.HasField("shape"):
-            dims = value.type.tensor_type.shape.dim
-            before, after = ([], dims[:]) if axis is None else (dims[:axis], dims[axis + 1 :])
-            refill(dims, [*before, onnx.TensorShapeProto.Dimension(dim_param="batch"), *after])
-    return contents
+def _joined(editor: Editor, stack: ir.Value, axis: int, rank: int) -> ir.Value:
+    """Samples of `rank` axes that are stacked on a new first one, concatenated along `axis`."""
+    if axis:
+        order = [*range(1, axis + 1), 0, *range(axis + 1, rank + 1)]
+        stack = editor.add("Transpose", stack, perm=order)
+    sizes = editor.add("Concat", editor.add("Shape", stack), editor.constant([-1]), axis=0)
+    positions = [*range(axis), rank + 1, *range(axis + 2, rank + 1)]
+    return editor.add("Reshape", stack, editor.add("Gather", sizes, editor.constant(positions)))
+
+
+def _declare_batch(
+    model: ir.Model, input_axes: Mapping[str, int], output_axes: Sequence[int | None]
+) -> None:
+    graph = model.graph
+    ports = {x: input_axes.get(name_of(x)) for x in graph.inputs} | dict(
+        zip(graph.outputs, output_axes)
+    )
+    sizes = {
+        (dims_of(x) or [None])[input_axes[x.name]] for x in graph.inputs if x.name in input_axes
+    }
+    for value in all_values(graph):
+        if value not in ports and value.producer() is not None and not value.is_graph_output():
+            value.shape = None
+    for value, axis in ports.items():
+        if axis is not None and (dims := dims_of(value)):
+            # An axis that the batch was merged into is some multiple of it.
+            dims[axis] = "batch" if dims[axis] in sizes or not isinstance(dims[axis], int) else None
+            value.shape = ir.Shape(dims)

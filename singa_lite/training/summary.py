@@ -1,20 +1,36 @@
 """`summary`, which is a method of Model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, TextIO
+from typing import Any, NamedTuple, Protocol, TextIO, runtime_checkable
 
 from singa_lite.autograd import Parameter, Tensor, no_grad
+from singa_lite.backend import Shape
 from singa_lite.data import leaves
 from singa_lite.layer import Layer, first_call
 from singa_lite.training.modes import in_mode, layers_of
 from singa_lite.training.steps import map_outputs
 
 
-def summary(model: Layer, inputs: Any = None, *, file: TextIO | None = None) -> None:
+class Remark(NamedTuple):
+    """Why a tensor of an imported file trains or does not. A layer lists them in `remarks()`."""
+
+    name: str
+    kind: str
+    shape: Shape
+    reason: str
+    paths: Sequence[str]
+    """What the source's modules called it."""
+
+    def __str__(self) -> str:
+        return f"{', '.join(self.paths)}: {self.reason}" if self.paths else self.reason
+
+
+def summary(model: Layer, inputs: object = None, *, file: TextIO | None = None) -> None:
     """Print each layer with its output's shape, and each parameter with its own, and the counts.
 
     `inputs` is an example for `forward`, or a list of them. It defaults to the first call's shapes.
+    Each float tensor of an imported file comes with the reason why it trains or does not.
     """
     shapes: dict[int, str] = {}
     if inputs is not None:
@@ -23,23 +39,40 @@ def summary(model: Layer, inputs: Any = None, *, file: TextIO | None = None) -> 
         shapes = _output_shapes(model, *first_call.arguments(model._first_call))
     parameters = model.get_params().values()
 
-    rows = [("Name", "Type", "Shape", "Parameters")]
-    for name, member in [("(model)", model), *model.walk()]:
-        # A name from a file could hold a terminal's control codes.
-        name = name if name.isprintable() else repr(name)
-        if isinstance(member, Layer):
-            count = sum(p.size for _, p in member.walk() if isinstance(p, Parameter))
-            rows.append((name, type(member).__name__, shapes.get(id(member), ""), f"{count:,}"))
-        elif isinstance(member, Parameter):
-            kind = f"{member.dtype}{'' if member.requires_grad else ', frozen'}"
-            rows.append((f"  {name}", kind, str(member.shape), f"{member.size:,}"))
+    # A name from a file could hold a terminal's control codes.
+    rows = [[x if x.isprintable() else repr(x) for x in row] for row in _rows(model, shapes)]
     widths = [max(map(len, column)) for column in zip(*rows)]
-    for *texts, number in rows:
-        print(*map(str.ljust, texts, widths), number.rjust(widths[-1]), sep="  ", file=file)
+    for *texts, number, remark in rows:
+        cells = *map(str.ljust, texts, widths), number.rjust(widths[-2]), remark
+        print("  ".join(cells).rstrip(), file=file)
     total = sum(p.size for p in parameters)
     trainable = sum(p.size for p in parameters if p.requires_grad)
     megabytes = sum(p.nbytes for p in parameters) / 1e6
     print(f"{total:,} parameters ({megabytes:.1f} MB), {trainable:,} of them trainable", file=file)
+
+
+def _rows(model: Layer, shapes: Mapping[int, str]) -> Iterator[tuple[str, ...]]:
+    """The layers and parameters in order, then the other tensors that have a remark."""
+    remarks: dict[str, Remark] = {}
+    yield "Name", "Type", "Shape", "Parameters", ""
+    for name, member in [("", model), *model.walk()]:
+        if isinstance(member, Layer):
+            count = sum(p.size for _, p in member.walk() if isinstance(p, Parameter))
+            shape = shapes.get(id(member), "")
+            yield name or "(model)", type(member).__name__, shape, f"{count:,}", ""
+            own = member.remarks() if isinstance(member, _Remarking) else []
+            remarks |= {f"{name}.{each.name}" if name else each.name: each for each in own}
+        elif isinstance(member, Parameter):
+            kind = f"{member.dtype}{'' if member.requires_grad else ', frozen'}"
+            remark = str(remarks.pop(name, ""))
+            yield f"  {name}", kind, str(member.shape), f"{member.size:,}", remark
+    for name, other in remarks.items():
+        yield f"  {name}", other.kind, str(other.shape), "", str(other)
+
+
+@runtime_checkable
+class _Remarking(Protocol):
+    def remarks(self) -> Sequence[Remark]: ...
 
 
 def _output_shapes(model: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int, str]:

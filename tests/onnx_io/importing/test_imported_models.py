@@ -328,7 +328,7 @@ class TestBatchOne:
             ('r = Resize(h, "", "", size)  g = Flatten(r)  y = MatMul(g, head)', 13, False),
             ("m = ReduceMean(f)  g = Sub(f, m)  y = MatMul(g, head)", 8, True),
             ("g = MatMul(f, head)  y = Softmax<axis = 0>(g)", 13, True),
-            ("g = MatMul(f, head)  y = Squeeze(g)", 13, True),
+            ("g = MatMul(f, head)  y = Squeeze(g)", 13, False),
         ],
     )
     def test_gives_what_the_samples_give(self, rest, opset, loops):

@@ -1,1 +1,0 @@
-"""Reading and editing ONNX's protobuf messages, for import and export alike."""
