@@ -227,7 +227,7 @@ class TestOtherRuntimes:
             assert_close([net(x), compiled(x)], run_in_onnxruntime(self.MODEL, [x]) * 2)
 
     def test_backward_names_the_node_unless_it_need_not_pass(self):
-        net = onnx_io.load(self.MODEL)
+        net = onnx_io.load(self.MODEL, trainable="w")
         with pytest.raises(GradientError, match="Normalizer node 'unit'"):
             net(X).sum().backward()
         net = onnx_io.load(self.MODEL, frozen="w")
