@@ -18,6 +18,7 @@ from singa_lite.core.context import context
 from singa_lite.core.tensor import SCALARS, FromArray
 from singa_lite.errors import ArgumentError, StateError
 from singa_lite.layer import first_call, hooks, named_tensors
+from singa_lite.layer.modes import evaluation_modes
 
 __all__ = ["Layer"]
 
@@ -95,11 +96,16 @@ class Layer:
     @property
     def training(self) -> bool:
         """Whether Dropout and BatchNorm act as in training. An evaluation sees False."""
-        return self._training and not context.evaluating
+        if context.evaluating:
+            return (evaluation_modes.get() or {}).get(id(self), False)
+        return self._training
 
     @training.setter
     def training(self, training: bool) -> None:
-        self._training = bool(training)
+        if (modes := evaluation_modes.get()) is None:
+            self._training = bool(training)
+        else:
+            modes[id(self)] = bool(training)
 
     def train(self, mode: bool = True) -> Self:
         """Put this layer and those inside it in training mode. Recording is not affected."""

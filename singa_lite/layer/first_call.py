@@ -16,6 +16,7 @@ from singa_lite.core.context import context, switched
 from singa_lite.core.tape import Leaf, nodes_behind
 from singa_lite.core.tracer import untraced
 from singa_lite.errors import GradientError, ShapeError, StateError
+from singa_lite.layer.modes import lasting_modes
 from singa_lite.layer.named_tensors import give_name
 from singa_lite.transforms.jit.recording import Recording
 from singa_lite.transforms.jit.run import Run
@@ -35,7 +36,7 @@ def initialize(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
             k: copy.copy(v) if type(v) in (list, dict) else v for k, v in vars(layer).items()
         }
         journal.on_undo(id(layer), partial(object.__setattr__, layer, "__dict__", attributes))
-    with untraced(), switched(journal=None):
+    with untraced(), switched(journal=None), lasting_modes():
         getattr(method, "body", method)(layer, *args, **kwargs)
     if method.__module__.startswith("singa_lite."):  # A user's may mean to replace a placeholder.
         _keep_given(layer, before)
@@ -43,7 +44,8 @@ def initialize(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
     for name, member in layer.members():
         adopt(member)
         if not isinstance(member, Tensor) and name not in before:
-            member.train(layer._training)
+            with lasting_modes():
+                member.train(layer._training)
         if isinstance(member, Tensor) or not member._path:
             give_name(member, layer._path + name)
 
