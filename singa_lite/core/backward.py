@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from singa_lite.callers import warn
 from singa_lite.core import hooks, tree
@@ -18,12 +19,13 @@ from singa_lite.errors import GradientError, ShapeError
 __all__ = ["accumulate_gradients", "backward", "grad", "gradients"]
 
 Tensors = Tensor | Sequence[Tensor]
+Seeds = ArrayLike | Sequence[ArrayLike | None] | None
 
 
 def grad(
     outputs: Tensors,
     inputs: Tensors,
-    grad_outputs: Any = None,
+    grad_outputs: Seeds = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
     allow_unused: bool = False,
@@ -45,7 +47,7 @@ def grad(
 
 def accumulate_gradients(
     outputs: Tensors,
-    grad_outputs: Any = None,
+    grad_outputs: Seeds = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
     inputs: Sequence[Tensor] | None = None,
@@ -69,7 +71,7 @@ def accumulate_gradients(
 
 def accumulating(
     outputs: Tensors,
-    grad_outputs: Any = None,
+    grad_outputs: Seeds = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
     inputs: Sequence[Tensor] | None = None,
@@ -77,9 +79,8 @@ def accumulating(
     """`accumulate_gradients`, pausing to yield each leaf as soon as its `.grad` is complete."""
     if steps_are_skipped():
         return
-    targets = None if inputs is None else {_edge(x, "An input") for x in inputs}
     for (node, _), gradient in Pass(
-        _seeds(outputs, grad_outputs), retain_graph, create_graph, targets, retains=True
+        _seeds(outputs, grad_outputs), retain_graph, create_graph, _targets(inputs), retains=True
     ):
         if (leaf := _trainable(node)) is not None:
             _accumulate(leaf, gradient, create_graph)
@@ -89,22 +90,29 @@ def accumulating(
             yield leaf
 
 
-def backward(y: Tensors, dy: Any = None, **options: Any) -> Iterator[tuple[Tensor, Tensor]]:
+def backward(
+    y: Tensors,
+    dy: Seeds = None,
+    *,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Sequence[Tensor] | None = None,
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield `(parameter, gradient)` as each gradient is complete. No `.grad` is touched.
 
     Given a list of roots, it is instead `accumulate_gradients`, run at once.
     """
     if not isinstance(y, Tensor) or steps_are_skipped():
-        leaves = accumulate_gradients(y, dy, **options)
+        leaves = accumulate_gradients(y, dy, retain_graph, create_graph, inputs)
         return iter([(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None])
     return (
         (leaf, hooks.private(gradient))
-        for (node, _), gradient in Pass(_seeds(y, dy), **options)
+        for (node, _), gradient in Pass(_seeds(y, dy), retain_graph, create_graph, _targets(inputs))
         if gradient is not None and (leaf := _trainable(node)) is not None
     )
 
 
-def gradients(y: Tensor, dy: Any = None) -> dict[int, Tensor]:
+def gradients(y: Tensor, dy: Seeds = None) -> dict[int, Tensor]:
     """What `backward` yields, keyed by `id(parameter)`."""
     return {id(parameter): gradient for parameter, gradient in backward(y, dy)}
 
@@ -282,6 +290,10 @@ def _edge(tensor: Tensor, subject: str) -> Edge:
             "tensor with requires_grad=True, or was computed under no_grad()."
         )
     return tensor.edge
+
+
+def _targets(inputs: Sequence[Tensor] | None) -> set[Edge] | None:
+    return None if inputs is None else {_edge(x, "An input") for x in inputs}
 
 
 def _seeds(outputs: Tensors, given: Any) -> list[tuple[Edge, Tensor]]:

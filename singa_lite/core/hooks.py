@@ -11,7 +11,8 @@ from singa_lite.errors import GradientError
 
 
 def private(gradient: Tensor | None) -> Any:
-    """One gradient may serve several inputs, so users' code, which may write, gets its own."""
+    """A Tensor of its own on the same array. One gradient may serve several inputs, and a write to
+    it by the user's code must not reach the others."""
     return None if gradient is None else Tensor.wrap(gradient.array, gradient.edge)
 
 

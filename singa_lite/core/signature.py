@@ -8,12 +8,13 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from singa_lite import dtypes
-from singa_lite.backend import AbstractArray, Array, Spec
+from singa_lite.backend import AbstractArray, Array, Primitive, Spec
 from singa_lite.errors import GradientError
 
 if TYPE_CHECKING:
     from singa_lite.core.eager_replay import Function
     from singa_lite.core.operator import Operator
+    from singa_lite.core.traced import Traced
 
 
 class Unkept(AbstractArray):
@@ -21,7 +22,9 @@ class Unkept(AbstractArray):
 
     __slots__ = ()
 
-    def answer(self, primitive: Any, arrays: Any, settings: Any, spec: Spec) -> NoReturn:
+    def answer(
+        self, primitive: Primitive, arrays: object, settings: object, spec: Spec
+    ) -> NoReturn:
         self.refuse()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
@@ -37,7 +40,7 @@ class Signature:
     is_traced = is_outlined = False
     forward: Function | None = None
     """The operator's trace, ready to replay, if it has one that holds."""
-    traced: Any = None
+    traced: Traced
     """For a composite, the `Traced` function that `forward` computes."""
 
     def __init__(self) -> None:

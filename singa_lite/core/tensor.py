@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from singa_lite import device as devices
 from singa_lite import dtypes
@@ -156,7 +156,7 @@ class Tensor(Cell, TensorMethods):
         return self._grad
 
     @grad.setter
-    def grad(self, gradient: Any) -> None:
+    def grad(self, gradient: ArrayLike | None) -> None:
         if tracer := context.interpreter.tracer:
             tracer.note_gradient(self)
         if gradient is not None:
@@ -180,10 +180,10 @@ class Tensor(Cell, TensorMethods):
         return self.detach()
 
     @data.setter
-    def data(self, value: Any) -> None:
+    def data(self, value: ArrayLike) -> None:
         self.detach().assign(as_tensor(value).detach())
 
-    def register_hook(self, function: Callable[[Any], Tensor | None]) -> Handle:
+    def register_hook(self, function: Callable[[Tensor], Tensor | None]) -> Handle:
         """Call `function(gradient)` on each backward pass. It may return a replacement."""
         node, position = self._hookable()
         return node.add_hook(position, function)
@@ -199,7 +199,7 @@ class Tensor(Cell, TensorMethods):
             raise GradientError("This tensor needs no gradient, so none would ever reach it.")
         return self.edge
 
-    def assign(self, value: Any) -> Self:
+    def assign(self, value: ArrayLike) -> Self:
         """Overwrite the values in place, keeping the shape and dtype."""
         source = as_tensor(value, like=self.dtype)
         if context.recording and (self._requires_grad or source._requires_grad):

@@ -68,7 +68,7 @@ class Traced:
         self.unkept = [port and Unkept(*spec_of(port.value)) for port in outputs]
         self._gradients: dict[Hashable, Traced] = {}
         self.values_in = [None if port is None else port.value for port in inputs]
-        self.rules: dict[Hashable, Function] = {}
+        self.rules: dict[object, Function] = {}
         """Its gradients in eager mode, by what was saved, has arrived and is wanted."""
         self._replays: dict[Hashable, Function | None] = {}
 

@@ -36,7 +36,8 @@ def reshaped(base: Tensor, read: Read) -> Tensor:
 
 
 def detached(base: Tensor, untaped: Read) -> Tensor:
-    """Keeping the view of a result must not keep the tape, with every value that it saved."""
+    """`untaped(base)`, as a view. It refers to a base that is on the tape only weakly, or else
+    keeping a detached loss would keep every value that the tape has saved."""
     root = base
     while not root.is_leaf and root.origin and (parent := root.origin.base()) is not None:
         root = parent

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from singa_lite.backend import Array
 from singa_lite.core.context import Stacked, context, switched
@@ -16,8 +16,11 @@ from singa_lite.ops.random import generator
 
 __all__ = ["checkpoint"]
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
-def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+
+def checkpoint(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """`function(*args, **kwargs)`, keeping only what goes in. Backward computes the rest again.
 
     It is the operators that run again, not the Python, so dropout masks and weights are those of
@@ -44,7 +47,11 @@ class Repeat(NamedTuple):
 
 
 class Rerun(Stacked):
-    """A list of operator calls that holds the arrays from outside it, and none of its own."""
+    """In eager mode: lists the operator calls, and drops what each saves until backward asks.
+
+    It holds the arrays that come from outside, and none of its own. The calls stay on the tape as
+    they are, so hooks see no difference and the gradients have the same bits.
+    """
 
     def __init__(self) -> None:
         self.repeats: list[Repeat] = []

@@ -215,3 +215,11 @@ def test_checkpoint_saves_memory_and_changes_no_result(monkeypatch):
     (want, plain), (got, less) = gradients(lambda f, h: f(h)), gradients(autograd.checkpoint)
     assert_close(got, want, 1e-5)
     assert less < plain / 2.5
+
+
+def test_a_pure_function_tells_its_argument_from_the_same_tensor_in_its_closure():
+    fixed, other = Tensor([1.0]), Tensor([5.0])
+    function = jit(lambda x: x * 10 + fixed, pure=True)
+    assert [function(x).item() for x in [fixed] * 4 + [other] * 4 + [fixed]] == [11] * 4 + [
+        51
+    ] * 4 + [11]

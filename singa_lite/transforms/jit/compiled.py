@@ -64,7 +64,8 @@ class Compiled:
     def as_one_call(self, key: object, function: Callable[..., T], *args: Tensor | NumpyArray) -> T:
         """`core.context.as_one_call` in graph mode, with this recording, from any mode."""
         key = (self, key, *map(type, args))  # A layer casts an array, but not a Tensor.
-        arrays, form = [], [key, context.recording]
+        arrays: list[Any] = []
+        form = [key, context.recording]
         for x in args:
             if isinstance(x, Tensor):
                 if x.edge or x.owner or x in self._recording.state:
@@ -80,7 +81,8 @@ class Compiled:
                 if shortcut is not None and shortcut.holds():
                     return shortcut(arrays)  # type: ignore[no-any-return]
                 return self._run_once_more(signature, key, function, args)
-        return self._run(with_tensors(partial(as_one_call, key, function), args, {}))
+        call: Callable[[], T] = with_tensors(partial(as_one_call, key, function), args, {})
+        return self._run(call)
 
     def _run_once_more(
         self, signature: object, key: object, function: Callable[..., T], args: Sequence[Any]
@@ -95,7 +97,7 @@ class Compiled:
                 matched.append((run, entry, [run.arguments[x] for x in tensors]))
             return result
 
-        result = self._run(call)
+        result: T = self._run(call)
         if matched and (shortcut := Shortcut.of(*matched[0])):
             if len(self._shortcuts) >= _MOST_SHORTCUTS:
                 self._shortcuts = {}

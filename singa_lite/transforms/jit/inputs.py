@@ -50,7 +50,7 @@ class RunInputs(Tracer):
         if cell.owner is self:
             if type(cell.held) is not Value:
                 cell.held = self.enter(cell.held)
-            return cell.held  # type: ignore[return-value]
+            return cell.held
         if value := self.writes.get(cell) or self.arguments.get(cell):
             return value
         if self.knows_state and cell.owner is None:

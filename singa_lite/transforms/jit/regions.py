@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Self, TypeVar
 
+from singa_lite.callers import users_line
 from singa_lite.core import tree
 from singa_lite.core.cell import Cell
 from singa_lite.core.operator import Inputs, Operator
 from singa_lite.core.tape import Call, Edge, Leaf, Node, next_number, nodes_behind
-from singa_lite.core.tensor import Tensor
+from singa_lite.core.tensor import FromArray, Tensor
 from singa_lite.core.traced import Port, Traced, new_port
 from singa_lite.ir.value import Value
 from singa_lite.transforms.jit.inputs import is_parameter
@@ -18,6 +20,7 @@ from singa_lite.transforms.jit.recording import OUTPUT, Entry, StateUse
 if TYPE_CHECKING:
     from singa_lite.transforms.jit.run import Run
 
+T = TypeVar("T")
 _CONSTANT_RESULTS = (type(None), bool, int, float, str)
 
 
@@ -34,33 +37,52 @@ class Region:
     Anything that could not be done again without running the Python calls `run.leave_region`.
     """
 
-    def __init__(self, run: Run, arguments: Inputs) -> None:
-        self.run, self.first_node = run, next_number()
-        self.own: set[int] = {id(x) for x in arguments if x is not None and x.owner is run}
-        """The ids of the cells whose values come from the arguments."""
+    def __init__(self, run: Run, inputs: Inputs) -> None:
+        self.run = run
+        # A tensor from outside gets a twin that holds its value. That has the symbolic sizes, and
+        # tells a use of the argument from a use of the same tensor through a closure.
+        self._twins = {
+            x: (FromArray if type(x) is FromArray else Tensor).wrap(run.value_of(x), x.edge)
+            for x in inputs
+            if x is not None and x.owner is not run and not is_parameter(x)
+        }
+        self._gradients_given = {x: x._grad for x in self._twins}
+        for x, twin in self._twins.items():
+            twin._grad = x._grad
+        self.inputs = [x if x is None else self._twins.get(x, x) for x in inputs]
+        self.given = {x: (x.held, x.edge) for x in self.inputs if x is not None}
+        """The tensors that its key describes, with what each held at the start."""
         self.cells: dict[Cell, Value | None] = {}
-        """Those that it read, with what the run had written to each."""
-        self.tensors: dict[Tensor, bool] = {}
-        self.gradients: dict[Tensor, Value | None] = {}
-        self.found_gradients: set[Cell] = set()
-        self.walked = 0
+        """The others that it has read, with what the run had written to each."""
         self.written: set[Cell] = set()
-        self._released = run.released
-        self._starts = len(run.sizes.guards), len(run.log)
+        self.tensors: dict[Tensor, bool] = {}
+        """Those that it has depended on, with their `requires_grad`."""
+        self.gradients: dict[Tensor, Value | None] = {}
+        """The `.grad`s that it has found."""
         self.calls: list[Call] = []
-        """Those that it put on the tape."""
-        self._first_cell = len(run.cells)
+        """Those that it has put on the tape."""
+        self.walked, self._released = 0, run.released
+        self.first_node, self._first_cell = next_number(), len(run.cells)
+        self._starts = len(run.sizes.guards), len(run.log)
+        self._made: set[int] = set()
+
+    def __enter__(self) -> Self:
+        self.run.region, self.run.first_miss = self, self.run.first_miss or users_line()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.run.region = None
 
     def made(self, cell: Cell) -> bool:
         if cell.owner is not self.run:
             return False
         cells = self.run.cells
-        self.own.update(id(reference()) for reference in cells[self._first_cell :])
+        self._made.update(id(reference()) for reference in cells[self._first_cell :])
         self._first_cell = len(cells)
-        return id(cell) in self.own
+        return id(cell) in self._made
 
     def note_read(self, cell: Cell) -> None:
-        if cell in self.cells or cell in self.found_gradients or self.made(cell):
+        if cell in self.cells or self.made(cell) or cell in self.given:
             return
         has_history = isinstance(cell, Tensor) and cell.edge and not is_parameter(cell)
         if cell.owner is not None or has_history:
@@ -80,7 +102,7 @@ class Region:
         self.tensors.setdefault(tensor, tensor.requires_grad)
         self.gradients[tensor] = None if gradient is None else self.run.value_of(gradient)
         if gradient is not None:
-            self.found_gradients.add(gradient)
+            self.given[gradient] = gradient.held, None
 
     def note_backward(self, nodes: Sequence[Node]) -> None:
         """A backward pass is about to walk these."""
@@ -94,6 +116,22 @@ class Region:
                 is_settled = False
         if not is_settled or self.walked & (self.run.hooked | self.run.taken_apart):
             self.run.leave_region()
+
+    def undisguised(self, result: T) -> T:
+        """After a call that could not be recorded: what it did to twins is done to their inputs."""
+        self.run.has_unrecorded_calls |= bool(self.calls)
+        real = {id(twin): x for x, twin in self._twins.items()}
+        for x, twin in self._twins.items():
+            if twin.held is not self.given[twin][0]:
+                x.array = twin.held
+            if twin._grad is not self._gradients_given[x]:
+                x.grad = twin._grad
+        for y in tree.leaves(result):
+            while isinstance(y, Tensor) and y.origin and (base := y.origin.base()) is not None:
+                if id(base) in real:
+                    y.origin = y.origin._replace(base=partial(real.get, id(base)))
+                y = base
+        return tree.map_leaves(lambda y: real.get(id(y), y), result) if real else result
 
     def opaque_entry(self) -> Entry:
         """It holds for as long as the hooks stay, since they may be the cause."""
@@ -147,20 +185,20 @@ class Region:
             else self.run.value_of(gradient)
         )
 
-    def entry_for(self, op: Operator | None, inputs: Inputs, result: Any) -> Entry | None:
-        """For a function that took `inputs`, or None if its Python has to run each time."""
+    def entry_for(self, op: Operator | None, result: tree.Tree) -> Entry | None:
+        """For the function that gave `result`, or None if its Python has to run each time."""
         run, leaves = self.run, tree.leaves(result)
         outputs = [y for y in leaves if isinstance(y, Tensor) and not is_parameter(y)]
         others = [y for y in leaves if not isinstance(y, Tensor)]
         if not all(isinstance(y, _CONSTANT_RESULTS) for y in others) or self._changed_history():
             return None
-        if not all(self._is_new(y, inputs) for y in outputs) or (op and len(outputs) < len(leaves)):
+        if not all(map(self._is_new, outputs)) or (op and len(outputs) < len(leaves)):
             return None
         ports = [Port(run.trace.lift(y.held), y.edge) for y in outputs]
         parameters = [x for x in self.cells if isinstance(x, Tensor) and x.edge]
         traced = None
         if any(port.edge for port in ports):
-            given = [x if x is None else Port(run.value_of(x), x.edge) for x in inputs]
+            given = [x if x is None else Port(run.value_of(x), x.edge) for x in self.inputs]
             given += [Port(run.input_of(x), x.edge) for x in parameters]
             if (traced := self._detached(op or CompiledCall(), given, ports)) is None:
                 return None
@@ -175,13 +213,15 @@ class Region:
         """Whether it froze or thawed a tensor, or left a `.grad` that is itself on the tape."""
         if any(tensor.requires_grad != was for tensor, was in self.tensors.items()):
             return True
+        if any(x.edge != edge for x, (_, edge) in self.given.items()):
+            return True
         return any(x._grad is not None and x._grad.edge for x in self.gradients)
 
-    def _is_new(self, y: Tensor, inputs: Inputs) -> bool:
+    def _is_new(self, y: Tensor) -> bool:
         """Whether it is a plain result. An input, or a view of one, would pass writes on to it."""
         base: Tensor | None = y
         while base is not None:
-            if not self.made(base) or any(base is x for x in inputs):
+            if not self.made(base):
                 return False
             base = base.origin and base.origin.base()
         return type(y) is Tensor and not isinstance(y.node, Leaf)

@@ -20,18 +20,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from operator import attrgetter, is_
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from singa_lite.backend import Array, NumpyArray, Shape, Size, Spec
-from singa_lite.callers import SourceLine, users_line
+from singa_lite.callers import SourceLine
 from singa_lite.core import tree
 from singa_lite.core.cell import Cell
 from singa_lite.core.context import context
 from singa_lite.core.eager_cache import has_plain_settings
 from singa_lite.core.operator import Edges, Grads, Inputs, Operator, Outputs, edges_of
 from singa_lite.core.tape import Call, Edge, Node
-from singa_lite.core.tensor import FromArray, Parameter, Tensor
+from singa_lite.core.tensor import Parameter, Tensor
 from singa_lite.core.tracer import untraced
 from singa_lite.core.transaction import Journal
 from singa_lite.ir.trace import key_of
@@ -55,12 +55,12 @@ class Run(Segments):
     released = hooked = taken_apart = 0
     """Sets of its calls, by `Entry.bit`."""
     has_unrecorded_calls = False
-    foreign_edges: tuple[Edge, ...] = ()
-    """Those that lead to neither a recorded call nor a Parameter, in the order that it met them."""
+    foreign_edges: dict[Edge, int]
+    """Those that lead to neither a recorded call nor a Parameter, numbered as it met them."""
 
     def execute(self, function: Callable[[], T], commit: bool = True) -> T:
         """Call `function` under this run, and compute its results. If it fails, nothing changes."""
-        self.log, outer = [], context.journal
+        self.log, self.foreign_edges, outer = [], {}, context.journal
         with self.sizes, Journal():
             try:
                 with self:
@@ -76,7 +76,9 @@ class Run(Segments):
     def resumed(self) -> Iterator[None]:
         """A new run that starts where this one ended, for a backward pass through its calls."""
         run = Run(self.recording)
-        vars(run).update(known=dict(self.known), log=[*self.log], knows_state=False)
+        vars(run).update(
+            known=dict(self.known), log=[*self.log], foreign_edges={}, knows_state=False
+        )
         for name in "turn", "turn_of_inputs", "calls", "host_calls", "checkpoints", "last_segment":
             setattr(run, name, getattr(self, name))
         run.sizes.update(self.sizes)
@@ -105,7 +107,7 @@ class Run(Segments):
         else:
             self.known, self.log = {}, []
         self.arguments, self.writes, self.cells = {}, {}, []
-        self.foreign_edges, self.has_ended = (), True
+        self.foreign_edges, self.has_ended = {}, True
 
     def _abandon(self) -> None:
         """After an error nothing is written. A tensor that survives is computed if it is read."""
@@ -127,7 +129,7 @@ class Run(Segments):
             return self._unmatched(op, inputs)
         self.turn += 1
         tokens, edges = self._tokens(inputs, context.recording)
-        key = (self.calls, type(op), repr(op.__dict__) if op.__dict__ else "", *tokens)
+        key: object = (self.calls, type(op), repr(op.__dict__) if op.__dict__ else "", *tokens)
         may_vary = self.sizes and (self.turn, type(op)) in self.recording.varying_operators
         if may_vary or (entry := self._find(key)) is None:
             place = (self.turn, type(op))
@@ -151,7 +153,7 @@ class Run(Segments):
         tokens, edges = self._tokens(tensors, True)
         key = (self.calls, key, context.recording, *tokens)
         if (entry := self._find(key)) is None:
-            return self._record(key, function, tensors)  # type: ignore[no-any-return]
+            return self._record(key, function, tensors)
         if entry.is_opaque:
             return function(*tensors)
         return filled(entry.result, self._replay(entry, edges))  # type: ignore[no-any-return]
@@ -169,7 +171,7 @@ class Run(Segments):
         key, edges = (self.calls, call.entry, mask, create_graph, *tokens), call.edges + edges
         if entry := self._find(key):
             return self._replay(entry, edges)
-        with self._recording(()) as region:
+        with Region(self, ()) as region:
             gradient = call.traced.gradient(dys, mask, create_graph)
             is_repeatable = self.region is region
         outputs = [None if port is None else port.value for port in gradient.outputs]
@@ -199,9 +201,8 @@ class Run(Segments):
                 elif edge[0].run is self and edge[0].entry:
                     token = (token, edge[0].entry, edge[1])
                 else:
-                    if edge not in self.foreign_edges:
-                        self.foreign_edges += (edge,)
-                    token = (token, self.foreign_edges.index(edge))
+                    foreign = self.foreign_edges
+                    token = (token, foreign.setdefault(edge, len(foreign)))
             tokens.append(token)
         return tokens, edges
 
@@ -239,14 +240,14 @@ class Run(Segments):
             edges = edges + entry.parameter_edges
         return self._results(entry, edges)
 
-    def _results(self, entry: Entry, edges: Edges) -> Any:
+    def _results(self, entry: Entry, edges: Edges) -> Outputs:
         outputs = entry.outputs
         if entry.traced is None:
-            return tuple([None if y is None else Tensor.wrap(y) for y in outputs])
+            return tuple([y and Tensor.wrap(y) for y in outputs])  # type: ignore[misc]
         call = RecordedCall(self, entry, edges)
         if len(outputs) == 1 and outputs[0] and entry.result:
             return (Tensor.wrap(outputs[0], (call, 0)),)
-        return tuple(call.results(outputs))
+        return tuple(call.results(outputs))  # type: ignore[arg-type]
 
     def _unmatched(self, op: Operator, inputs: Inputs) -> Outputs:
         if op.has_parts:
@@ -268,43 +269,19 @@ class Run(Segments):
 
     # Recording calls.
 
-    @contextmanager
-    def _recording(self, arguments: Inputs) -> Iterator[Region]:
-        self.first_miss = self.first_miss or users_line()
-        self.region = region = Region(self, arguments)
-        try:
-            yield region
-        finally:
-            self.region = None
-
     def _record(
-        self, key: object, function: Callable[..., Any], inputs: Inputs, op: Operator | None = None
-    ) -> Any:
-        # The library's code may look at `held`, so it gets twins that hold their own values.
-        twins = {
-            id(x): (FromArray if type(x) is FromArray else Tensor).wrap(self.value_of(x), x.edge)
-            for x in inputs
-            if x is not None and x.owner is not self and (op or not is_parameter(x))
-        }
-        given = [twins.get(id(x), x) for x in inputs]
-        before = {x: _contents(x) for x in given if x is not None}
-        with self._recording(given) as region:
-            result = function(*given)
-            if not all(all(map(is_, _contents(x), was)) for x, was in before.items()):
-                self.leave_region()
-            entry = region.entry_for(op, given, result) if self.region is region else None
+        self, key: object, function: Callable[..., T], inputs: Inputs, op: Operator | None = None
+    ) -> T:
+        with Region(self, inputs) as region:
+            result = function(*region.inputs)
+            entry = region.entry_for(op, result) if self.region is region else None
         if entry is None:
             self.recording.add(key, region.opaque_entry())
-            self.has_unrecorded_calls |= bool(region.calls)
-            real = {twin: x for x, twin in zip(inputs, given) if x is not None and twin is not x}
-            for twin, x in real.items():
-                if twin is not None and twin.held is not before[twin][0]:
-                    x.array = twin.held
-            return _with_real_inputs(result, {id(twin): x for twin, x in real.items()})
+            return region.undisguised(result)
         edges = [None if x is None else x.edge for x in inputs] + entry.parameter_edges
         self._place_on_tape(entry, edges, self._are_local(inputs))
         self.recording.add(key, entry)
-        return filled(entry.result, self._results(entry, edges))
+        return filled(entry.result, self._results(entry, edges))  # type: ignore[no-any-return]
 
     def _place_on_tape(self, entry: Entry, edges: Edges, is_local: bool) -> None:
         if entry.traced is not None:
@@ -371,11 +348,13 @@ class Run(Segments):
 
     def write(self, cell: Cell, array: Array) -> None:
         if cell.owner is self:
-            if self.region is not None:
-                self.region.note_read(cell)
+            if self.region is not None and not self.region.made(cell):
+                self.leave_region()
             cell.held = array
             return
         self.read(cell)
+        if self.region is not None and cell not in self.region.cells:  # It is an argument.
+            self.leave_region()
         if self.region is not None:
             self.region.written.add(cell)
             array = self.trace.lift(array)
@@ -398,20 +377,6 @@ def gradients_in(state: StateUse) -> list[Tensor | None] | None:
     """The `.grad`s that a call would find now, or None if there are none."""
     gradients = [*map(_gradient, state.gradient_holders)]
     return None if gradients.count(None) == len(gradients) else gradients
-
-
-def _contents(x: Tensor) -> tuple[object, ...]:
-    return x.held, x.edge, x._grad
-
-
-def _with_real_inputs(result: Any, real: dict[int, Tensor]) -> Any:
-    """`result`, in which views of twins now pass their writes on to the `real` tensors."""
-    for y in tree.leaves(result):
-        while isinstance(y, Tensor) and y.origin and (base := y.origin.base()) is not None:
-            if id(base) in real:
-                y.origin = y.origin._replace(base=partial(real.get, id(base)))
-            y = base
-    return tree.map_leaves(lambda y: real.get(id(y), y), result) if real else result
 
 
 def filled(result: Any, outputs: Grads) -> Any:
