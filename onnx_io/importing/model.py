@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnx_io.graphs import Data
 from onnx_io.importing.checkpoints import Reconciled, match_checkpoint
+from onnx_io.importing.repeats import RepeatedCalls
 from onnx_io.importing.roles import Role
 from onnx_io.importing.variants import GraphVariants, ImportedGraph
 from onnx_io.importing.weights import Weights
@@ -33,6 +34,7 @@ class ImportedModel(model.Model):
         self.runner = GraphVariants(source)
         self.states: dict[str, Tensor] = {}
         self.batch_norm_frozen = False
+        self._repeats: RepeatedCalls | None = RepeatedCalls()
         self._adapters: dict[str, layer.Layer] = {}
         self._weights = weights = weights.limited_to(self.runner.interpreter.stored)
         self._ties = dict(weights.ties)
@@ -110,6 +112,11 @@ class ImportedModel(model.Model):
         wanted = [names] if isinstance(names, str) else list(names)
         with switched(layer=self):
             return dict(zip(wanted, self._outputs_of(self.runner.ending_at(wanted), args, kwargs)))
+
+    def graph(self, mode: bool = True, sequential: bool = False) -> None:
+        """Switch graph mode on or off. Off, even calls that repeat stay in eager mode."""
+        super().graph(mode, sequential)
+        self._repeats = RepeatedCalls() if mode else None
 
     def freeze_batch_norm(self, frozen: bool = True) -> Self:
         """Have BatchNorm use its stored statistics, and leave them alone, in training too."""
@@ -208,7 +215,8 @@ class ImportedModel(model.Model):
 
         if not all(isinstance(x, Tensor) for x in given.values()):
             return run(*given.values())
-        return as_one_call((graph, training, *given, *self.states.values()), run, *given.values())
+        call = as_one_call if self.training or self._repeats is None else self._repeats
+        return call((graph, training, *given, *self.states.values()), run, *given.values())
 
 
 def _narrowed(output: Data, declared: ir.Value) -> Data:

@@ -215,7 +215,8 @@ def _in_arithmetic(
     tiled_axes = values.squeeze().ndim - table.ndim
     if tiled_axes >= 2 and any(use.node.op_type == "Mul" for use in uses):
         return _constant("a few sizes, repeated over an image")
-    if formulas.is_typed(table) and any(flow.is_raw_input(x) for u in uses for x in u.partners):
+    operands = [x for use in uses if use.node.op_type != "Gather" for x in use.partners]
+    if formulas.is_typed(table) and any(map(flow.is_raw_input, operands)):
         return _constant("short decimals that adjust an input")
     return _weight("its values look learned")
 
