@@ -25,9 +25,12 @@ _MOST_TOTALS_PER_SWEEP = 16 * LONGEST_COLUMN
 def sweeps_at_once(like: View, axes: Sequence[int]) -> bool:
     """Whether a reduction of `like` is short enough for its result to be used in the same loop."""
     length = math.prod(like.shape[axis] for axis in axes)
-    if axes and like.order[-1] in axes:
-        return typical(length) <= LONGEST_ROW and length <= LONGEST_ROW
-    return not isinstance(length, Size) and length <= LONGEST_COLUMN  # A guard would often fail.
+    along_rows = bool(axes) and like.order[-1] in axes
+    if not isinstance(length, Size):
+        return length <= (LONGEST_ROW if along_rows else LONGEST_COLUMN)
+    # Rows, as of a softmax, gain much and are seldom too long. Other guards would often fail.
+    many_rows = along_rows and not same(length, like.size)
+    return many_rows and typical(length) <= LONGEST_ROW and length <= LONGEST_ROW
 
 
 class _Cut(NamedTuple):
