@@ -19,7 +19,7 @@ from onnx_io.importing.formulas import is_uniform
 from onnx_io.importing.records import Records
 from onnx_io.importing.roles import STATISTICS, Role, decide
 from onnx_io.rewrites.uniformity import repeats_along
-from onnx_io.stored import array_of, is_stored, store, stored_values
+from onnx_io.stored import array_of, attributes_of, is_stored, store, stored_values
 from singa_lite import Tensor
 from singa_lite.backend import NumpyArray, Shape
 from singa_lite.dtypes import is_float
@@ -66,7 +66,7 @@ def restore_biases(model: ir.Model) -> list[str]:
             continue
         if path not in restored and path not in names.taken:
             values = array_of(weight)
-            rows = node.op_type == "Conv" or node.attributes.get_int("transB", 0)
+            rows = node.op_type == "Conv" or attributes_of(node).get("transB")
             zeros = np.zeros(values.shape[0 if rows else 1], values.dtype)
             restored[path] = store(model, path, zeros)
         if path in restored:

@@ -68,7 +68,7 @@ class Flow:
         self._passed_from: dict[ir.Value, list[ir.Value]] = defaultdict(list)
         self._calls: set[ir.Node] = set()
         given, results = [*self._inputs], [*graph.outputs]
-        for body in graph, *model.functions.values():
+        for body in graph, *[function.graph for function in model.functions.values()]:
             for node in body.all_nodes():
                 self._add(node, model.functions.get(node.op_identifier()))
                 for inner in subgraphs_of(node).values():

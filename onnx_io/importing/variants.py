@@ -9,15 +9,14 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnx_io.errors import InputError
 from onnx_io.files.conversion import LeftOut, from_outline, left_out_of_outline, outline
 from onnx_io.graphs import Data, names_of
 from onnx_io.interpreter.graph import Interpreter
 from onnx_io.interpreter.inputs import Inputs
 from onnx_io.interpreter.linked import Observer
+from onnx_io.rewrites.batch_tracking import Batch, Example, NoBatch, varying_values
 from onnx_io.rewrites.batching import for_any_batch
 from onnx_io.rewrites.cutting import cut
-from onnx_io.rewrites.rebatching import Batch, Example, NoBatch, varying_values
 from onnx_io.rewrites.widening import widened
 from onnx_io.stored import is_released, stored_values
 from singa_lite import Tensor, autograd
@@ -149,12 +148,6 @@ class GraphVariants:
             outputs = self.run({**stored, **tensors}, observe=note)
         if outputs is None:
             return None
-        if not all(isinstance(y, Tensor) for y in outputs):
-            raise InputError(
-                f"The file takes a batch of {batch.size}, and has outputs that are no tensors, so "
-                "it cannot be given another. Call it on one sample at a time, or cut it before "
-                "those with outputs=."
-            )
         note(None, dict(zip(self.interpreter.outputs, outputs)))
         return example
 

@@ -79,7 +79,8 @@ class Weights:
             kind = "tied copy" if name in ties else role.value
             reason = f"follows {ties[name].original}" if name in ties else reason
             paths = [path for path in self.paths.get(name, ()) if path != name]
-            remarks.append(Remark(name, kind, tensor_of(stored[name]).shape.numpy(), reason, paths))
+            shape = tuple(tensor_of(stored[name]).shape.numpy())
+            remarks.append(Remark(name, kind, shape, reason, paths))
         return remarks
 
 

@@ -79,9 +79,10 @@ def signature_of(facts: Facts) -> Signature:
     return _RULES[name](facts)
 
 
-def _rule(standard: str, microsoft: str = "") -> Callable[[Rule], Rule]:
+def _rule(standard: str, microsoft: str = "", ml: str = "") -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         names = [*standard.split(), *[f"com.microsoft.{name}" for name in microsoft.split()]]
+        names += [f"ai.onnx.ml.{name}" for name in ml.split()]
         _RULES.update(dict.fromkeys(names, rule))
         return rule
 
@@ -127,7 +128,7 @@ def _quantizer(facts: Facts) -> Signature:
 @_rule(
     """AveragePool Col2Im Conv ConvInteger ConvTranspose DepthToSpace GlobalAveragePool GlobalLpPool
     GlobalMaxPool GroupNormalization InstanceNormalization BatchNormalization LpPool LRN MaxPool
-    QLinearConv SpaceToDepth STFT ai.onnx.ml.Normalizer ai.onnx.ml.Scaler""",
+    QLinearConv SpaceToDepth STFT""",
     "FusedConv MatMulNBits",
 )
 def _batch_first(facts: Facts) -> Signature:
@@ -135,6 +136,17 @@ def _batch_first(facts: Facts) -> Signature:
     if facts.rank() < 2:
         raise Unprovable("Its one axis holds features.")
     return Signature([_only(0, facts.rank())], [_only(0, facts.result_rank)])
+
+
+@_rule(
+    "",
+    ml="""Binarizer Imputer LinearClassifier LinearRegressor Normalizer Scaler SVMClassifier
+    SVMRegressor TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor ZipMap""",
+)
+def _row_by_row(facts: Facts) -> Signature:
+    if facts.rank() != 2:
+        raise Unprovable("Its input is no table of rows.")
+    return Signature([_only(0, 2)], [_only(0, 2)] * 2)
 
 
 @_rule("GridSample")

@@ -11,10 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from onnx_io.errors import InputError
 from onnx_io.graphs import Dims, all_values, dims_of, name_of
 from onnx_io.rewrites.axis_labels import Unprovable
+from onnx_io.rewrites.batch_tracking import Batch, Example, NoBatch
 from onnx_io.rewrites.editing import Editor
-from onnx_io.rewrites.rebatching import Batch, Example, NoBatch, rebatch
+from onnx_io.rewrites.rebatching import rebatch
 from singa_lite.backend import NumpyArray
 
 
@@ -62,6 +64,16 @@ def _has_steps_first(model: ir.Model, batch: Batch) -> bool:
 
 def _dims(model: ir.Model, example: Example | None) -> list[Dims | None]:
     """The shape of each output."""
+    for y in model.graph.outputs:
+        if not (
+            isinstance(y.type, ir.TensorType | None)
+            if example is None
+            else y.name in example.shapes
+        ):
+            raise InputError(
+                f"The file takes a fixed batch, and its output {y.name!r} is no tensor, so it "
+                "cannot be given another. Call it on one sample at a time, or cut it with outputs=."
+            )
     if example is None:
         return [*map(dims_of, model.graph.outputs)]
     return [[*example.shapes[name_of(y)]] for y in model.graph.outputs]
@@ -75,7 +87,7 @@ def _output_axis(
     An output that is shaped like a batched input is its next state, and has the same batch axis.
     """
     like = [
-        batch.axes[x.name]
+        batch.axes[name_of(x)]
         for x in model.graph.inputs
         if x.name in batch.axes and dims_of(x) == dims
     ]
@@ -109,16 +121,16 @@ def _loop_over_samples(
     graph, editor = model.graph, Editor(model, "batch")
     add, constant = editor.add, editor.constant
     nodes, outputs = list(graph), list(graph.outputs)
-    inputs = {x: input_axes[x.name] for x in graph.inputs if x.name in input_axes}
+    inputs = {x: input_axes[name_of(x)] for x in graph.inputs if x.name in input_axes}
     graph.outputs.clear()
     graph.remove(nodes)
 
     # Before opset 11, a Loop must carry at least one value.
     index, going, carried = map(editor.value, ("index", "going", "carried"))
     picks = add("Add", constant([0] * copies), index)
-    for x, axis in inputs.items():
+    for x, input_axis in inputs.items():
         readers = x.uses()
-        sample = add("Gather", x, picks, axis=axis)
+        sample = add("Gather", x, picks, axis=input_axis)
         outputs = [add("Identity", sample) if y is x else y for y in outputs]
         for node, position in readers:
             node.replace_input_with(position, sample)
@@ -133,8 +145,8 @@ def _loop_over_samples(
     body_nodes = [*picking, *nodes, *editor.take()]
     body = ir.Graph([index, going, carried], results, nodes=body_nodes, name="one_sample")
 
-    first_input, axis = next(iter(inputs.items()))
-    count = add("Gather", add("Shape", first_input), constant(axis))
+    first_input, input_axis = next(iter(inputs.items()))
+    count = add("Gather", add("Shape", first_input), constant(input_axis))
     stacks = [editor.value("stack") for _ in results[1:]]
     loop = ir.node("Loop", [count, None, constant(0)], {"body": body}, outputs=stacks)
     graph.extend([*editor.take(), loop])
@@ -167,7 +179,7 @@ def _declare_batch(
         zip(graph.outputs, output_axes)
     )
     sizes = {
-        (dims_of(x) or [None])[input_axes[x.name]] for x in graph.inputs if x.name in input_axes
+        (dims_of(x) or [None])[input_axes[name_of(x)]] for x in graph.inputs if x.name in input_axes
     }
     for value in all_values(graph):
         if value not in ports and value.producer() is not None and not value.is_graph_output():

@@ -281,8 +281,9 @@ MODULES = {
 
 
 def example(shape, batch):
+    """Without token 0, which BERT gives no gradient, as no ONNX file can say."""
     shape = (batch, *shape[1:])
-    return torch.randint(20, shape) if len(shape) == 2 else torch.randn(shape)
+    return torch.randint(1, 20, shape) if len(shape) == 2 else torch.randn(shape)
 
 
 def built(name, trained=False):
