@@ -17,7 +17,7 @@ from onnx_io.files.conversion import set_type
 from onnx_io.graphs import Dims, Names, at_opset, dims_of, dtype_of, name_of, values_read
 from onnx_io.stored import ROLE_KEY, array_of, is_large, store, tensor_of
 from singa_lite import Tensor, autograd
-from singa_lite.backend import Array, NumpyArray
+from singa_lite.backend import Array, NumpyArray, Size, varies
 from singa_lite.dtypes import DType, is_float
 
 Writer = Callable[..., str | Sequence[str] | None]
@@ -100,9 +100,9 @@ class Builder:
         """An operator's field as an int64 input, computed at run time if it holds a Size."""
         if value is None:
             return ""
-        if isinstance(value, autograd.Size):
-            return self.name_of(value.tensor)
-        if isinstance(value, Sequence) and any(isinstance(n, autograd.Size) for n in value):
+        if isinstance(value, Size):
+            return self.name_of(autograd.as_tensor(value))
+        if isinstance(value, Sequence) and varies(value):
             parts = [_one_element(n) for n in value]
             return self.name_of(parts[0] if len(parts) == 1 else autograd.cat(parts))
         return self.constant(np.array(value, np.int64))
@@ -276,4 +276,4 @@ class Builder:
 
 
 def _one_element(size: int) -> Tensor:
-    return size.tensor.unsqueeze(0) if isinstance(size, autograd.Size) else Tensor([size])
+    return autograd.as_tensor(size).unsqueeze(0) if isinstance(size, Size) else Tensor([size])

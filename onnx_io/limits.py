@@ -18,7 +18,7 @@ MAX_EXTERNAL_READS = 16
 
 def check_size(shape: Iterable[int], dtype: DType) -> None:
     sizes = tuple(shape)
-    if min(sizes, default=0) < 0:
+    if any(n < 0 for n in sizes):
         raise ModelError(f"A tensor cannot have the shape {sizes}.")
     if math.prod(sizes) * dtype.itemsize > MAX_TENSOR_BYTES:
         raise too_large(f"A {dtype} tensor of shape {sizes}")

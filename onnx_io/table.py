@@ -11,14 +11,13 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from onnx_io.builder import Builder, Writer
 from singa_lite import Tensor
-from singa_lite.autograd import Operator, Size
+from singa_lite.autograd import Operator
 from singa_lite.core.context import context
 
 
@@ -177,19 +176,17 @@ def setting(x: Tensor | None) -> Any:
 
 def number(x: Tensor | None, default: Any = None) -> Any:
     """The one element of an input that ONNX treats as a scalar, whatever its rank."""
-    return default if x is None else _still_varying(x, [x.item()])[0]
+    if x is None:
+        return default
+    return integers(x)[0] if x.size == 1 else x.item()  # `item` words the error.
 
 
 def integers(x: Tensor | None) -> Any:
-    """An input that ONNX treats as a list of sizes or axes, which exporters also write as 0-d."""
-    return None if x is None else _still_varying(x, x.numpy().ravel().tolist())
+    """An input that ONNX treats as a list of sizes or axes, which exporters also write as 0-d.
 
-
-def _still_varying(x: Tensor, values: list[Any]) -> tuple[Any, ...]:
-    """While exporting, integers that were computed from the inputs' shapes come back as Sizes."""
-    if not (x.dtype == np.int64 and context.interpreter.notice_read(x)):
-        return tuple(values)
-    return tuple(Size(n, partial(x.flatten().__getitem__, i)) for i, n in enumerate(values))
+    In graph mode and while exporting, those that were computed from varying sizes are Sizes.
+    """
+    return None if x is None else context.interpreter.integers(x)
 
 
 def is_constant(x: Tensor) -> bool:

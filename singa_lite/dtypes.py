@@ -54,7 +54,7 @@ def promote_scalar(dtype: DType, scalar: object) -> DType:
     """The dtype of `tensor + scalar`: a scalar can change the kind, but never the width."""
     if is_float(dtype) or isinstance(scalar, bool | np.bool_):
         return dtype
-    if isinstance(scalar, int | np.integer):
+    if hasattr(scalar, "__index__"):
         return int64 if dtype == bool_ else dtype
     return float32
 

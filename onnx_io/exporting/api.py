@@ -125,7 +125,7 @@ def _record(signature: Signature, opset: int, probes: list[Probe] | None) -> ir.
         ]
         recorder.builder.names.taken.update(signature.outputs)
         with recorder.recording():
-            results = function(tensors)
+            results = [*map(recorder.name_of, function(tensors))]
         model = assemble(recorder, signature, results)
     in_readable_version(model)
     if probes is not None:

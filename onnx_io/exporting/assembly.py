@@ -10,14 +10,13 @@ from onnx_io.exporting.recorder import Recorder
 from onnx_io.exporting.signature import Signature
 from onnx_io.files.writing import lowest_ir_version
 from onnx_io.graphs import dims_of, prune
-from singa_lite import Tensor
 
 
-def assemble(recorder: Recorder, signature: Signature, results: Sequence[Tensor]) -> ir.Model:
-    """The nodes and initializers that `results` need."""
+def assemble(recorder: Recorder, signature: Signature, results: Sequence[str]) -> ir.Model:
+    """The nodes and initializers that the values named `results` need."""
     builder = recorder.builder
     model, graph = builder.model, builder.model.graph
-    sources = [builder.value(recorder.name_of(y)) for y in results]
+    sources = [builder.value(name) for name in results]
     graph.inputs.extend(map(builder.value, signature.inputs))
     graph.extend(builder.graph_nodes)
     for name, y in zip(signature.outputs, sources):

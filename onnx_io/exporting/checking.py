@@ -43,7 +43,7 @@ def check_export(
     trials = [(Probe({}, function.examples, function.expected), "")]
     trials += [(probe, "") for probe in probes]
     example_bytes = sum(x.size * x.dtype.itemsize for x in function.examples)
-    for axis, size, line in dict.fromkeys(recorder.comparisons):
+    for axis, size, line in dict.fromkeys(recorder.axes.comparisons):
         n = signature.sizes.get(axis)
         affordable = n and (size <= 2 * n or example_bytes * size / n <= _MOST_PROBE_BYTES)
         if affordable and isinstance(probe := signature.probe({axis: size}), Probe):

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
 from onnx_io.builder import Builder
 from onnx_io.errors import ExportError
-from onnx_io.exporting.axes import NAMELESS, AxisSize, Comparison, stated_dims, with_length_restored
+from onnx_io.exporting.axes import NAMELESS, Axes
 from onnx_io.graphs import Dims, names_of, values_read
 from onnx_io.table import WRITERS
 from singa_lite import Parameter, Tensor, autograd, layer
-from singa_lite.backend import Shape
+from singa_lite.backend import Shape, Size, resolved
 from singa_lite.callers import SourceLine, users_line
 from singa_lite.core.context import Stacked, context, evaluating
 from singa_lite.core.operator import Inputs, Outputs
@@ -33,14 +34,13 @@ class Recorder(Stacked):
         self.builder, self.differentiates = Builder(opset, self.name_of, WRITERS), differentiates
         self.failures: dict[str, ExportError] = {}
         """Why a value could not be written. It matters only if an output depends on it."""
-        self.comparisons: list[Comparison] = []
+        self.axes = Axes()
         self.reads: list[SourceLine] = []
         """Where values that depend on the inputs went to Python, which a file cannot follow."""
         self._names: dict[int, str] = {}
         self._arrays: list[object] = []  # Keeps each id in `_names` from being reused.
         self._paths: dict[int, str] = {}
-        self._sizes: dict[str, AxisSize] = {}
-        self._input_sizes: list[AxisSize] = []
+        self._input_sizes: list[Size] = []
         self._settled: set[str] = set()
         self._from_inputs: set[str] = set()
         self._from_shapes: set[str] = set()
@@ -56,17 +56,19 @@ class Recorder(Stacked):
         tensor.requires_grad = example.requires_grad
         self._settle(tensor, self.builder.names.claim(name), dims)
         self._from_inputs.add(name)
-        self._input_sizes = list(self._sizes.values())
+        self._input_sizes = list(self.axes.by_name.values())
         return tensor
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with as_exported(), self:
+        with self.axes, as_exported(), self:
             yield
 
     def name_of(self, tensor: Tensor) -> str:
         if known := self._names.get(id(tensor.held)):
             return known
+        if (recomputed := self.axes.recomputed(tensor)) is not None:
+            return self._settle(tensor, self.name_of(recomputed), [])
         builder, array = self.builder, np.asarray(tensor.array)
         if path := self._paths.get(id(tensor.held)):
             name = builder.initializer(path, array, _role_of(tensor))
@@ -92,22 +94,33 @@ class Recorder(Stacked):
         n = tensor.held.shape[axis]
         if isinstance(dim, int):
             return n
-        if dim is None or int(self._sizes.get(dim, n)) != n:
-            dim = f"{NAMELESS}{len(self._sizes)}"
-        if dim not in self._sizes:
-            frozen = Tensor.wrap(tensor.held)
-            size = self._sizes[dim] = AxisSize(n, lambda: _size_of(frozen, axis))
-            size.axis, size.comparisons = dim, self.comparisons
+        known = self.axes.by_name
+        if dim is None or (dim in known and self.axes[known[dim]] != n):
+            dim = f"{NAMELESS}{len(known)}"
+        if dim not in known:
+            self.axes.add(dim, n, partial(_size_of, Tensor.wrap(tensor.held), axis))
         return dim
 
     def shape(self, tensor: Tensor) -> Shape:
         if (name := self._names.get(id(tensor.held))) is None:
             return tensor.held.shape
         return tuple(
-            n if isinstance(n, int) else self._sizes[n or ""] for n in self.builder.dims(name)
+            n if isinstance(n, int) else self.axes.by_name[n or ""] for n in self.builder.dims(name)
         )
 
-    def notice_read(self, tensor: Tensor) -> bool:
+    def length(self, tensor: Tensor) -> int:
+        if isinstance(size := self.shape(tensor)[0], Size):
+            self.axes.given_to_len.add(size)
+        return int(size)
+
+    def integers(self, tensor: Tensor) -> Shape:
+        values = tuple(tensor.numpy().ravel().tolist())
+        if tensor.dtype != np.int64 or self._names.get(id(tensor.held)) not in self._from_shapes:
+            return values
+        element = tensor.flatten().__getitem__
+        return tuple(self.axes.computed(n, partial(element, i)) for i, n in enumerate(values))
+
+    def notice_read(self, tensor: Tensor) -> None:
         nodes = self.builder.graph_nodes
         for node in nodes[self._nodes_followed :]:
             if node.op_type == "Shape":
@@ -122,13 +135,13 @@ class Recorder(Stacked):
             raise self.failures[name]
         if name in self._from_inputs:
             self.reads.append(users_line())
-        return name in self._from_shapes
 
     def apply(self, op: autograd.Operator, inputs: Inputs) -> Outputs:
         apply = self.outer.apply
         if isinstance(op, autograd.Reshape) and (x := inputs[0]) is not None:
-            varying = [n for n in x.shape if isinstance(n, AxisSize)]
-            op = with_length_restored(op, [*varying[:1], *self._input_sizes] if varying else [])
+            varying = [n for n in x.shape if isinstance(n, Size)]
+            candidates = [*varying[:1], *self._input_sizes] if varying else []
+            op = self.axes.with_length_restored(op, candidates)
         if not isinstance(op, autograd.Composite):
             outputs = apply(op, inputs)
             return self._named(op, inputs, outputs, self._write_or_defer(op, inputs, outputs))
@@ -138,7 +151,7 @@ class Recorder(Stacked):
             outputs = apply(op, inputs)
         else:
             with as_exported():
-                outputs = op.run(inputs)
+                outputs = resolved(op).run(inputs)
         try:
             written = self._write(op, inputs, outputs)
         except ExportError:
@@ -178,7 +191,7 @@ class Recorder(Stacked):
                 y.creator.outputs[position] = fresh.held
             dims = self.builder.dims(name)
             dims = dims if len(dims) == y.ndim else [None] * y.ndim
-            stated = zip(dims, stated_dims(op, inputs) or dims)
+            stated = zip(dims, self.axes.stated_dims(op, inputs) or dims)
             self._settle(fresh, name, [a if isinstance(a, int) else b or a for a, b in stated])
             results.append(fresh)
         return tuple(results)

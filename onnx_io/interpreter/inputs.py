@@ -10,8 +10,7 @@ from onnx_io.errors import InputError, printable
 from onnx_io.graphs import Data, Dims, dims_of, dtype_of, free_inputs, name_of, names_of
 from onnx_io.limits import check_size
 from singa_lite import Tensor, backend, dtypes
-from singa_lite.autograd import Size
-from singa_lite.backend import NumpyArray, Shape
+from singa_lite.backend import NumpyArray, Shape, Size
 from singa_lite.errors import DTypeError, ShapeError
 
 _BATCH_AXES = 0, 1

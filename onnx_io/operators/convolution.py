@@ -9,7 +9,7 @@ from onnx_io.errors import ModelError
 from onnx_io.table import Mapping, Node, add, add_writers, integers, reads, writes
 from singa_lite import Tensor, tensor
 from singa_lite import autograd as ag
-from singa_lite.backend import Shape, Window
+from singa_lite.backend import Shape, Window, varies
 from singa_lite.ops.windows import Sliding
 
 add(Mapping(ag.MatMul, "MatMul"))
@@ -94,7 +94,7 @@ def write_convolution(
 ) -> Sequence[str] | str:
     """In a gradient the padding can depend on the image's size, which no attribute can hold."""
     extra = getattr(op, "output_padding", None) or ()
-    if not any(isinstance(n, ag.Size) for n in (*(op.pads or ()), *extra)):
+    if not varies((op.pads, extra)):
         return Mapping(type(op), type(op).__name__).write(builder, op, *inputs)
     x, w = builder.inputs[:2]
     pads = op.window(w.shape[2:], x.shape).array_pads
@@ -170,5 +170,5 @@ def _positions_then_taps(window: Window) -> Shape:
 
 
 def _padded(x: Tensor, pads: Shape, fill: float = 0.0) -> Tensor:
-    is_needed = any(width or isinstance(width, ag.Size) for width in pads)
+    is_needed = varies(pads) or any(pads)
     return ag.Pad(pads, value=fill)(x) if is_needed else x

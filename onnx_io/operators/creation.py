@@ -12,7 +12,7 @@ from onnx_io.operators.casts import dtype_of, on_host
 from onnx_io.table import Mapping, Node, add_writers, integers, number, reads, writes
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
-from singa_lite.backend import Shape
+from singa_lite.backend import Shape, varies
 from singa_lite.ops.axes import positions
 from singa_lite.ops.random import box_muller
 
@@ -67,7 +67,7 @@ def read_uniform(node: Node, like: Tensor | None = None) -> Tensor:
 @writes(ag.RandomUniform)
 def write_random_uniform(builder: Builder, op: ag.RandomUniform) -> str:
     """With a seed of its own it always gives the same values, which ONNX can only store."""
-    if op.seed is not None and not any(isinstance(n, ag.Size) for n in op.shape):
+    if op.seed is not None and not varies(op.shape):
         return builder.constant(builder.outputs[0].array)
     zeros = builder.node("ConstantOfShape", builder.setting(op.shape))
     return builder.node("RandomUniformLike", zeros, seed=op.seed)

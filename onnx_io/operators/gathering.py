@@ -23,7 +23,7 @@ def _as_rows(x: Tensor, indices: Tensor, batch_rank: int = 0) -> tuple[Tensor, T
         if axis < batch_rank:
             index = positions(n, axis, rows.ndim)
         else:
-            within = ag.CheckBounds(-n, n, f"Axis {axis} of {x.shape} needs indices")
+            within = ag.CheckBounds(-n, n, f"Axis {axis} needs indices")
             index = within(indices[..., axis - batch_rank])
         rows = rows * n + index
     return x.reshape(math.prod(x.shape[:depth]), *x.shape[depth:]), rows

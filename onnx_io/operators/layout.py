@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnx_io.builder import Builder
+from onnx_io.errors import ModelError
 from onnx_io.limits import check_size
 from onnx_io.table import (
     Mapping,
@@ -46,7 +47,7 @@ add_writers(
 @reads("Expand")
 def read_expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
     sizes = integers(shape)
-    backend.broadcast_shapes(x.shape, sizes)  # Only to check: its result has no Sizes.
+    backend.broadcast_shapes(x.shape, sizes)  # Only to check: it may settle on a plain number.
     pairs = zip_longest(x.shape[::-1], sizes[::-1], fillvalue=1)
     return x.broadcast_to([own if asked == 1 else asked for own, asked in pairs][::-1])
 
@@ -79,17 +80,15 @@ def read_reshape(node: Node, x: Tensor, shape: Tensor) -> Tensor:
 def write_reshape(builder: Builder, op: ag.Reshape, x: str) -> str:
     """A varying size that stays in place is written as 0, which saves computing it."""
     own = builder.inputs[0].shape
-    if len(op.shape) == len(own) and all(map(_is_same, op.shape, own)):
+    if backend.same(tuple(op.shape), own):
         return x
     if op.allowzero and 0 in op.shape:
         return builder.node("Reshape", x, builder.setting(op.shape), allowzero=1)
     shape = list(op.shape)
-    shape[: len(own)] = [0 if isinstance(n, ag.Size) and n is m else n for n, m in zip(shape, own)]
+    shape[: len(own)] = [
+        0 if isinstance(n, backend.Size) and n is m else n for n, m in zip(shape, own)
+    ]
     return builder.node("Reshape", x, builder.setting(shape))
-
-
-def _is_same(a: int, b: int) -> bool:
-    return a is b or (type(a) is type(b) is int and a == b)
 
 
 @reads("Squeeze", since=13)
@@ -153,16 +152,22 @@ def read_pad(
     value: Tensor | None = None,
     axes: Tensor | None = None,
 ) -> Tensor:
-    widths = np.zeros((2, x.ndim), np.int64)
-    chosen = slice(None) if axes is None else list(integers(axes))
-    widths[:, chosen] = np.reshape(node["pads"] or integers(pads), (2, -1))
-    check_size(
-        [n + max(a, 0) + max(b, 0) for n, (a, b) in zip(x.shape, widths.T.tolist())], x.dtype
-    )
-    if node["mode"] == "constant":  # A crop longer than the axis goes on into the other padding.
-        excess = np.minimum(widths + x.shape, 0)
-        widths += excess[::-1] - excess
-    pad: Callable[..., Tensor] = partial(ag.pad, mode=node["mode"], pads=widths.ravel().tolist())
+    given = node["pads"] or integers(pads)
+    chosen = range(x.ndim) if axes is None else integers(axes)
+    if len(given) != 2 * len(chosen):
+        raise ModelError(f"It needs two widths for each of {len(chosen)} axes, but got {given}.")
+    widths = [0] * (2 * x.ndim)
+    for axis, before, after in zip(chosen, given, given[len(chosen) :]):
+        axis = backend.normalize_axis(axis, x.ndim)
+        if (
+            node["mode"] == "constant"
+        ):  # A crop longer than the axis goes on into the other padding.
+            excess = min(before + x.shape[axis], 0) - min(after + x.shape[axis], 0)
+            before, after = before - excess, after + excess
+        widths[axis], widths[x.ndim + axis] = before, after
+    edges = zip(x.shape, widths, widths[x.ndim :])
+    check_size([n + max(before, 0) + max(after, 0) for n, before, after in edges], x.dtype)
+    pad: Callable[..., Tensor] = partial(ag.pad, mode=node["mode"], pads=widths)
     if value is None or not value.size:
         return pad(x, constant="" if x.dtype == object else node["value"] or 0)
     if is_constant(value):
@@ -177,8 +182,9 @@ def write_pad(builder: Builder, op: ag.Pad, x: str) -> str:
         return builder.node("Pad", x, builder.setting(op.pads), value)
     if any(op.removed):  # Runtimes disagree on whether a crop comes before the padding.
         x = builder.node("Pad", x, builder.setting([-width for width in op.removed]))
-    lengths = np.add(builder.inputs[0].shape * 2, np.negative(op.removed))
-    if op.mode == "reflect" and any(op.added >= lengths):  # onnxruntime reflects only once.
+    lengths = map(operator.sub, builder.inputs[0].shape * 2, op.removed)
+    if op.mode == "reflect" and any(map(operator.ge, op.added, lengths)):
+        # onnxruntime reflects only once.
         return builder.name_of(
             _reflected(ag.Pad(tuple(-n for n in op.removed))(builder.inputs[0]), op)
         )

@@ -4,7 +4,17 @@ from collections.abc import Sequence
 
 from onnx_io.builder import Builder
 from onnx_io.limits import check_size
-from onnx_io.table import Mapping, Node, add, add_readers, add_writers, reads, setting, writes
+from onnx_io.table import (
+    Mapping,
+    Node,
+    add,
+    add_readers,
+    add_writers,
+    number,
+    reads,
+    setting,
+    writes,
+)
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
 
@@ -68,7 +78,7 @@ def read_cumsum(node: Node, x: Tensor, axis: Tensor) -> Tensor:
 
 @reads("TopK")
 def read_top_k(node: Node, x: Tensor, k: Tensor | None = None) -> Sequence[Tensor]:
-    return ag.topk(x, node["k"] if k is None else k.item(), node["axis"], node["largest"] != 0)
+    return ag.topk(x, node["k"] if k is None else number(k), node["axis"], node["largest"] != 0)
 
 
 @writes(ag.TopK, ag.TopIndices, since=11)

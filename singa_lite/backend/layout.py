@@ -21,9 +21,17 @@ from singa_lite.backend.sizes import same
 from singa_lite.errors import ShapeError
 
 __all__ = [
-    "Region", "Span", "along", "barrier", "broadcast_to", "concatenate", "crop", "embed", "pad",
-    "reshape", "slice", "transpose", "whole",
+    "Region", "Span", "along", "barrier", "broadcast_to", "concatenate", "count_of", "crop",
+    "embed", "pad", "reshape", "slice", "transpose", "whole",
 ]  # fmt: skip
+
+_BEYOND_ANY_SIZE = 2**62
+
+
+def count_of(start: int, stop: int, step: int) -> int:
+    """`len(range(start, stop, step))`, which would pin a Size."""
+    distance = stop - start if step > 0 else start - stop
+    return (distance + abs(step) - 1) // abs(step) if distance >= 0 else 0
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,20 @@ class Span:
     start: int
     length: int
     step: int = 1
+
+    @staticmethod
+    def sliced(size: int, start: int, end: int, step: int) -> "Span":
+        """What `start:end:step` takes of `size` positions, clamped as Python clamps."""
+        low, high = (0, size) if step > 0 else (-1, size - 1)
+
+        def clamped(position: int) -> int:
+            if isinstance(position, int) and abs(position) >= _BEYOND_ANY_SIZE:
+                return low if position < 0 else high
+            position = position + size if position < 0 else position
+            return low if position < low else high if position > high else position
+
+        first = clamped(start)
+        return Span(first, count_of(first, clamped(end), step), step)
 
     @property
     def stop(self) -> int:
@@ -156,7 +178,7 @@ def concatenate(*xs: Array, axis: int) -> Spec:
 
 def crop(x: Array, pads: Shape) -> Array:
     """Remove what `pad(x, pads)` would add: all leading widths, then all trailing ones."""
-    if not any(pads):
+    if all(same(width, 0) for width in pads):
         return x
     edges = zip(x.shape, pads, pads[x.ndim :])
     return slice(x, region=tuple(Span(before, n - before - after) for n, before, after in edges))
@@ -164,7 +186,7 @@ def crop(x: Array, pads: Shape) -> Array:
 
 def pad(x: Array, pads: Shape, fill: float = 0) -> Array:
     """Surround x with `fill`. No width is negative."""
-    if not any(pads):
+    if all(same(width, 0) for width in pads):
         return x
     shape = tuple(map(sum, zip(x.shape, pads, pads[x.ndim :])))
     region = tuple(Span(before, n) for n, before in zip(x.shape, pads))

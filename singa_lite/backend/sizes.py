@@ -21,11 +21,12 @@ import copy
 import itertools
 import math
 import operator
+import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
 
@@ -79,9 +80,7 @@ def _arithmetic(function: Callable[[Dim, Dim], Dim], on_floats: Callable[..., An
         if isinstance(a, _INTEGERS) and isinstance(b, _INTEGERS):
             return function(a, b)
         if isinstance(a, _NUMBERS) and isinstance(b, _NUMBERS):
-            return on_floats(float(a), float(b))
-        if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
-            return on_floats(pinned(a), pinned(b))
+            return function(a, b) if on_floats is function else on_floats(pinned(a), pinned(b))
         return NotImplemented
 
     return apply, lambda a, b: apply(b, a)
@@ -135,14 +134,27 @@ def _long_division(a: Dim, b: Dim) -> tuple[Dim, Dim]:
             return quotient, a
 
 
+def _as_number(n: Any) -> Any:
+    return current().as_number(n) if isinstance(n, Size) else n
+
+
+def _true_divide(a: Any, b: Any) -> Any:
+    return _as_number(a) / _as_number(b)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(exponent, int) and exponent >= 0:
+        return math.prod([base] * exponent)
+    return _as_number(base) ** _as_number(exponent)
+
+
 def _comparison(decide: Callable[[Dim], bool], on_floats: Callable[[Any, Any], bool]) -> Any:
     def method(size: Size, other: Any) -> Any:
         if isinstance(other, _INTEGERS):
             return decide(size - other)
         if isinstance(other, _NUMBERS):
-            return on_floats(0 if math.isinf(other) else int(size), other)
-        if isinstance(other, np.ndarray):
-            return on_floats(int(size), other)
+            is_infinite = isinstance(other, float) and math.isinf(other)
+            return on_floats(0 if is_infinite else int(size), other)
         return NotImplemented
 
     return method
@@ -153,9 +165,7 @@ def _is_zero(difference: Dim) -> bool:
     if isinstance(difference, int) or low > 0 or high < 0:
         return low == high == 0
     answer = hint(difference) == 0
-    current().guards.append(
-        Guard(id(difference), operator.eq if answer else operator.ne, difference)
-    )
+    current().learn(Guard(id(difference), operator.eq if answer else operator.ne, difference))
     return answer
 
 
@@ -164,9 +174,7 @@ def _is_natural(difference: Dim) -> bool:
     if isinstance(difference, int) or low >= 0 or high < 0:
         return low >= 0
     answer = hint(difference) >= 0
-    current().guards.append(
-        Guard(id(difference), operator.ge if answer else operator.lt, difference)
-    )
+    current().learn(Guard(id(difference), operator.ge if answer else operator.lt, difference))
     return answer
 
 
@@ -187,8 +195,8 @@ class Size:
     __floordiv__, __rfloordiv__ = _arithmetic(_floor_divide, operator.floordiv)
     __mod__, __rmod__ = _arithmetic(lambda a, b: _remainder(a, b), operator.mod)
     __divmod__, __rdivmod__ = _arithmetic(lambda a, b: (a // b, a % b), divmod)  # type: ignore[arg-type, return-value]
-    __truediv__, __rtruediv__ = _arithmetic(lambda a, b: int(a) / int(b), operator.truediv)  # type: ignore[arg-type, return-value]
-    __pow__, __rpow__ = _arithmetic(lambda a, b: _power(a, int(b)), operator.pow)
+    __truediv__, __rtruediv__ = _arithmetic(_true_divide, _true_divide)
+    __pow__, __rpow__ = _arithmetic(_power, _power)
     __eq__ = _comparison(_is_zero, operator.eq)
     __ge__ = _comparison(_is_natural, operator.ge)
     __gt__ = _comparison(lambda difference: _is_natural(difference - 1), operator.gt)
@@ -210,6 +218,12 @@ class Size:
         _is_zero(self - value)
         return value
 
+    def __round__(self, digits: int | None = None) -> Dim:
+        return self if digits is None else round(int(self), digits)
+
+    def __format__(self, spec: str) -> str:
+        return format(hint(self), spec) if spec else repr(self)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         return np.array(int(self), dtype)
 
@@ -219,10 +233,16 @@ class Size:
 
 
 _INTEGERS = (int, np.integer, Size)
-_NUMBERS = (*_INTEGERS, float, np.floating)
+_NUMBERS = (*_INTEGERS, float, np.floating, np.ndarray)
 _sizes: WeakValueDictionary[object, Size] = WeakValueDictionary()
 _atoms: WeakValueDictionary[object, Atom] = WeakValueDictionary()
 _interning = threading.Lock()
+if hasattr(os, "register_at_fork"):  # A child must not inherit the lock while it is held.
+    os.register_at_fork(
+        before=_interning.acquire,
+        after_in_parent=_interning.release,
+        after_in_child=_interning.release,
+    )
 
 
 def _terms(n: Dim) -> Terms:
@@ -254,7 +274,7 @@ def _applied(function: Callable[[int, int], int], a: Dim, b: Dim, within: Range)
     key = (function, *[(id(n),) if isinstance(n, Size) else int(n) for n in (a, b)])
     with _interning:
         atom = _atoms.setdefault(key, Atom(within, function, a, b))
-    return _from_terms({(atom,): 1})
+    return _alone(atom)
 
 
 def _remainder(a: Dim, b: Dim) -> Dim:
@@ -268,14 +288,8 @@ def _remainder(a: Dim, b: Dim) -> Dim:
     return _applied(operator.mod, rest, b, (0, bounds(b)[1] - 1))
 
 
-def _power(base: Dim, exponent: int) -> Any:
-    return math.prod([base] * exponent) if exponent >= 0 else int(base) ** exponent
-
-
-def symbol() -> Size:
-    size = _from_terms({(Atom((2, math.inf)),): 1})
-    assert isinstance(size, Size)
-    return size
+def symbol(least: float = 2) -> Size:
+    return _alone(Atom((least, math.inf)))
 
 
 def bounds(n: Dim) -> Range:
@@ -315,15 +329,10 @@ def varies(setting: object) -> bool:
     return isinstance(setting, Size) or any(map(varies, _parts(setting)))
 
 
-def same(a: object, b: object) -> bool:
-    """Whether they are equal for all values of the symbols. Unlike `==`, it makes no guard."""
-    if a is b:
-        return True
-    if isinstance(a, Size) or isinstance(b, Size):
-        return False
-    if not (left := _parts(a)) or not (right := _parts(b)):
-        return a == b
-    return len(left) == len(right) and all(map(same, left, right))
+def same(a: Hashable, b: Hashable) -> bool:
+    """Whether two sizes, shapes or specs are equal whatever the symbols are. It makes no guard."""
+    # A Size hashes by identity, and containers try `is` before `==`.
+    return a is b or (hash(a) == hash(b) and a == b)
 
 
 def resolved(setting: T) -> T:
@@ -363,6 +372,35 @@ def _parts(setting: object) -> Collection[object]:
     return ()
 
 
+def symbols_in(n: Dim) -> list[Size]:
+    atoms = [atom for product in _terms(n) for atom in product]
+    found = [_alone(atom) for atom in atoms if atom.function is None]
+    found += [inner for atom in atoms for x in atom.operands for inner in symbols_in(x)]
+    return [*dict.fromkeys(found)]
+
+
+def spelled(n: Dim, value_of: Callable[[Size], Any], extremes: Mapping[object, Any]) -> Any:
+    """`n` worked out in another kind of number, whose `max` and `min` are in `extremes`."""
+
+    def factor(atom: Atom) -> Any:
+        if atom.function is None:
+            return value_of(_alone(atom))
+        operands = [spelled(x, value_of, extremes) for x in atom.operands]
+        return extremes.get(atom.function, atom.function)(*operands)
+
+    terms = [
+        reduce(operator.mul, [*map(factor, product), *([] if product and c == 1 else [c])])
+        for product, c in _terms(n).items()
+    ]
+    return reduce(operator.add, terms) if terms else 0
+
+
+def _alone(atom: Atom) -> Size:
+    size = _from_terms({(atom,): 1})
+    assert isinstance(size, Size)
+    return size
+
+
 def formula(n: Dim) -> str:
     terms = ["*".join(map(str, (c, *p) if c != 1 or not p else p)) for p, c in _terms(n).items()]
     return " + ".join(terms) or "0"
@@ -374,6 +412,22 @@ class Guard(NamedTuple):
     identity: int
     relation: Callable[[int, int], bool]
     size: Size
+
+
+def strongest(guards: Iterable[Guard]) -> tuple[Guard, ...]:
+    """Without those that another one plainly implies, as n < 8 does n < 16."""
+
+    def implies(a: Guard, b: Guard) -> bool:
+        if a.relation is not b.relation or a.size.terms.keys() != b.size.terms.keys():
+            return False
+        low, high = bounds(a.size - b.size)
+        return low >= 0 if a.relation is operator.lt else a.relation is operator.ge and high <= 0
+
+    kept: list[Guard] = []
+    for guard in dict.fromkeys(guards):
+        if not any(implies(other, guard) for other in kept):
+            kept = [*[other for other in kept if not implies(guard, other)], guard]
+    return tuple(kept)
 
 
 class Bindings(dict[Size, int]):
@@ -401,6 +455,13 @@ class Bindings(dict[Size, int]):
         if (alone := _sizes.get((((atom,), 1),))) is None or alone not in self:
             raise StateError(f"The size {atom} belongs to a compiled call that has ended.")
         return self[alone]
+
+    def learn(self, guard: Guard) -> None:
+        self.guards.append(guard)
+
+    def as_number(self, size: Size) -> Any:
+        """What stands for `size` in a fraction or a root, which no Size can hold."""
+        return int(size)
 
     def covers(self, size: Size) -> bool:
         """Whether all the symbols in `size` have values."""

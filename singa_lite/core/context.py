@@ -77,6 +77,10 @@ class Interpreter:
         held, owner = tensor.held, tensor.owner
         return held.shape if owner is None else owner.real_shape(held)
 
+    def length(self, tensor: Tensor) -> int:
+        """`len(tensor)`, which Python requires to be a plain int."""
+        return int(self.shape(tensor)[0])
+
     def read(self, cell: Cell) -> Array:
         if cell.owner is not None:
             return cell.owner.evaluate(cell.held)
@@ -88,9 +92,12 @@ class Interpreter:
             context.journal.note_contents(cell)
         cell.held, cell.lent = array, True
 
-    def notice_read(self, tensor: Tensor) -> bool:
-        """Its values are going to Python. Whether they were computed from sizes that may vary."""
-        return False
+    def notice_read(self, tensor: Tensor) -> None:
+        """Its values are going to Python."""
+
+    def integers(self, tensor: Tensor) -> Shape:
+        """Its elements, for use as sizes. Those computed from sizes that vary may be Sizes."""
+        return tuple(tensor.numpy().ravel().tolist())
 
     def __enter__(self) -> Self:
         self.outer, context.interpreter = context.interpreter, self
@@ -125,14 +132,20 @@ class Stacked(Interpreter):
     def shape(self, tensor: Tensor) -> Shape:
         return self.outer.shape(tensor)
 
+    def length(self, tensor: Tensor) -> int:
+        return self.outer.length(tensor)
+
     def read(self, cell: Cell) -> Array:
         return self.outer.read(cell)
 
     def write(self, cell: Cell, array: Array) -> None:
         self.outer.write(cell, array)
 
-    def notice_read(self, tensor: Tensor) -> bool:
-        return self.outer.notice_read(tensor)
+    def notice_read(self, tensor: Tensor) -> None:
+        self.outer.notice_read(tensor)
+
+    def integers(self, tensor: Tensor) -> Shape:
+        return self.outer.integers(tensor)
 
 
 class _Context(threading.local):

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from singa_lite import dtypes
-from singa_lite.backend import Array
+from singa_lite.backend import Array, pinned
 from singa_lite.core import eager_replay
 from singa_lite.core.context import context, no_grad
 from singa_lite.core.eager_cache import kept, signature_of
@@ -59,6 +59,10 @@ class Operator:
     cached: ClassVar[bool] = False
     """Whether it depends on its fields and inputs alone. Eager mode then traces both methods once
     for each form of the inputs, and replays them."""
+
+    size_fields: ClassVar[tuple[str, ...]] = ()
+    """The fields that hold a size or a tuple of them. Where those differ between calls, graph mode
+    gives it `Size`s, so that one plan serves them all."""
 
     has_parts: ClassVar[bool] = False
     """Whether `forward` calls other operators."""
@@ -111,7 +115,7 @@ class Operator:
         self, signature: Signature, arrays: Sequence[Array | None], wanted: Sequence[bool]
     ) -> None:
         """Give `signature` a replay of `compute`, if one would hold for all arrays like these."""
-        signature.forward = kept(eager_replay.traced(self.compute, arrays))
+        signature.forward = kept(eager_replay.traced(pinned(self).compute, arrays))
 
     def compute(self, arrays: Sequence[Array | None]) -> Sequence[Array]:
         """All the results of `forward`, as arrays."""

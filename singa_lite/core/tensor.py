@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from singa_lite import device as devices
 from singa_lite import dtypes
-from singa_lite.backend import Array, NumpyArray, Shape, cast
+from singa_lite.backend import Array, NumpyArray, Shape, Size, cast, scalar
 from singa_lite.core import views
 from singa_lite.core.cell import Cell
 from singa_lite.core.context import Interpreter, context
@@ -221,12 +221,7 @@ class Tensor(Cell, TensorMethods):
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("A 0-d tensor has no length.")
-        length: Any = self.shape[0]
-        if (
-            isinstance(length, int) and type(length) is not int
-        ):  # Python strips a Size of its source on the way out of len().
-            length.given_by_len = True
-        return int(length)
+        return context.interpreter.length(self)
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
@@ -300,15 +295,15 @@ class FromArray(Tensor):
     __slots__ = ()
 
 
-SCALARS = (int, float, np.number, np.bool_)
+SCALARS = (int, float, np.number, np.bool_, Size)
 
 
 def as_tensor(value: Any, like: dtypes.DType | None = None) -> Tensor:
     """`value` as a Tensor. A scalar takes the dtype `like`, as far as its kind allows."""
     if isinstance(value, Tensor):
         return value
-    if isinstance(value, int) and hasattr(value, "tensor") and context.interpreter.exporting:
-        return value.tensor.astype(dtypes.promote_scalar(like or dtypes.int64, value))
+    if isinstance(value, Size):
+        return Tensor.wrap(scalar(value, dtypes.promote_scalar(like or dtypes.int64, value)))
     if like is not None and isinstance(value, SCALARS):
         with np.errstate(over="ignore"):
             return Tensor.wrap(np.asarray(value, dtypes.promote_scalar(like, value)))
@@ -319,13 +314,13 @@ def sizes_of(arguments: Sequence[Any]) -> Shape:
     """Accept both `f(2, 3)` and `f((2, 3))`."""
     if len(arguments) == 1 and not isinstance(arguments[0], SCALARS):
         arguments = arguments[0]
-    return tuple(n if isinstance(n, int) else operator.index(n) for n in arguments)
+    return tuple(n if isinstance(n, int | Size) else operator.index(n) for n in arguments)
 
 
 def _to_array(data: Any, dtype: DTypeLike | None) -> Array:
     if isinstance(data, Tensor):
         return data.array if dtype is None else cast(data.array, dtype=np.dtype(dtype))
-    if isinstance(data, tuple) and data and all(isinstance(n, int) for n in data):
+    if isinstance(data, tuple) and data and all(isinstance(n, int | Size) for n in data):
         raise ShapeError(
             f"Tensor takes values, but {data} looks like a shape. Use tensor.zeros({data}) for "
             f"that shape, or the list {list(data)} for those values."

@@ -13,6 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from singa_lite.backend import Array
+from singa_lite.backend.sizes import recorded_by
 from singa_lite.ir.value import Graph
 
 
@@ -80,7 +81,8 @@ class Interpreted:
 
     def run(self, arguments: Sequence[Array], state: Sequence[State] = ()) -> list[Array]:
         graph = self.graph
-        known = graph.evaluate([*arguments, *[cell.held for cell in state]])
+        with recorded_by(None):
+            known = graph.evaluate([*arguments, *[cell.held for cell in state]])
         for cell, old in zip(state, graph.inputs[len(arguments) :]):
             cell.held, cell.lent = known[graph.updates.get(old, old)], True
         return [known[y] for y in graph.outputs]

@@ -12,6 +12,7 @@ from singa_lite import backend
 from singa_lite.backend import Array, NumpyArray, Primitive, Size, Spec, spec_of
 from singa_lite.dtypes import bool_
 from singa_lite.errors import StateError
+from singa_lite.ir.size_arithmetic import Known, unconditional_elements
 from singa_lite.ir.value import CONSTANT, HOST_CALL, HOST_RESULT, INPUT, HostFunction, Value
 
 
@@ -23,6 +24,8 @@ class Trace:
         self._recorded: dict[Hashable, Value] = {}
         self.effects: dict[Value, None] = {}
         """The values that must be computed even if nothing reads them, in order."""
+        self.elements: Known = {}
+        """Those of the small integer values that are computed from sizes."""
 
     def __len__(self) -> int:
         return len(self._recorded)
@@ -42,12 +45,24 @@ class Trace:
             value = self._recorded.setdefault(key, value)
         if stored.shape == array.shape:
             return value
-        return self.record(backend.broadcast_to, (value,), {"shape": array.shape}, spec_of(array))
+        return self._applied(backend.broadcast_to, (value,), {"shape": array.shape}, spec_of(array))
 
     def record(
         self, primitive: Primitive, arrays: Sequence[Array], settings: dict[str, Any], spec: Spec
-    ) -> Value:
+    ) -> Array:
+        """A value, unless arithmetic on sizes has led to plain numbers again."""
         inputs = tuple(map(self.lift, arrays))
+        elements = unconditional_elements(primitive, inputs, settings, spec, self.elements)
+        if elements is not None and elements.dtype != object:
+            return elements
+        value = self._applied(primitive, inputs, settings, spec)
+        if elements is not None:
+            self.elements[value] = elements
+        return value
+
+    def _applied(
+        self, primitive: Primitive, inputs: tuple[Value, ...], settings: dict[str, Any], spec: Spec
+    ) -> Value:
         key = (primitive, inputs, key_of(settings), key_of(spec.shape))
         return self._noted(key, primitive, inputs, settings, spec)
 
@@ -63,7 +78,9 @@ class Trace:
         key = (HOST_CALL, function, inputs, key_of(specs), turn)
         settings = {"function": function, "specs": specs}
         call = self._noted(key, HOST_CALL, inputs, settings, Spec((0,), bool_))
-        return [self.record(HOST_RESULT, [call], {"position": i}, s) for i, s in enumerate(specs)]
+        return [
+            self._applied(HOST_RESULT, (call,), {"position": i}, s) for i, s in enumerate(specs)
+        ]
 
     def _noted(self, key: Hashable, *call: Any) -> Value:
         if (value := self._recorded.get(key)) is None:

@@ -1,8 +1,6 @@
 """Small rearrangements of one axis, which operators that are spelled in others share."""
 
-import numpy as np
-
-from singa_lite import backend, dtypes
+from singa_lite import backend
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.ops.padding import pad
 from singa_lite.ops.sizes import Arange
@@ -30,8 +28,6 @@ def resized(x: Tensor, axis: int, length: int) -> Tensor:
 
 def positions(length: int, axis: int = 0, rank: int = 1) -> Tensor:
     """0, 1, ... along one of `rank` axes."""
-    # Arange is no primitive. This view costs nothing, and lets a limit on sizes refuse the length.
-    backend.broadcast_to(np.zeros((), dtypes.int64), shape=(int(length),))
     axis = backend.normalize_axis(axis, rank)
     return Arange(0, length)().reshape([length if a == axis else 1 for a in range(rank)])
 

@@ -28,13 +28,14 @@ class Check(Builtin):
 class CheckBounds(Builtin):
     """The indices as int64, negative ones counted back from `high`; or an IndexError.
 
-    `subject` starts the error's message, as in "Gather needs indices".
+    `subject` starts the error's message, as in "Gather needs indices". It must name no size,
+    since one plan serves them all.
     """
 
     low: int
     high: int
     subject: str
+    size_fields = ("low", "high")
 
     def forward(self, indices: Array) -> Array:
-        low, high = int(self.low), int(self.high)
-        return backend.check_bounds(indices, low=low, high=high, subject=self.subject)
+        return backend.check_bounds(indices, low=self.low, high=self.high, subject=self.subject)

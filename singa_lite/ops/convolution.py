@@ -31,7 +31,8 @@ class Convolution(Sliding, Builtin):
     def transposed(self, window: Window, size: Shape) -> "ConvTranspose":
         """The adjoint of a convolution whose input had spatial `size`."""
         reach = zip(window.padded_size(size), window.spans, window.strides)
-        unreached = tuple((n - span) % stride for n, span, stride in reach)
+        # With `%`, sizes that vary would not add up to `size` again.
+        unreached = tuple(n - span - (n - span) // stride * stride for n, span, stride in reach)
         return ConvTranspose(**settings_of(window), group=self.group, output_padding=unreached)
 
     def weight_gradient(self, window: Window) -> "ConvWeightGradient":
@@ -88,8 +89,8 @@ class ConvTranspose(Convolution):
             raise ArgumentError("needs explicit pads, and an output_padding below each stride.")
         cropped = window.padded_size((0,) * window.rank)
         terms = zip(x.shape[2:], window.strides, window.spans, extra, cropped)
-        size = tuple(int((n - 1) * s + span + more - less) for n, s, span, more, less in terms)
-        if min(size) < 0:
+        size = tuple((n - 1) * s + span + more - less for n, s, span, more, less in terms)
+        if any(n < 0 for n in size):
             raise ShapeError(f"would crop more than it makes of {x.shape}.")
         y = backend.conv_transpose(x, w, window=window, groups=self.group, size=size)
         return _with_bias(y, b)

@@ -1,6 +1,5 @@
 """Operators that read or write chosen positions."""
 
-import builtins
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,14 +27,15 @@ class Slice(Builtin):
     ends: Shape
     axes: Shape
     steps: Shape
+    size_fields = ("starts", "ends")
 
     def region(self, shape: Shape) -> backend.Region:
         if len({*map(len, (self.starts, self.ends, self.axes, self.steps))}) > 1 or 0 in self.steps:
             raise ArgumentError("needs a start, an end and a step other than 0 for each axis.")
         backend.normalize_axes(self.axes, len(shape))
-        region = [range(n) for n in shape]
-        for axis, *bounds in zip(self.axes, self.starts, self.ends, self.steps):
-            region[axis] = region[axis][builtins.slice(*bounds)]
+        region = list(backend.whole(shape))
+        for axis, start, end, step in zip(self.axes, self.starts, self.ends, self.steps):
+            region[axis] = backend.Span.sliced(shape[axis], start, end, int(step))
         return tuple(region)
 
     def forward(self, x: Array) -> Array:
@@ -53,8 +53,7 @@ class Unslice(Builtin):
     shape: Shape
 
     def forward(self, x: Array) -> Array:
-        shape = tuple(map(int, self.shape))
-        return backend.embed(x, shape=shape, region=self.part.region(shape), fill=0)
+        return backend.embed(x, shape=self.shape, region=self.part.region(self.shape), fill=0)
 
     def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
         return (self.part(dy),)

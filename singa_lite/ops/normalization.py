@@ -7,7 +7,6 @@ from typing import Any
 from singa_lite import backend
 from singa_lite.backend import Array, Shape
 from singa_lite.core.composite import Composite
-from singa_lite.core.context import context
 from singa_lite.core.operator import Floating, Grads
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.dtypes import float32, is_float, promote
@@ -82,7 +81,8 @@ class BatchNorm(Composite, cached=True):
 
     With `training`, it uses the batch's own statistics and also returns the new running mean and
     variance, in which `momentum` weights the old ones. `unbiased` corrects the batch's variance
-    for that update, as SINGA and PyTorch do and ONNX does not.
+    for that update, as SINGA and PyTorch do and ONNX does not. One value per channel has no spread,
+    so there it uses the running statistics and leaves them alone.
     """
 
     epsilon: float = 1e-5
@@ -95,15 +95,11 @@ class BatchNorm(Composite, cached=True):
     ) -> Tensor | tuple[Tensor, ...]:
         _check_channels(x, scale, bias, mean, variance)
         dtype, x = x.dtype, widened(x)
-        if not self.training:
-            factor = _per_channel(scale / (variance + self.epsilon).sqrt(), x)
-            return ((x - _per_channel(mean, x)) * factor + _per_channel(bias, x)).astype(dtype)
         count = math.prod((x.shape[0], *x.shape[2:]))
-        if count < 1 + self.unbiased and not context.interpreter.rehearsing:
-            raise ShapeError(
-                f"needs more values per channel to train on, but got {x.shape}. Call eval() for "
-                "inference. For training, choose a batch size that leaves no example on its own."
-            )
+        if not self.training or count < 1 + self.unbiased:
+            factor = _per_channel(scale / (variance + self.epsilon).sqrt(), x)
+            y = ((x - _per_channel(mean, x)) * factor + _per_channel(bias, x)).astype(dtype)
+            return (y, mean.copy(), variance.copy()) if self.training else y
         y, centre, spread = Standardize((0, *range(2, x.ndim)), self.epsilon).apply(x)
         spread = spread * count / (count - 1) if self.unbiased else spread
         return (y * _per_channel(scale, x) + _per_channel(bias, x)).astype(dtype), *[

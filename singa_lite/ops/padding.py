@@ -4,12 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
-
 from singa_lite import backend
 from singa_lite.backend import Array, Shape
 from singa_lite.core.operator import Builtin, Grads
 from singa_lite.core.tensor import Tensor, as_tensor, sizes_of
+from singa_lite.dtypes import int64
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.ops.indexing import Scatter
 from singa_lite.ops.sizes import Arange
@@ -29,6 +28,7 @@ class Pad(Builtin):
     pads: Shape
     mode: PadMode = "constant"
     value: float = 0.0
+    size_fields = ("pads",)
 
     @property
     def added(self) -> Shape:
@@ -51,12 +51,25 @@ class Pad(Builtin):
             raise ShapeError(f"cannot crop more than there is of {x.shape}.")
         x = backend.crop(x, self.removed)
         if self.mode == "constant":
-            return backend.pad(x, tuple(map(int, self.added)), self.value)
+            return backend.pad(x, self.added, self.value)
         for axis, widths in self.widened_axes():
             if not x.shape[axis]:
                 raise ShapeError(f"needs elements to repeat, but axis {axis} is empty: {x.shape}.")
-            x = backend.take(x, np.pad(np.arange(x.shape[axis]), widths, self.mode), axis=axis)
+            x = backend.take(x, self._sources(x.shape[axis], *widths), axis=axis)
         return x
+
+    def _sources(self, length: int, before: int, after: int) -> Array:
+        """For each position of a widened axis, the one that it repeats."""
+        positions = backend.subtract(
+            backend.iota(length=before + length + after, dtype=int64), before
+        )
+        if self.mode == "edge":
+            return backend.minimum(backend.maximum(positions, 0), length - 1)
+        if self.mode == "wrap":
+            return backend.remainder(positions, length)
+        period = max(2 * length - 2, 1)
+        phase = backend.remainder(positions, period)
+        return backend.minimum(phase, backend.subtract(period, phase))
 
     def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
         if self.mode == "constant":

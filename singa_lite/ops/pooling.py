@@ -40,9 +40,10 @@ class Fold(Builtin):
 
     window: Window
     size: Shape
+    size_fields = ("size",)
 
     def forward(self, patches: Array) -> Array:
-        size = tuple(map(int, self.window.padded_size(self.size)))
+        size = self.window.padded_size(self.size)
         padded = backend.fold(patches, window=self.window.unpadded(), size=size)
         return backend.crop(padded, self.window.array_pads)
 
@@ -104,7 +105,7 @@ class AveragePool(Pool, Composite, cached=True):
     def forward(self, x: Tensor) -> Tensor:
         window = self.pooling_window(x.shape)
         totals = Unfold(window)(x).sum(window.tap_axes)
-        if not any(window.pads):
+        if all(backend.same(width, 0) for width in window.pads):
             return totals / math.prod(self.kernel_shape)
         counted = as_tensor(1, like=totals.dtype).broadcast_to(1, 1, *x.shape[2:])
         if self.count_include_pad:

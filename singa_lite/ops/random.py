@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from singa_lite import backend
-from singa_lite.backend import Array, Shape
+from singa_lite.backend import Array, Shape, Span
 from singa_lite.core.cell import Cell
 from singa_lite.core.composite import Composite
 from singa_lite.core.context import context, is_training
@@ -77,13 +77,15 @@ class _Hashed(Builtin):
 
     def forward(self, state: Array) -> Array:
         shape = self.shape
-        first, second, draw = (backend.slice(state, region=(range(i, i + 1),)) for i in range(3))
+        first, second, draw = (backend.slice(state, region=(Span(i, 1),)) for i in range(3))
         offset = _mix(backend.add(_mix(draw), first))
         key = _mix(backend.bitwise_xor(offset, second))
         position = backend.broadcast_to(backend.reshape(offset, shape=()), shape=shape)
         for axis, n in enumerate(shape):
-            steps = (np.arange(n) * math.prod(shape[axis + 1 :])).astype(uint32)
-            position = backend.add(position, steps.reshape(n, *[1] * (len(shape) - axis - 1)))
+            later = shape[axis + 1 :]
+            steps = backend.iota(length=n, dtype=uint32)
+            steps = backend.multiply(steps, math.prod(later) % 2**32) if later else steps
+            position = backend.add(position, backend.reshape(steps, shape=(n, *[1] * len(later))))
         bits = _mix(backend.bitwise_xor(_mix(position), backend.reshape(key, shape=())))
         fraction = backend.cast(backend.right_shift(bits, 8), dtype=int32)
         return backend.multiply(backend.cast(fraction, dtype=float32), 2.0**-24)
@@ -95,10 +97,11 @@ class RandomUniform(Builtin):
 
     shape: Shape
     seed: int | None = None
+    size_fields = ("shape",)
 
     def forward(self) -> Array:
         state = (generator if self.seed is None else Generator(self.seed)).draw()
-        return _Hashed(tuple(map(int, self.shape))).on_arrays([state])[0]
+        return _Hashed(tuple(self.shape)).on_arrays([state])[0]
 
 
 def box_muller(uniform: Tensor) -> Tensor:

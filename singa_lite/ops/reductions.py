@@ -7,7 +7,7 @@ from typing import ClassVar
 from numpy.typing import ArrayLike
 
 from singa_lite import backend, dtypes
-from singa_lite.backend import Array, Shape
+from singa_lite.backend import Array, Shape, Span
 from singa_lite.core.composite import Composite
 from singa_lite.core.operator import Builtin, Floating, Grads, Promoting
 from singa_lite.core.tensor import Axes, Tensor, as_tensor, sizes_of
@@ -130,12 +130,12 @@ class CumSum(Builtin):
 
     def forward(self, x: Array) -> Array:
         axis = backend.normalize_axis(self.axis, x.ndim)
-        whole = list(map(range, x.shape))
-        order = (*whole[:axis], whole[axis][:: -1 if self.reverse else 1], *whole[axis + 1 :])
+        n = x.shape[axis]
+        order = backend.along(x.shape, axis, Span(n - 1, n, -1) if self.reverse else Span(0, n))
         x = backend.slice(x, region=order)
         if self.exclusive:  # Subtracting x afterwards would lose small totals to a large element.
             first = tuple(int(a == axis) for a in range(2 * x.ndim))
-            x = backend.slice(backend.pad(x, first), region=tuple(whole))
+            x = backend.slice(backend.pad(x, first), region=backend.whole(x.shape))
         totals = narrowed_array(backend.cumsum(widened_array(x), axis=axis), x.dtype)
         return backend.slice(totals, region=order)
 

@@ -74,9 +74,8 @@ def sampled(x: Tensor, images: Tensor, taps: Sequence[Taps]) -> Tensor:
     return sum(rest, first).astype(x.dtype)
 
 
-def _reflected(at: Tensor, low: float, high: float) -> Tensor:
-    span = high - low
-    return high - abs((at - low) % (2 * span) - span) if span else at * 0
+def _reflected(at: Tensor, low: float, span: int) -> Tensor:
+    return span - abs((at - low) % (2 * span) - span) + low if span else at * 0
 
 
 _KERNELS: dict[str, Callable[[Tensor], Taps]] = {
@@ -110,10 +109,10 @@ class GridSample(Composite, cached=True):
 
     def _taps(self, coordinates: Tensor, length: int) -> Taps:
         margin = 0 if self.align_corners else 0.5
-        low, high = -margin, int(length) - 1 + margin
-        taps = _KERNELS[self.mode]((coordinates + 1) / 2 * (high - low) + low)
+        span = length - 1 if self.align_corners else length
+        taps = _KERNELS[self.mode]((coordinates + 1) / 2 * span - margin)
         if self.padding_mode == "reflection":
-            return [(_reflected(at, low, high), weight) for at, weight in taps]
+            return [(_reflected(at, -margin, span), weight) for at, weight in taps]
         return zero_outside(taps, length) if self.padding_mode == "zeros" else taps
 
 

@@ -113,10 +113,11 @@ class TopIndices(Builtin):
     k: int
     axis: int = -1
     largest: bool = True
+    size_fields = ("k",)
 
     def forward(self, x: Array) -> Array:
         axis = backend.normalize_axis(self.axis, x.ndim)
-        return backend.top_indices(x, axis=axis, count=int(self.k), largest=bool(self.largest))
+        return backend.top_indices(x, axis=axis, count=self.k, largest=bool(self.largest))
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,7 @@ class TopK(Composite, cached=True):
     k: int
     axis: int = -1
     largest: bool = True
+    size_fields = ("k",)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         indices = TopIndices(self.k, self.axis, self.largest)(x.detach())
@@ -141,6 +143,7 @@ class OneHot(Composite, cached=True):
 
     depth: int
     axis: int = -1
+    size_fields = ("depth",)
 
     def forward(self, indices: Tensor, values: Tensor) -> Tensor:
         if self.depth < 1 or values.shape != (2,):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from singa_lite import backend
-from singa_lite.backend import Array, Shape
+from singa_lite.backend import Array, Shape, Span
 from singa_lite.core.composite import Composite
 from singa_lite.core.operator import Builtin, Grads, Promoting
 from singa_lite.core.tensor import Axes, Tensor, as_tensor, sizes_of
@@ -27,6 +27,7 @@ class Reshape(Builtin):
 
     shape: Shape
     allowzero: bool = False
+    size_fields = ("shape",)
 
     def forward(self, x: Array) -> Array:
         shape = list(self.shape)
@@ -34,7 +35,7 @@ class Reshape(Builtin):
             shape[: x.ndim] = [n or same for n, same in zip(shape, x.shape)]
         if shape.count(-1) == 1 and (rest := -math.prod(shape)) > 0 and x.size % rest == 0:
             shape[shape.index(-1)] = x.size // rest
-        return backend.reshape(x, shape=tuple(map(int, shape)))
+        return backend.reshape(x, shape=tuple(shape))
 
     def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
         return (dy.reshape(x.shape),)
@@ -117,9 +118,10 @@ class BroadcastTo(Builtin):
     """x stretched to `shape`, by NumPy's rule."""
 
     shape: Shape
+    size_fields = ("shape",)
 
     def forward(self, x: Array) -> Array:
-        return backend.broadcast_to(x, shape=tuple(map(int, self.shape)))
+        return backend.broadcast_to(x, shape=tuple(self.shape))
 
     def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
         return (dy,)
@@ -146,14 +148,14 @@ class Split(Builtin):
 
     sizes: Shape
     axis: int = 0
+    size_fields = ("sizes",)
 
     def forward(self, x: Array) -> tuple[Array, ...]:
         axis = backend.normalize_axis(self.axis, x.ndim)
-        if sum(self.sizes) != x.shape[axis] or min(self.sizes, default=-1) < 0:
+        if sum(self.sizes) != x.shape[axis] or not self.sizes or any(n < 0 for n in self.sizes):
             raise ShapeError(f"needs sizes that add up to {x.shape[axis]}, to cut up {x.shape}.")
-        whole = tuple(map(range, x.shape))
         return tuple(
-            backend.slice(x, region=(*whole[:axis], range(end - size, end), *whole[axis + 1 :]))
+            backend.slice(x, region=backend.along(x.shape, axis, Span(end - size, size)))
             for size, end in zip(self.sizes, accumulate(self.sizes))
         )
 
@@ -208,7 +210,7 @@ def split(
 ) -> tuple[Tensor, ...]:
     """Cut along `axis` into pieces of the listed sizes, or into that many equal pieces."""
     tensor, parts = as_tensor(x), num_output if parts is None else parts
-    if parts is None or isinstance(parts, int | np.integer):
+    if parts is None or isinstance(parts, int | np.integer | backend.Size):
         length = tensor.shape[backend.normalize_axis(axis, tensor.ndim)]
         if not parts or length % parts:
             raise ShapeError(f"Split cannot cut {length} into {parts} equal parts. List the sizes.")

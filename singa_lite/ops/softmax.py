@@ -9,6 +9,7 @@ from singa_lite import backend
 from singa_lite.backend import Array
 from singa_lite.core.operator import Floating, Grads
 from singa_lite.core.tensor import Tensor
+from singa_lite.dtypes import is_half
 from singa_lite.ops.reductions import narrowed_array, widened_array
 
 __all__ = ["LogSoftmax", "Softmax", "log_softmax", "softmax"]
@@ -19,7 +20,8 @@ _LARGEST_HALF = 65504
 def _shifted(x: Array, axis: int) -> tuple[Array, backend.Shape]:
     # float32 exp overflows past 88.7, and the shift cancels in the ratio.
     axes = backend.normalize_axes(axis, x.ndim)
-    if math.prod(x.shape[a] for a in axes) > _LARGEST_HALF:  # Each term of the total can be 1.
+    # Each term of the total can be 1.
+    if is_half(x.dtype) and math.prod(x.shape[a] for a in axes) > _LARGEST_HALF:
         x = widened_array(x)
     return x - backend.max(x, axes=axes), axes
 

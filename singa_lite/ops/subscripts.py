@@ -1,11 +1,11 @@
 """NumPy's `x[index]`, spelled with Slice and Gather."""
 
-import operator
 from typing import Any
 
 import numpy as np
 
-from singa_lite.core.tensor import Tensor, as_tensor
+from singa_lite.backend import Shape, Size
+from singa_lite.core.tensor import Tensor, as_tensor, sizes_of
 from singa_lite.dtypes import bool_, int64
 from singa_lite.errors import BoundsError
 from singa_lite.ops.checks import CheckBounds
@@ -19,23 +19,22 @@ _FAR = np.iinfo(int64).max
 
 def subscript(x: Tensor, index: Any) -> Tensor:
     """x[index]."""
-    parts = [_as_part(part) for part in (index if isinstance(index, tuple) else (index,))]
+    parts = _parts_of(index)
     arrays = any(isinstance(part, Tensor) for part in parts)
-    picking = [i for i, part in enumerate(parts) if isinstance(part, Tensor | int)]
+    picking = [i for i, part in enumerate(parts) if isinstance(part, Tensor | int | Size)]
     adjacent = not picking or picking[-1] - picking[0] == len(picking) - 1
     x, parts = _one_part_per_axis(x, parts)
 
     cuts, dropped, picks = [], [], {}
     for axis, part in enumerate(parts):
         if isinstance(part, slice):
-            cuts += [] if part == slice(None) else [(*_bounds(part), axis)]
+            cuts += [] if _is_whole(part) else [(*_bounds(part), axis)]
         elif arrays:
             picks[axis] = as_tensor(part)
-        elif -x.shape[axis] <= part < x.shape[axis]:
+        else:
+            _check_position(x, axis, part)
             cuts.append((part, _FAR if part == -1 else part + 1, 1, axis))
             dropped.append(axis)
-        else:
-            raise BoundsError(f"Index {part} is out of range for axis {axis} of {x.shape}.")
     if cuts or not picks:
         starts, ends, steps, axes = zip(*cuts) if cuts else [()] * 4
         x = Slice(starts, ends, axes, steps)(x)
@@ -46,11 +45,35 @@ def subscript(x: Tensor, index: Any) -> Tensor:
 
 def replace_at(x: Tensor, index: Any, value: Any) -> Tensor:
     """A copy of x with `x[index] = value`. Unlike the assignment, it has a gradient."""
-    positions = subscript(Arange(0, x.size)().reshape(x.shape), index)
     updates = as_tensor(value, like=x.dtype).astype(x.dtype)
-    surplus = range(updates.ndim - positions.ndim)
-    updates = (updates.squeeze(surplus) if surplus else updates).broadcast_to(positions.shape)
-    return Scatter()(x.flatten(), positions, updates).reshape(x.shape)
+    widened, parts = _one_part_per_axis(x, _parts_of(index))
+    chosen = {axis: part for axis, part in enumerate(parts) if not _is_whole(part)}
+    has_arrays = any(isinstance(part, Tensor) for part in parts)
+    if widened.ndim == x.ndim and (len(chosen) == 1 or (chosen and not has_arrays)):
+        return _replaced_along(x, chosen, updates)
+    positions = subscript(Arange(0, x.size)().reshape(x.shape), index)
+    return Scatter()(x.flatten(), positions, _fitted(updates, positions.shape)).reshape(x.shape)
+
+
+def _replaced_along(x: Tensor, chosen: dict[int, Any], updates: Tensor) -> Tensor:
+    """One Scatter for each of the `chosen` axes. Graph mode does the outermost in place."""
+    *earlier, (axis, part) = chosen.items()
+    if isinstance(part, slice):
+        positions = subscript(Arange(0, x.shape[axis])(), part)
+    else:
+        if not isinstance(part, Tensor):
+            _check_position(x, axis, part)
+        positions = as_tensor(part)
+    if earlier:
+        updates = _replaced_along(Gather(axis)(x, positions), dict(earlier), updates)
+    shape = (*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :])
+    return Scatter(axis)(x, positions, _fitted(updates, shape))
+
+
+def _fitted(updates: Tensor, shape: Shape) -> Tensor:
+    """Broadcast to `shape`. As in NumPy, they may have more leading axes of size 1."""
+    surplus = range(updates.ndim - len(shape))
+    return (updates.squeeze(surplus) if surplus else updates).broadcast_to(shape)
 
 
 def is_basic(index: Any) -> bool:
@@ -59,11 +82,24 @@ def is_basic(index: Any) -> bool:
     return not any(isinstance(part, Tensor | np.ndarray | list | tuple | range) for part in parts)
 
 
+def _parts_of(index: Any) -> list[Any]:
+    return [_as_part(part) for part in (index if isinstance(index, tuple) else (index,))]
+
+
+def _is_whole(part: Any) -> bool:
+    return isinstance(part, slice) and part.start is part.stop is part.step is None
+
+
+def _check_position(x: Tensor, axis: int, position: int) -> None:
+    if not -x.shape[axis] <= position < x.shape[axis]:
+        raise BoundsError(f"Index {position} is out of range for axis {axis} of {x.shape}.")
+
+
 def _as_part(part: Any) -> Any:
     if part is None or part is ... or isinstance(part, slice):
         return part
-    if isinstance(part, int | np.integer) and not isinstance(part, bool):
-        return part if isinstance(part, int) else int(part)
+    if isinstance(part, int | np.integer | Size) and not isinstance(part, bool):
+        return sizes_of([part])[0]
     if isinstance(part, list | tuple | range) and not part:
         part = np.zeros(0, int64)
     tensor = as_tensor(part)
@@ -103,7 +139,7 @@ def _bounds(part: slice) -> tuple[int, ...]:
     defaults = (0, _FAR) if step > 0 else (-1, -_FAR)
     given = (part.start, part.stop, step)
     bounds = [default if n is None else n for n, default in zip(given, (*defaults, 1))]
-    return tuple(n if isinstance(n, int) else operator.index(n) for n in bounds)
+    return sizes_of(bounds)
 
 
 def _pick(x: Tensor, picks: dict[int, Tensor], in_place: bool) -> Tensor:
@@ -115,7 +151,7 @@ def _pick(x: Tensor, picks: dict[int, Tensor], in_place: bool) -> Tensor:
     flat, length = as_tensor(0), 1
     for axis, indices in picks.items():
         n = x.shape[axis]
-        flat = flat * n + CheckBounds(-n, n, f"Axis {axis} of {x.shape} needs indices")(indices)
+        flat = flat * n + CheckBounds(-n, n, f"Axis {axis} needs indices")(indices)
         length = length * n
     rest = [axis for axis in range(x.ndim) if axis not in picks]
     x = x.transpose(*rest[:first], *axes, *rest[first:])

@@ -21,9 +21,10 @@ class Tile(Composite, cached=True):
     """x repeated whole, `repeats[i]` times along axis i."""
 
     repeats: Shape
+    size_fields = ("repeats",)
 
     def forward(self, x: Tensor) -> Tensor:
-        if len(self.repeats) != x.ndim or min(self.repeats, default=0) < 0:
+        if len(self.repeats) != x.ndim or any(count < 0 for count in self.repeats):
             raise ShapeError(f"needs a count of 0 or more for each axis of {x.shape}.")
         pairs = list(zip(self.repeats, x.shape))
         spread = x.reshape([n for _, size in pairs for n in (1, size)])

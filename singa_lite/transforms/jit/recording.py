@@ -3,11 +3,13 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from singa_lite.backend import Array, Guard, Size, Spec, hint, spec_of
+from singa_lite.backend import Array, Guard, Size, Spec, resolved, spec_of
+from singa_lite.backend.sizes import strongest
 from singa_lite.core import tree
 from singa_lite.core.cell import Cell
 from singa_lite.core.operator import Operator
@@ -100,7 +102,7 @@ class Recording:
         self.segments: dict[object, list[Segment]] = {}
         self.state: dict[Cell, Value] = {}
         self.state_cells: dict[Value, Cell] = {}
-        self.varying_operators: dict[object, Pattern] = {}
+        self.varying_operators: set[object] = set()
         self._operators: dict[object, Pattern] = {}
         self._floats: dict[object, list[Any] | None] = {}
         self._shapes: dict[object, Pattern] = {}
@@ -108,9 +110,11 @@ class Recording:
         self._numbers: dict[object, tuple[bytes, Value] | None] = {}
 
     def add(self, key: object, entry: Entry) -> None:
+        entry.guards = strongest(entry.guards)
         self.entries[key] = [*self.entries.get(key, ())[1 - _MOST_VARIANTS :], entry]
 
     def add_segment(self, key: object, segment: Segment) -> None:
+        segment.guards = strongest(segment.guards)
         if len(self.segments) >= _MOST_SEGMENTS:
             self.segments.pop(next(iter(self.segments)), None)
         self.segments[key] = [*self.segments.get(key, ())[1 - _MOST_VARIANTS :], segment]
@@ -150,18 +154,26 @@ class Recording:
             self._floats[place] = None
         return self._floats[place] is None
 
-    def generalised(self, place: object, op: Operator, sizes: Sizes) -> Operator:
-        """`op`, with a symbolic size for each integer that has differed at this `place`."""
-        settings = tree.leaves(vars(op))
-        positions = [i for i, x in enumerate(settings) if type(x) is int or isinstance(x, Size)]
-        if not positions:
+    def generalised(
+        self, place: object, op: Operator, operands: Sequence[Array], sizes: Sizes
+    ) -> Operator:
+        """`op`, with a Size for each of its sizes that has differed at this `place`."""
+        if sizes:
+            op = resolved(op)
+        fields = {name: x for name in op.size_fields if (x := getattr(op, name)) is not None}
+        integers = [n for x in fields.values() for n in (x if isinstance(x, tuple) else [x])]
+        if not integers or not all(type(n) is int for n in integers):
             return op
-        integers = [hint(settings[i]) for i in positions]
-        pattern = self._operators.setdefault((place, *positions), Pattern(integers))
-        for i, size in zip(positions, pattern.match(integers, sizes)):
-            settings[i] = size
-        if pattern.varies:
-            self.varying_operators[place] = pattern
-        general = copy.copy(op)
-        vars(general).update(tree.with_leaves(vars(op), settings))
+        key = (place, len(integers))
+        pattern = self._operators.get(key) or self._operators.setdefault(key, Pattern(integers))
+        dims = pattern.match(integers, sizes, operands)
+        if Size not in map(type, dims):
+            return op
+        self.varying_operators.add(place)
+        sizes.shapes += (dims,)
+        general, remaining = copy.copy(op), iter(dims)
+        for name, x in fields.items():
+            vars(general)[name] = (
+                (*islice(remaining, len(x)),) if isinstance(x, tuple) else next(remaining)
+            )
         return general

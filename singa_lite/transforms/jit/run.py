@@ -17,14 +17,15 @@ and results that are differentiated later need no rules of their own.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from singa_lite.backend import Array, NumpyArray, Shape, Size, Spec
-from singa_lite.callers import SourceLine
+from singa_lite.backend import Array, NumpyArray, Shape, Spec, pinned, varies
+from singa_lite.callers import SourceLine, users_line
 from singa_lite.core import tree
 from singa_lite.core.cell import Cell
 from singa_lite.core.context import context
@@ -34,6 +35,7 @@ from singa_lite.core.tape import Call, Edge, Node
 from singa_lite.core.tensor import Parameter, Tensor
 from singa_lite.core.tracer import untraced
 from singa_lite.core.transaction import Journal
+from singa_lite.ir.size_arithmetic import elements_of
 from singa_lite.ir.trace import key_of
 from singa_lite.ir.value import HOST_CALL, INPUT, HostFunction, Value, ancestors
 from singa_lite.transforms.jit.calls import RecordedCall
@@ -52,6 +54,8 @@ class Run(Segments):
     first_miss: SourceLine | None = None
     turn = calls = host_calls = 0
     """How many operators, nodes on the tape and host calls there have been."""
+    within: object = None
+    """The place of the composite whose parts are being matched, if any."""
     released = hooked = taken_apart = 0
     """Sets of its calls, by `Entry.bit`."""
     has_unrecorded_calls = False
@@ -130,15 +134,16 @@ class Run(Segments):
         self.turn += 1
         tokens, edges = self._tokens(inputs, context.recording)
         key: object = (self.calls, type(op), repr(op.__dict__) if op.__dict__ else "", *tokens)
-        may_vary = self.sizes and (self.turn, type(op)) in self.recording.varying_operators
+        place = (self.within, self.turn, type(op))
+        may_vary = self.sizes and place in self.recording.varying_operators
         if may_vary or (entry := self._find(key)) is None:
-            place = (self.turn, type(op))
             # Among its parts, a composite's float is a number, which can become an input.
             in_parts = op.has_parts and self.recording.has_varying_floats(place, op)
             if in_parts or not has_plain_settings(op):
                 return self._unmatched(op, inputs)
-            general = self.recording.generalised(place, op, self.sizes)
-            if any(isinstance(setting, Size) for setting in tree.leaves(vars(general))):
+            operands = [self.value_of(x) for x in inputs if x is not None]
+            general = self.recording.generalised(place, op, operands, self.sizes)
+            if general is not op:
                 key = (self.calls, type(op), key_of(vars(general)), *tokens)
             if (entry := self._find(key)) is None:
                 run = partial(self._unmatched, general)
@@ -251,7 +256,7 @@ class Run(Segments):
 
     def _unmatched(self, op: Operator, inputs: Inputs) -> Outputs:
         if op.has_parts:
-            return op.run(inputs)
+            return self._in_parts(op, inputs) if op.cached else op.run(inputs)
         if not op.cached:
             self.enter_users_code()
         if op.traceable:
@@ -266,6 +271,15 @@ class Run(Segments):
             else:
                 self.region.calls.append(call)
         return outputs
+
+    def _in_parts(self, op: Operator, inputs: Inputs) -> Outputs:
+        """Its parts have turns of their own, so later turns stay as when it matches whole."""
+        outer = self.within, self.turn
+        self.within, self.turn = outer, 0
+        try:
+            return op.run(inputs)
+        finally:
+            self.within, self.turn = outer
 
     # Recording calls.
 
@@ -335,9 +349,18 @@ class Run(Segments):
 
     def shape(self, tensor: Tensor) -> Shape:
         owner = tensor.owner
-        if owner is None or (owner is self and (self.region is not None or not self.sizes)):
+        if owner is None or (owner is self and not self.sizes):
             return tensor.held.shape
+        if owner is self and self.region is not None:
+            if not (varies(tensor.held.shape) and _user_asks()):
+                return tensor.held.shape
+            self.leave_region()  # A Size is not quite an int: it is a different key in a dict.
         return owner.real_shape(tensor.held)
+
+    def integers(self, tensor: Tensor) -> Shape:
+        value = self.read(tensor) if self.region is not None and self.sizes else None
+        elements = elements_of(value, self.trace.elements) if type(value) is Value else None
+        return super().integers(tensor) if elements is None else tuple(elements.ravel().tolist())
 
     def read(self, cell: Cell) -> Array:
         if self.region is not None:
@@ -364,7 +387,17 @@ class Run(Segments):
         behind = ancestors([array]) if self.region and isinstance(array, Value) else ()
         if any(value.primitive in (INPUT, HOST_CALL) for value in behind):
             self.leave_region()
+        else:
+            pinned([value.settings for value in behind])  # The contents hold at these sizes alone.
         return super().evaluate(array)
+
+
+def _user_asks() -> bool:
+    """Whether the user's own code is reading a shape, as a `pure` function may."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name in ("shape", "size", "nbytes", "length", "__len__"):
+        frame = frame.f_back
+    return users_line() == (frame.f_code.co_filename, frame.f_lineno)
 
 
 def finds_tensors_alike(state: StateUse) -> bool:

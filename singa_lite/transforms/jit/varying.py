@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from singa_lite.backend import Array, Bindings, Dim, Primitive, Size, Spec, pinned, symbol
 from singa_lite.core.context import context
-
-ENABLED = False
 
 
 def _record(
@@ -19,22 +17,23 @@ def _record(
 
 
 class Sizes(Bindings):
-    """The symbols of one call, and the `shapes` of the inputs that brought some."""
+    """The symbols of one call, and the `shapes`, of inputs and of size fields, that hold some."""
 
     shapes: tuple[Sequence[Dim], ...] = ()
     record = staticmethod(_record)
 
-    def candidates(self) -> Iterator[Size]:
-        """What another integer is likely to be: a size, or the product of neighbouring ones."""
-        for length in range(1, max(map(len, self.shapes), default=0) + 1):
-            for shape in self.shapes:
-                for start in range(len(shape) - length + 1):
-                    if isinstance(size := math.prod(shape[start : start + length]), Size):  # type: ignore[type-var]
-                        yield size
+
+def _products(shapes: Sequence[Sequence[Dim]]) -> Iterator[Size]:
+    """What another integer is likely to be: a size, or the product of neighbouring ones."""
+    for length in range(1, max(map(len, shapes), default=0) + 1):
+        for shape in shapes:
+            for start in range(len(shape) - length + 1):
+                if isinstance(size := math.prod(shape[start : start + length]), Size):  # type: ignore[type-var]
+                    yield size
 
 
 class Pattern:
-    """The integers at one place in a function: an input's shape, or an operator's settings.
+    """The integers at one place in a function: an input's shape, or an operator's size fields.
 
     Each stays a constant until it has had two values. It then stands for a size of this call that
     has its value, or else gets a symbol of its own. That choice is checked on every call, so it can
@@ -43,29 +42,59 @@ class Pattern:
 
     def __init__(self, first: Sequence[int]) -> None:
         self.first = tuple(first)
-        self.varies = False
+        self._is_new = True
+        self._varied: set[int] = set()
         self._choices: dict[int, list[Size]] = {}
+        """The latest comes first, so that an earlier one that is right by chance makes no plan."""
         self._own: dict[int, Size] = {}
 
-    def match(self, integers: Sequence[int], sizes: Sizes) -> tuple[Dim, ...]:
-        if not ENABLED:
-            return tuple(integers)
-        return tuple([self._size(i, n, sizes) for i, n in enumerate(integers)])
+    def match(
+        self, integers: Sequence[int], sizes: Sizes, operands: Sequence[Array] | None = None
+    ) -> tuple[Dim, ...]:
+        """For an operator's fields, `operands` are its inputs."""
+        # A place that is first met when sizes vary already need not wait for a second value.
+        guesses_at_once, self._is_new = self._is_new and bool(sizes), False
+        dims: list[Dim] = []
+        for position, n in enumerate(integers):
+            if n != self.first[position]:
+                self._varied.add(position)
+            has_varied, size = position in self._varied, None
+            # Sizes of 0 and 1 broadcast, and -1 stands for "the rest" or "the last".
+            if abs(n) > 1 and position in self._choices:
+                size = self._earlier_choice(position, n, sizes)
+            if abs(n) > 1 and size is None and (has_varied or guesses_at_once):
+                guesses = self._guesses(dims, sizes, operands)
+                size = next((x for x in guesses if isinstance(x, Size) and sizes[x] == n), None)
+                if size is None and has_varied:
+                    size = self._own_symbol(position, n, sizes)
+                if size is not None:
+                    self._choices[position] = [size, *self._choices.get(position, ())]
+            dims.append(n if size is None else size)
+        return tuple(dims)
 
-    def _size(self, position: int, n: int, sizes: Sizes) -> Dim:
-        if n < 2 or (n == self.first[position] and position not in self._choices):
-            return n
-        self.varies = True
-        choices = self._choices.setdefault(position, [])
-        for size in choices:
-            if size is self._own.get(position):
-                sizes.setdefault(size, n)
+    def _earlier_choice(self, position: int, n: int, sizes: Sizes) -> Size | None:
+        if (own := self._own.get(position)) is not None:
+            sizes.setdefault(own, abs(n))
+        for size in self._choices[position]:
             if sizes.covers(size) and sizes[size] == n:
                 return size
-        found = next((size for size in sizes.candidates() if sizes[size] == n), None)
-        if found is None:
-            found = self._own.setdefault(position, symbol())
-            if sizes.setdefault(found, n) != n:
-                return n
-        choices.append(found)
-        return found
+        return None
+
+    def _guesses(
+        self, earlier: Sequence[Dim], sizes: Sizes, operands: Sequence[Array] | None
+    ) -> Iterator[Dim]:
+        if operands is None:
+            yield from _products([*sizes.shapes, earlier])
+            return
+        yield from _products([x.shape for x in operands])
+        yield from _products(sizes.shapes)
+        # The end of x[i : i + 4] keeps its distance from the start.
+        if (position := len(earlier)) in self._varied:
+            for size, first in zip(earlier, self.first):
+                yield size + (self.first[position] - first)
+
+    def _own_symbol(self, position: int, n: int, sizes: Sizes) -> Size | None:
+        own = self._own.setdefault(position, symbol())
+        if sizes.setdefault(own, abs(n)) != abs(n):  # The run that this one resumes has used it.
+            return None
+        return own if n > 0 else cast(Size, -own)
