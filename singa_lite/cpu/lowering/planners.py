@@ -4,17 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from singa_lite import backend
 from singa_lite.backend import Primitive, Shape
-from singa_lite.backend.sizes import Dim
+from singa_lite.backend.sizes import Dim, same
 from singa_lite.cpu.kernels import convolution, copies, indexing, offsets, products, scans, winograd
 from singa_lite.cpu.kernels.epilogues import Epilogue
 from singa_lite.cpu.language.expressions import supports
 from singa_lite.cpu.lowering.layout import channels_last, filters_last, unfolded, with_axes
-from singa_lite.cpu.lowering.passes.convolutions import FEW_CHANNELS, suits_winograd
-from singa_lite.cpu.runtime.launch import Launch, Undo
+from singa_lite.cpu.lowering.passes.convolutions import FEW_CHANNELS, winograd_flag
+from singa_lite.cpu.runtime.launch import Launch, Undo, either
 from singa_lite.cpu.runtime.views import View, evenly_spaced
 from singa_lite.dtypes import DType
 
@@ -193,12 +193,28 @@ def _plan_matmul(y: View, a: View, b: View, then: Epilogue | None = None) -> lis
 def _plan_conv(
     y: View, x: View, w: View, window: backend.Window, groups: int, then: Epilogue | None = None
 ) -> list[Launch]:
-    if not suits_winograd(w, y, window, groups):
-        return convolution.forward(unfolded(x, window), w, y, then)
-    launches: list[Launch] = []
-    x = copies.contiguous_along(x, channels_last(4), launches)
-    w = copies.contiguous_along(w, filters_last(4), launches)
-    return launches + winograd.convolve(x, w, y, window.pads[0], window.pads[1], then)
+    def directly() -> list[Launch]:
+        patches, padding = _patches(x, window)
+        return padding + convolution.forward(patches, w, y, then)
+
+    def by_winograd() -> list[Launch]:
+        launches: list[Launch] = []
+        image = copies.contiguous_along(x, channels_last(4), launches)
+        filters = copies.contiguous_along(w, filters_last(4), launches)
+        return launches + winograd.convolve(image, filters, y, window.pads[0], window.pads[1], then)
+
+    return either(winograd_flag(w, y, window, groups), by_winograd, directly)
+
+
+def _patches(x: View, window: backend.Window) -> tuple[View, list[Launch]]:
+    """x arrives padded, unless it is meant for Winograd's method at other sizes."""
+    if all(same(pad, 0) for pad in window.pads):
+        return unfolded(x, window), []
+    size = cast(Shape, x.shape)
+    shape = (*size[:2], *window.padded_size(size[2:]))
+    padded = View.new(shape, x.dtype, channels_last(x.ndim))
+    region = tuple(map(backend.Span, window.array_pads, size))
+    return unfolded(padded, window.unpadded()), _plan_embed(padded, x, shape, region, 0)
 
 
 @_plans(backend.conv_transpose, _is_real)
@@ -216,8 +232,13 @@ def _plan_conv_transpose(
 def _plan_weight_gradient(
     w: View, x: View, y: View, window: backend.Window, groups: int
 ) -> list[Launch]:
-    if not suits_winograd(w, y, window, groups):
-        return convolution.weight_gradient(unfolded(x, window), w, y)
-    launches: list[Launch] = []
-    x, y = (copies.contiguous_along(image, channels_last(4), launches) for image in (x, y))
-    return launches + winograd.weight_gradient(x, w, y, *window.pads[:2])
+    def directly() -> list[Launch]:
+        patches, padding = _patches(x, window)
+        return padding + convolution.weight_gradient(patches, w, y)
+
+    def by_winograd() -> list[Launch]:
+        launches: list[Launch] = []
+        image, gradient = (copies.contiguous_along(v, channels_last(4), launches) for v in (x, y))
+        return launches + winograd.weight_gradient(image, w, gradient, *window.pads[:2])
+
+    return either(winograd_flag(w, y, window, groups), by_winograd, directly)

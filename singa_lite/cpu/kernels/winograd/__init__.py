@@ -7,7 +7,7 @@ transformed tiles in cache from start to finish. Images are channels-last, weigh
 
 import math
 
-from singa_lite.backend.sizes import Dim, larger, smaller
+from singa_lite.backend.sizes import Dim, larger, smaller, varies
 from singa_lite.cpu.kernels import loops
 from singa_lite.cpu.kernels.epilogues import Epilogue
 from singa_lite.cpu.kernels.products.micro_kernel import best_tile
@@ -29,12 +29,22 @@ def _tiles(y: Dims) -> tuple[Dim, Dim, Dim]:
     return down, across, y[0] * down * across
 
 
-def pays_off(y: Dims, channels: Dim) -> bool:
-    """Whether it beats the direct method, counting the transforms and the overhang of tiles."""
-    tiles, filters, depth = typical(_tiles(y)[2]), typical(y[1]), typical(channels)
-    direct = 9 * typical(y[0] * y[2] * y[3]) * depth * filters
-    transforms = 36 * 16 * (tiles * (depth + filters) + depth * filters // 2)
-    return 36 * tiles * depth * filters + transforms < 0.75 * direct
+def pays_off(y: Dims, channels: Dim) -> Dim:
+    """1 if it beats the direct method, counting the transforms and the overhang of tiles; else 0.
+
+    Where the image's size varies, so does the answer. The batch matters less, and is estimated.
+    """
+    depth, filters = typical(channels), typical(y[1])
+
+    def gain(tiles: Dim, pixels: Dim, with_filters: bool = True) -> Dim:
+        transforms = tiles * (depth + filters) + (depth * filters // 2 if with_filters else 0)
+        cost = 36 * tiles * depth * filters + 36 * 16 * transforms
+        return 3 * 9 * pixels * depth * filters - 4 * cost  # It must save a quarter.
+
+    tiles, pixels = _tiles(y)[2], y[0] * y[2] * y[3]
+    if not varies(y[2:]):
+        return at_least(gain(typical(tiles), typical(pixels)), 1)
+    return at_least(gain(tiles, pixels), 1) if gain(1, 16, with_filters=False) > 0 else 0
 
 
 def _settings(x: View, y: View, rows: Dim) -> Settings:
