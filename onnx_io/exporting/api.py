@@ -18,7 +18,7 @@ from onnx_io.exporting.inference import set_inference_mode
 from onnx_io.exporting.recorder import Recorder, as_exported
 from onnx_io.exporting.signature import DynamicAxes, Probe, Signature
 from onnx_io.files.conversion import set_type, to_proto, type_of
-from onnx_io.files.writing import fits_in_one_file, in_readable_version, write
+from onnx_io.files.writing import as_one_file, in_readable_version, write
 from onnx_io.graphs import Data, dims_of, name_of, opset_of
 from onnx_io.importing import ImportedModel
 from onnx_io.stored import set_array, stored_values
@@ -71,10 +71,10 @@ def save(
     model = _export(net, inputs, **options)
     if isinstance(path, str | os.PathLike):
         write(model, path, external_data)
-    elif external_data or not fits_in_one_file(model):
+    elif external_data or not (content := as_one_file(model)):
         raise ExportError("External data goes beside the model, so give a path, not an open file.")
     else:
-        path.write(to_proto(model).SerializeToString())
+        path.write(content)
 
 
 def _export(

@@ -9,22 +9,29 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import onnx_ir as ir
+from google.protobuf.message import EncodeError
 from onnx import helper
 
-from onnx_io.files.conversion import outline, to_proto
+from onnx_io.files.conversion import to_proto
 from onnx_io.graphs import name_of
 from onnx_io.stored import is_large, set_tensor, stored_values, tensor_of
 from singa_lite.files import abandoned_folders, draft_for, replacing
 
 PROTOBUF_LIMIT = 2**31 - 2**20
-"""The most bytes that fit in one file, less a margin for the framing of each tensor."""
+"""The most bytes that fit in one file, less a margin."""
 _WIDELY_READ_IR = 10
 _ALIGNMENT = 4096  # Runtimes can map a tensor into memory if it starts on a page.
 
 
-def fits_in_one_file(model: ir.Model) -> bool:
-    weights = sum(tensor_of(value).nbytes for value in _large_values(model))
-    return bool(outline(model).ByteSize() + weights < PROTOBUF_LIMIT)
+def as_one_file(model: ir.Model) -> bytes | None:
+    """The model with its weights inside, or None if that is more than protobuf can hold."""
+    if sum(tensor_of(value).nbytes for value in _large_values(model)) >= PROTOBUF_LIMIT:
+        return None
+    try:
+        content: bytes = to_proto(model).SerializeToString()
+    except EncodeError:  # The weights fit, but not together with the graph.
+        return None
+    return content if len(content) < PROTOBUF_LIMIT else None
 
 
 def _large_values(model: ir.Model) -> list[ir.Value]:
@@ -46,8 +53,8 @@ def in_readable_version(model: ir.Model) -> None:
 @contextmanager
 def serialized(model: ir.Model) -> Iterator[bytes | str]:
     """The model as bytes, or as the path of a temporary file if it is too large for that."""
-    if fits_in_one_file(model):
-        yield to_proto(model).SerializeToString()
+    if content := as_one_file(model):
+        yield content
         return
     # Windows deletes no file that a runtime still has mapped.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -70,9 +77,8 @@ def write(model: ir.Model, path: str | os.PathLike[str], external_data: bool = F
         note.write_bytes(b"\n".join(file.name.encode() for file in ours))
         try:
             with replacing(target) as draft:
-                apart = external_data or not fits_in_one_file(model)
-                proto = to_proto(_write_data(model, data) if apart else model)
-                draft.write_bytes(proto.SerializeToString())
+                content = None if external_data else as_one_file(model)
+                draft.write_bytes(content or to_proto(_write_data(model, data)).SerializeToString())
         finally:
             _delete_unused(ours, target)
 

@@ -24,7 +24,7 @@ class RepeatedCalls:
 
     def __init__(self) -> None:
         self._counts: Counter[Hashable] = Counter()
-        self._compiled = Compiled(_call, warns=False)
+        self._compiled = Compiled(as_one_call, warns=False)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return RepeatedCalls, ()
@@ -37,11 +37,5 @@ class RepeatedCalls:
             signature = key, *[(x.shape, x.dtype) for x in inputs]
             self._counts[signature] += 1
             if self._counts[signature] > _EAGER_CALLS:
-                # In a closure, the key is not searched for arrays as an argument would be.
-                result: T = self._compiled(lambda: as_one_call(key, function, *inputs))
-                return result
+                return self._compiled.as_one_call(key, function, *inputs)
         return as_one_call(key, function, *inputs)
-
-
-def _call(function: Callable[[], T]) -> T:
-    return function()
