@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 from onnx_io.table import Mapping, Node, reads, writes
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
+from singa_lite.ops import attention_formula as formula
 from singa_lite.ops.attention import restricted
+from singa_lite.ops.normalization import widened
 
 if TYPE_CHECKING:
     from onnx_io.builder import Builder
@@ -68,24 +70,24 @@ def _full_mask(
         widths = (0,) * (2 * mask.ndim - 1) + (key_count - mask.shape[-1],)
         mask = ag.Pad(widths, value=0 if mask.dtype == dtypes.bool_ else -math.inf)(mask)
     keys, queries = ag.Arange(0, key_count)(), ag.Arange(0, query_count)().unsqueeze(1)
-    ahead = keys - (queries if offset is None else queries + offset)
+    queries = queries if offset is None else queries + offset
     if lengths is not None:
         mask = restricted(mask, keys < lengths.reshape(-1, 1, 1, 1))
     if node["is_causal"] and offset is not None:
-        mask = restricted(mask, ahead <= 0)
+        mask = restricted(mask, keys <= queries)
     for side, direction in ("left_window_size", -1), ("right_window_size", 1):
         if node[side] is not None and node[side] >= 0:
-            mask = restricted(mask, ahead * direction <= node[side])
+            mask = restricted(mask, keys * direction <= queries * direction + node[side])
     return mask
 
 
 def _scores(op: ag.Attention, q: Tensor, k: Tensor, mask: Tensor | None, stage: int) -> Tensor:
     """The scores as they are raw, then capped, then masked, and then as probabilities."""
-    scores = op.capped(op.scores(q, k)) if stage else op.scores(q, k)
+    scores = formula.scores_of(widened(q), k, op.scale_for(q), op.softcap if stage else 0.0)
     if stage == 3:
-        scores, sees_any = op.masked(scores, mask)
-        return ag.where(True if sees_any is None else sees_any, ag.softmax(scores, -1), 0)
-    bias = op.bias(scores, mask) if stage == 2 else None
+        weights, sees_any = formula.weights_of(scores, mask, op.is_causal)
+        return weights if sees_any is None else ag.where(sees_any, weights, 0)
+    bias = formula.bias_of(scores, mask, op.is_causal) if stage == 2 else None
     return scores if bias is None else scores + bias
 
 

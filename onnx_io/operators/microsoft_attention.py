@@ -130,12 +130,12 @@ def read_group_query_attention(node: Node, q: Tensor, *rest: Tensor | None) -> S
     k, v = _cached(past_k, k, starts, total), _cached(past_v, v, starts, total)
 
     keys = positions(k.shape[2])
-    behind = own_places.reshape(len(q), 1, length, 1) - keys
+    queries = own_places.reshape(len(q), 1, length, 1)
     visible = keys < ends.reshape(len(q), 1, 1, 1)
     if node["causal"] != 0:
-        visible = visible & (behind >= 0)
+        visible = visible & (keys <= queries)
     if or_else(node["local_window_size"], -1) >= 0:
-        visible = visible & (behind < node["local_window_size"])
+        visible = visible & (keys > queries - node["local_window_size"])
     mask = restricted(None if extra is None else resized(extra, -1, k.shape[2]), visible)
     op = ag.Attention(scale=node["scale"] or None, softcap=node["softcap"] or 0.0)
     if sinks is None and node["smooth_softmax"] != 1:

@@ -11,6 +11,7 @@ import numpy as np
 
 from singa_lite import backend
 from singa_lite.backend import Array, spec_of
+from singa_lite.backend.attention import attention, attention_gradient
 from singa_lite.core.context import switched
 from singa_lite.core.tracer import Impure, Tracer
 from singa_lite.ir.devices import compile_graph
@@ -28,6 +29,7 @@ _WORK_PER_ELEMENT = {
     **dict.fromkeys([backend.broadcast_to, backend.slice, backend.unfold], 0),
     **dict.fromkeys([backend.conv, backend.conv_transpose, backend.conv_weight_gradient], 32),
     backend.matmul: 4,
+    **dict.fromkeys([attention, attention_gradient], 8),
 }
 
 _QUIET = Context()

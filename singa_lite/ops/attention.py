@@ -4,17 +4,17 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from singa_lite import backend
+from singa_lite.backend.attention import Operands, Weighting, check_shapes
 from singa_lite.core.composite import Composite
+from singa_lite.core.context import context
 from singa_lite.core.tensor import Tensor, as_tensor
-from singa_lite.dtypes import bool_, is_float
+from singa_lite.dtypes import bool_, float64, is_float
 from singa_lite.errors import DTypeError, ShapeError
-from singa_lite.ops.logic import where
+from singa_lite.ops import attention_formula as formula
+from singa_lite.ops.attention_formula import restricted as restricted
+from singa_lite.ops.fused_attention import fused_attention
 from singa_lite.ops.normalization import widened
-from singa_lite.ops.random import Dropout
 from singa_lite.ops.shapes import cat, stack
-from singa_lite.ops.sizes import Arange
-from singa_lite.ops.softmax import Softmax
 
 __all__ = [
     "Attention", "RotaryEmbedding", "merge_heads", "scaled_dot_product_attention", "split_heads",
@@ -34,13 +34,6 @@ def merge_heads(x: Tensor) -> Tensor:
     return x.transpose(0, 2, 1, 3).reshape(batch, length, heads * size)
 
 
-def restricted(mask: Tensor | None, allowed: Tensor) -> Tensor:
-    """An attention mask that also hides whatever is not `allowed`."""
-    if mask is None:
-        return allowed
-    return mask & allowed if mask.dtype == bool_ else where(allowed, mask, -math.inf)
-
-
 @dataclass(frozen=True)
 class Attention(Composite, cached=True):
     """softmax(q @ k.T * scale + mask) @ v.
@@ -49,6 +42,7 @@ class Attention(Composite, cached=True):
     `mask` broadcasts to (N, heads, L, S): bools that are true where a query may look, or floats
     to add. With `is_causal`, query i sees keys up to i. A query that sees no key gives zeros.
     `scale` defaults to 1 / sqrt(E), and `softcap` squashes the scores into that range.
+    The scores are never stored, except for a second derivative, so memory is linear in L and S.
     """
 
     is_causal: bool = False
@@ -57,52 +51,20 @@ class Attention(Composite, cached=True):
     dropout: float = 0.0
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-        if not q.ndim == k.ndim == v.ndim == 4 or not k.shape[1] or q.shape[1] % k.shape[1]:
-            raise ShapeError(
-                "needs (batch, heads, length, size) inputs, the queries' heads being a multiple "
-                f"of the keys', but got {q.shape}, {k.shape} and {v.shape}."
-            )
-        scores, sees_any = self.masked(self.capped(self.scores(q, k)), mask)
-        weights = Softmax(-1)(scores)
-        y = (Dropout(self.dropout)(weights) if self.dropout else weights) @ _shared(v, q)
-        return (y if sees_any is None else where(sees_any, y, 0)).astype(q.dtype)
+        check_shapes(q.held.shape, k.held.shape, v.held.shape)
+        if mask is not None and mask.dtype != bool_ and not is_float(mask.dtype):
+            raise DTypeError(f"needs a bool or float mask, not {mask.dtype}. Try `mask != 0`.")
+        scale = self.scale_for(q)
+        if context.interpreter.exporting:  # A file is in inference mode, so it has no dropout.
+            scores = formula.scores_of(widened(q), k, scale, self.softcap)
+            weights, sees_any = formula.weights_of(scores, mask, self.is_causal)
+            return formula.attended(weights, v, sees_any).astype(q.dtype)
+        x = Operands(widened(q), k, v, as_tensor(scale, like=float64), mask)
+        y = fused_attention(x, Weighting(self.is_causal, self.softcap, self.dropout))
+        return y.astype(q.dtype)
 
-    def scores(self, q: Tensor, k: Tensor) -> Tensor:
-        scale = 1 / math.sqrt(q.shape[-1] or 1) if self.scale is None else self.scale
-        return widened(q) @ _shared(k, q).swapaxes(-1, -2) * scale
-
-    def capped(self, scores: Tensor) -> Tensor:
-        return (scores / self.softcap).tanh() * self.softcap if self.softcap else scores
-
-    def bias(self, scores: Tensor, mask: Tensor | None) -> Tensor | None:
-        """What to add to the scores."""
-        if mask is not None:
-            backend.broadcast_to.rule(mask.held, shape=scores.held.shape)
-            if mask.dtype != bool_ and not is_float(mask.dtype):
-                raise DTypeError(f"needs a bool or float mask, not {mask.dtype}. Try `mask != 0`.")
-        if self.is_causal:
-            queries, keys = (Arange(0, n)() for n in scores.shape[2:])
-            mask = restricted(mask, keys <= queries.unsqueeze(1))
-        if mask is not None and mask.dtype == bool_:
-            return where(mask, as_tensor(0, like=scores.dtype), -math.inf)
-        return mask if mask is None else mask.astype(scores.dtype)
-
-    def masked(self, scores: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Scores that softmax cannot turn into NaN, and which queries see a key, if not all do."""
-        bias = self.bias(scores, mask)
-        if bias is None or mask is None:
-            return scores if bias is None else scores + bias, None
-        sees_any = bias.detach().max(-1 if bias.ndim else None, keepdims=True) != -math.inf
-        return scores + where(sees_any, bias, 0), sees_any
-
-
-def _shared(x: Tensor, q: Tensor) -> Tensor:
-    """Keys or values, each head repeated for the query heads that share it."""
-    batch, heads, *rest = x.shape
-    if heads in (1, q.shape[1]):
-        return x
-    repeated = x.unsqueeze(2).broadcast_to(batch, heads, q.shape[1] // heads, *rest)
-    return repeated.reshape(batch, q.shape[1], *rest)
+    def scale_for(self, q: Tensor) -> float:
+        return 1 / math.sqrt(q.shape[-1] or 1) if self.scale is None else self.scale
 
 
 def scaled_dot_product_attention(

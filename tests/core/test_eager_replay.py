@@ -121,8 +121,12 @@ def test_gradients_are_the_same_with_residuals_and_without(hidden):
 
 
 def test_the_scores_of_long_attention_are_not_kept():
-    x = Parameter(np.ones((1, 1, 600, 8), np.float32))
-    kept = autograd.scaled_dot_product_attention(x, x, x).node.traced.residuals
+    class SpelledOut(autograd.Composite, cached=True):
+        def forward(self, x):
+            return autograd.softmax(x @ x.T) @ x
+
+    x = Parameter(np.ones((600, 8), np.float32))
+    kept = SpelledOut()(x).node.traced.residuals
     assert 0 < sum(array.size for array in kept) <= x.size
 
 

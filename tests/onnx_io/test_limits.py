@@ -84,7 +84,7 @@ def test_functions_cannot_expand_without_end(model, complaint):
         *[node(name, COLUMN, ROW) for name in ("Add", "Pow", "Less", "MatMul", "Gemm")],
         node("Einsum", COLUMN, ROW, equation="ij,jk->ik"),
         node("Gather", ROW, PLACES),
-        node("Attention", *[COLUMN[None, None]] * 3, opset=23),
+        node("Attention", *[COLUMN[None, None]] * 3, opset=23, outputs=4),
         node("Concat", *[floats(100_000)] * 20, axis=0),
         node("com.microsoft.CDist", COLUMN, COLUMN, metric="euclidean"),
         node("MelWeightMatrix", *map(fixed, (4000, 8000, 8000, 0.0, 9.0)), output_datatype=16),

@@ -8,7 +8,9 @@ from typing import Any, cast
 
 from singa_lite import backend
 from singa_lite.backend import Primitive, Shape
+from singa_lite.backend.attention import attention, attention_gradient
 from singa_lite.backend.sizes import Dim, same
+from singa_lite.cpu.kernels import attention as attention_kernels
 from singa_lite.cpu.kernels import convolution, copies, indexing, offsets, products, scans, winograd
 from singa_lite.cpu.kernels.epilogues import Epilogue
 from singa_lite.cpu.language.expressions import supports
@@ -187,6 +189,10 @@ def _plan_top_indices(y: View, x: View, axis: int, count: int, largest: bool) ->
 @_plans(backend.matmul, _is_real)
 def _plan_matmul(y: View, a: View, b: View, then: Epilogue | None = None) -> list[Launch]:
     return products.matmul(a, b, y, then)
+
+
+_plans(attention, _is_real)(attention_kernels.forward)
+_plans(attention_gradient, _is_real)(attention_kernels.gradient)
 
 
 @_plans(backend.conv, _is_real)

@@ -1,0 +1,95 @@
+"""What happens to the scores between the products, a vector of keys at a time."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from singa_lite.backend.attention import Operands, Weighting
+from singa_lite.backend.hashing import RANDOM_BITS, offset_and_key, random_bits
+from singa_lite.cpu.language.approximations import polynomial
+from singa_lite.cpu.language.buffers import Buffer, Lanes
+from singa_lite.cpu.language.expressions import Expr, fma
+from singa_lite.cpu.language.functions import ELEMENTWISE
+from singa_lite.cpu.language.kernel import Kernel
+from singa_lite.dtypes import bool_, float32, int32, uint32
+
+_ROUNDER = 1.5 * 2**23 + 127
+"""Adding this to a float32 rounds it to an integer n, and leaves 2^n's exponent in the low bits."""
+
+
+def exp(x: Expr) -> Expr:
+    """For x up to 0: 2^n * exp(r), where x = n ln 2 + r.
+
+    It takes half the work of the general one, since nothing overflows and tiny results may be 0.
+    """
+    if x.dtype != float32:
+        return ELEMENTWISE["exp"](x)
+    x = x.k.where(x < -88, -88, x)  # Here n is -127, whose bits are those of 0.
+    rounded = fma(x, 1 / math.log(2), _ROUNDER)
+    r = fma(rounded - _ROUNDER, -math.log(2), x)
+    near_one = fma(polynomial(r, lambda r: math.expm1(r) / r, -0.35, 0.35, 5), r, 1)
+    return near_one * (rounded.bits_as(int32) << 23).bits_as(float32)
+
+
+class Query(NamedTuple):
+    sample: Expr
+    head: Expr
+    position: Expr
+
+    def later(self, count: Expr) -> "Query":
+        return self._replace(position=self.position + count)
+
+
+class Scoring:
+    """Masks and dropout. `keys` are lanes of key positions, and x's masks have their full shape."""
+
+    def __init__(self, k: Kernel, x: Operands[Buffer], weighting: Weighting) -> None:
+        self.k, self.x, self.weighting, self.scale = k, x, weighting, x.scale[()]
+        if x.draw is not None:
+            self._offset, self._key = offset_and_key([x.draw[i] for i in range(3)])
+
+    def score(self, product: Expr, query: Query, keys: Lanes) -> tuple[Expr, Expr]:
+        """The score for a `product` q @ k.T * scale, and its slope in q @ k.T."""
+        k, x, softcap = self.k, self.x, self.weighting.softcap
+        score, slope = product, self.scale
+        if softcap:
+            squashed = ELEMENTWISE["tanh"](score / softcap)
+            score, slope = squashed * softcap, slope * (1 - squashed * squashed)
+        if x.scored is not None:
+            scored = x.scored[*query, keys]
+            score, slope = k.where(scored, score, 0), k.where(scored, slope, 0)
+        if x.mask is not None:
+            mask = x.mask[*query, keys]
+            score = k.where(mask, score, -math.inf) if mask.dtype == bool_ else score + mask
+        if self.weighting.is_causal:
+            last_lane = (query.position - keys.start).astype(int32)
+            score = k.where(k.lane_numbers(keys.count, int32) <= last_lane, score, -math.inf)
+        return score if keys.mask is None else k.where(keys.mask, score, -math.inf), slope
+
+    def dropped(self, query: Query, keys: Lanes, *values: Expr) -> list[Expr]:
+        """`values` after dropout, with the mask that `Dropout` would draw for all the weights."""
+        k, x = self.k, self.x
+        if x.draw is None:
+            return [*values]
+        _, heads, length, _ = x.q.shape
+        row = (query.sample * heads + query.head) * length + query.position
+        first = (row * x.k.shape[2] + keys.start).astype(uint32) + self._offset
+        bits = random_bits(k.lane_numbers(keys.count, uint32) + first, self._key)
+        kept = bits >= math.ceil(float(np.float32(self.weighting.dropout)) * 2**RANDOM_BITS)
+        return [k.where(kept, value * self.weighting.kept_scale, 0) for value in values]
+
+    def reciprocal(self, total: Expr) -> Expr:
+        """1 / total, or 0 for a query that is to give zeros."""
+        match self.weighting.zero_rows:
+            case "hidden":
+                return self.k.where(total.equals(0), 0, 1 / total)
+            case "undefined":
+                return self.k.where(total > 0, 1 / total, 0)
+        return 1 / total
+
+    def weight(self, score: Expr, peak: Expr, reciprocal: Expr) -> Expr:
+        weight = exp(score - peak) * reciprocal
+        if self.weighting.zero_rows == "undefined":
+            return self.k.where(reciprocal.equals(0), 0, weight)
+        return weight
