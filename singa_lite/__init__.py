@@ -21,6 +21,8 @@ from singa_lite.cpu import get_num_threads, set_num_threads
 from singa_lite.ops.random import seed
 from singa_lite.transforms.jit import jit
 
+__version__ = "0.1.0"
+
 declare_library(__file__)
 
 # In a checkout this folder hides the installed one, which is where `models` lives.

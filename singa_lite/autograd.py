@@ -12,6 +12,7 @@ from singa_lite.debug.anomaly import *
 from singa_lite.debug.drawing import *
 from singa_lite.debug.gradcheck import *
 from singa_lite.debug.profiler import *
+from singa_lite.ops import numpy_equivalents as numpy_equivalents
 from singa_lite.ops.activations import *
 from singa_lite.ops.adaptive_pooling import *
 from singa_lite.ops.arithmetic import *

@@ -5,9 +5,9 @@ Fans read a matrix as (in, out) and anything larger as (out, in, *kernel).
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from singa_lite import tensor
 from singa_lite.autograd import Tensor, no_grad
@@ -23,7 +23,7 @@ __all__ = [
 Target = Tensor | Shape
 
 
-def _fill(target: Target, draw: Callable[[Shape], Any]) -> Tensor:
+def _fill(target: Target, draw: Callable[[Shape], ArrayLike]) -> Tensor:
     filled = target if isinstance(target, Tensor) else tensor.zeros(target)
     with no_grad():
         return filled.assign(draw(filled.held.shape))
@@ -95,7 +95,7 @@ def lecun_uniform(target: Target) -> Tensor:
 def eye(target: Target) -> Tensor:
     """The identity matrix, which need not be square."""
 
-    def draw(shape: Shape) -> Any:
+    def draw(shape: Shape) -> ArrayLike:
         if len(shape) != 2:
             raise ShapeError(f"eye needs a matrix, but got {shape}.")
         return np.eye(shape[0], shape[1], dtype=bool)
@@ -106,7 +106,7 @@ def eye(target: Target) -> Tensor:
 def orthogonal(target: Target, gain: float = 1.0) -> Tensor:
     """Orthonormal rows, or columns if those are fewer, times `gain`. Later axes count as one."""
 
-    def draw(shape: Shape) -> Any:
+    def draw(shape: Shape) -> ArrayLike:
         if len(shape) < 2:
             raise ShapeError(f"orthogonal needs at least two axes, but got {shape}.")
         sides = shape[0], math.prod(shape[1:])

@@ -1,10 +1,10 @@
 """Making tensors, and the dtypes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from singa_lite import dtypes
 from singa_lite.autograd import Arange, Parameter, RandomUniform, Tensor, as_tensor
@@ -33,6 +33,10 @@ __all__ = [
 ShapeLike = int | Sequence[int]
 
 
+class SupportsDLPack(Protocol):
+    def __dlpack__(self, /, *, stream: None = None) -> Any: ...
+
+
 def __getattr__(name: str) -> dtypes.DType:
     if name == "bfloat16":  # It is loaded when first asked for.
         return dtypes.bfloat16
@@ -41,7 +45,7 @@ def __getattr__(name: str) -> dtypes.DType:
 
 def full(
     shape: ShapeLike,
-    value: Any,
+    value: ArrayLike,
     dtype: DTypeLike = float32,
     device: Device | None = None,
     requires_grad: bool = False,
@@ -52,14 +56,24 @@ def full(
     return tensor
 
 
-def zeros(shape: ShapeLike, dtype: DTypeLike = float32, **options: Any) -> Tensor:
-    """A tensor of zeros. `options` are those of `full`."""
-    return full(shape, 0, dtype, **options)
+def zeros(
+    shape: ShapeLike,
+    dtype: DTypeLike = float32,
+    device: Device | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor of zeros."""
+    return full(shape, 0, dtype, device, requires_grad)
 
 
-def ones(shape: ShapeLike, dtype: DTypeLike = float32, **options: Any) -> Tensor:
-    """A tensor of ones. `options` are those of `full`."""
-    return full(shape, 1, dtype, **options)
+def ones(
+    shape: ShapeLike,
+    dtype: DTypeLike = float32,
+    device: Device | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor of ones."""
+    return full(shape, 1, dtype, device, requires_grad)
 
 
 def zeros_like(x: Tensor) -> Tensor:
@@ -84,21 +98,21 @@ def arange(
 
 def eye(rows: int, columns: int | None = None, dtype: DTypeLike = float32) -> Tensor:
     """The identity matrix (rows, columns)."""
-    ones: Tensor = arange(rows).unsqueeze(1) == arange(rows if columns is None else columns)
-    return ones.astype(dtype)
+    diagonal = arange(rows).unsqueeze(1) == arange(rows if columns is None else columns)
+    return diagonal.astype(dtype)
 
 
-def rand(*shape: Any) -> Tensor:
+def rand(*shape: ShapeLike) -> Tensor:
     """float32 draws from [0, 1), fresh on every call of a compiled step too."""
     return RandomUniform(sizes_of(shape))()
 
 
-def randn(*shape: Any) -> Tensor:
+def randn(*shape: ShapeLike) -> Tensor:
     """float32 draws from the standard normal, fresh on every call of a compiled step too."""
     return standard_normal(sizes_of(shape))
 
 
-def from_dlpack(source: Any) -> Tensor:
+def from_dlpack(source: SupportsDLPack) -> Tensor:
     """A copy of another library's CPU tensor."""
     return Tensor(np.from_dlpack(source))
 

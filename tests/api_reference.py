@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from singa_lite.autograd import Operator
-from singa_lite.layer.activations import Activation
-from singa_lite.layer.losses import Loss
+from singa_lite.core.methods import TensorMethods
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
 SUBMODULES = (
@@ -24,7 +23,7 @@ WITH_METHODS = {
 }  # fmt: skip
 GENERIC = {
     "Operator", "Builtin", "Promoting", "Floating", "Composite", "Stepwise", "Layer", "Model",
-    "Optimizer",
+    "Optimizer", "Weighted", "Activation",
 }  # fmt: skip
 INTRODUCTION = """# API reference
 
@@ -43,12 +42,7 @@ def is_ours(thing):
 
 
 def signature(thing, skip=0):
-    if hasattr(thing, "_configure"):
-        thing, skip = thing._configure, 1
-    elif inspect.isclass(thing) and issubclass(thing, Activation | Loss):
-        thing, skip = thing.function, 1 + issubclass(thing, Loss)
-        return "()" if isinstance(thing, Operator) else signature(thing, skip)
-    elif isinstance(thing, Operator):
+    if isinstance(thing, Operator):
         if not inspect.ismethod(thing.forward):  # It is a primitive.
             own = type(thing).backward is not Operator.backward
             return signature(thing.backward, skip=2) if own else "(...)"
@@ -118,7 +112,7 @@ def starred(package):
 
 
 def methods(cls):
-    owners = [c for c in cls.__mro__ if c is cls or (is_ours(c) and c.__name__ == "TensorMethods")]
+    owners = [c for c in cls.__mro__ if c is cls or c in TensorMethods.__mro__[:-1]]
     for name in sorted({name for owner in owners for name in vars(owner) if name[0] != "_"}):
         member = getattr(cls, name)
         if (callable(member) or isinstance(member, property)) and member.__doc__:

@@ -1,226 +1,326 @@
 """The methods of Tensor that only call operators: NumPy's, Python's arithmetic, and SINGA's."""
 
+# These classes are mixed into Tensor alone, so `self` is declared as one.
+# mypy: disable-error-code="misc"
+
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from singa_lite import autograd
+from singa_lite.backend import Size
 from singa_lite.core import views
 from singa_lite.core.cell import Cell
+from singa_lite.core.numpy_protocols import NumPyProtocols
 
 if TYPE_CHECKING:
     from singa_lite.core.tensor import Axes, Tensor
 
+Operand: TypeAlias = "ArrayLike | Size"
+Sizes: TypeAlias = "int | Sequence[int] | Tensor"
+Binary: TypeAlias = "Callable[[Tensor, Operand], Tensor]"
 
-def _shorthand(name: str, swapped: bool = False) -> Callable[..., Tensor]:
-    def method(*operands: Any, **options: Any) -> Tensor:
-        function: Callable[..., Tensor] = getattr(autograd, name)
-        return function(*(reversed(operands) if swapped else operands), **options)
+# `autograd` is still loading when the class is made, so its functions are looked up on each call.
 
-    method.__doc__ = f"`autograd.{name}` of this tensor."
+
+def _binary(name: str) -> Binary:
+    def method(self: Tensor, other: Operand) -> Tensor:
+        result: Tensor = getattr(autograd, name)(self, other)
+        return result
+
     return method
 
 
-def _in_place(name: str) -> Callable[..., Tensor]:
-    def method(self: Tensor, other: Any) -> Tensor:
+def _reflected(name: str) -> Binary:
+    def method(self: Tensor, other: Operand) -> Tensor:
+        result: Tensor = getattr(autograd, name)(other, self)
+        return result
+
+    return method
+
+
+def _in_place(name: str) -> Binary:
+    def method(self: Tensor, other: Operand) -> Tensor:
         return self.assign(getattr(autograd, name)(views.refreshed(self), other))
 
     return method
 
 
-_COMPARABLE = (Cell, np.ndarray, list, tuple, int, float, np.number, np.bool_)
+_COMPARABLE = (Cell, Size, np.ndarray, list, tuple, int, float, np.number, np.bool_)
 
 
-class TensorMethods:
+class SingaSpellings:
+    """The methods that only SINGA has. Its functions are in ops/singa.py."""
+
+    __slots__ = ()
+
+    def as_type(self: Tensor, dtype: DTypeLike) -> Tensor:
+        """SINGA's spelling of `astype`."""
+        return self.astype(dtype)
+
+    def set_value(self: Tensor, value: ArrayLike) -> Tensor:
+        """Overwrite the values, outside the tape. `value` broadcasts."""
+        with autograd.no_grad():
+            return self.assign(value)
+
+    def copy_from(self: Tensor, values: ArrayLike) -> Tensor:
+        """Overwrite the values with those of a Tensor or an array of the same size."""
+        return self.set_value(autograd.as_tensor(values).astype(self.dtype).reshape(self.shape))
+
+    copy_from_numpy = copy_from
+
+    def gaussian(self: Tensor, mean: float, std: float) -> Tensor:
+        """Overwrite the values with draws from a normal distribution."""
+        return self.set_value(autograd.standard_normal(self.shape) * std + mean)
+
+    def uniform(self: Tensor, low: float, high: float) -> Tensor:
+        """Overwrite the values with draws from a uniform distribution."""
+        return self.set_value(autograd.RandomUniform(self.shape)() * (high - low) + low)
+
+
+class TensorMethods(SingaSpellings, NumPyProtocols):
     __slots__ = ()
 
     def backward(
-        self: Any,
-        gradient: Any = None,
+        self: Tensor,
+        gradient: ArrayLike | None = None,
         retain_graph: bool | None = None,
         create_graph: bool = False,
     ) -> None:
         """Add this tensor's gradient to the `.grad` of every leaf that it depends on."""
         autograd.accumulate_gradients([self], [gradient], retain_graph, create_graph)
 
-    def retain_grad(self: Any) -> None:
+    def retain_grad(self: Tensor) -> None:
         """Fill `.grad` although this tensor is not a leaf."""
         edge = self._hookable()
         if not self.is_leaf:
             autograd.retain(self, edge)
 
-    def __getitem__(self: Any, index: Any) -> Tensor:
+    def __getitem__(self: Tensor, index: object) -> Tensor:
         if not autograd.is_basic(index):
             return autograd.subscript(self, index)
-        return views.view(
-            self, lambda x: autograd.subscript(x, index), lambda x, part: x.__setitem__(index, part)
-        )
+        read = partial(autograd.subscript, index=index)  # No lambda: a layer may pickle it.
+        return views.view(self, read, lambda x, part: x.__setitem__(index, part))
 
-    def __setitem__(self: Any, index: Any, value: Any) -> None:
+    def __setitem__(self: Tensor, index: object, value: Operand) -> None:
         self.assign(autograd.replace_at(views.refreshed(self), index, value))
 
-    def astype(self: Any, dtype: DTypeLike) -> Tensor:
+    def astype(self: Tensor, dtype: DTypeLike) -> Tensor:
         """The values in another dtype."""
         return self if self.held.dtype == dtype else autograd.Cast(np.dtype(dtype))(self)
 
-    def __eq__(self: Any, other: object) -> Any:
+    def __eq__(self: Tensor, other: object) -> Tensor:  # type: ignore[override]
         return autograd.equal(self, other) if isinstance(other, _COMPARABLE) else NotImplemented
 
-    def __ne__(self: Any, other: object) -> Any:
+    def __ne__(self: Tensor, other: object) -> Tensor:  # type: ignore[override]
         return ~autograd.equal(self, other) if isinstance(other, _COMPARABLE) else NotImplemented
 
-    def reshape(self: Any, *shape: Any) -> Tensor:
+    def reshape(self: Tensor, *shape: Sizes) -> Tensor:
         """The same elements in `shape`, where -1 infers one size."""
         op = autograd.Reshape(autograd.sizes_of(shape), allowzero=True)
         return views.reshaped(self, op)
 
-    def transpose(self: Any, *axes: Any) -> Tensor:
+    def transpose(self: Tensor, *axes: Sizes) -> Tensor:
         """With its axes in the given order, or else reversed."""
         op = autograd.Transpose(autograd.sizes_of(axes) or None)
         return views.view(self, op, lambda x, view: x.assign(op.inverse()(view)))
 
     @property
-    def T(self) -> Tensor:
+    def T(self: Tensor) -> Tensor:
         """The axes in reverse order."""
         return self.transpose()
 
-    def swapaxes(self: Any, first: int, second: int) -> Tensor:
+    def swapaxes(self: Tensor, first: int, second: int) -> Tensor:
         """With two axes exchanged."""
-        return TensorMethods.transpose(self, autograd.swapped_axes(self.ndim, first, second))
+        return self.transpose(autograd.swapped_axes(self.ndim, first, second))
 
-    def flatten(self: Any) -> Tensor:
+    def flatten(self: Tensor) -> Tensor:
         """All elements along one axis."""
         return autograd.Reshape((-1,))(self)
 
-    def squeeze(self: Any, axis: Axes = None) -> Tensor:
+    def squeeze(self: Tensor, axis: Axes = None) -> Tensor:
         """Without `axis`, which has size 1, or for None without all such axes."""
-        return views.reshaped(self, lambda x: autograd.squeeze(x, axis))
+        return views.reshaped(self, partial(autograd.squeeze, axis=axis))
 
-    def unsqueeze(self: Any, axis: int | Sequence[int]) -> Tensor:
+    def unsqueeze(self: Tensor, axis: int | Sequence[int]) -> Tensor:
         """With an axis of size 1 at each position `axis` of the result."""
-        return views.reshaped(self, lambda x: autograd.unsqueeze(x, axis))
+        return views.reshaped(self, partial(autograd.unsqueeze, axis=axis))
 
-    def broadcast_to(self: Any, *shape: Any) -> Tensor:
+    def broadcast_to(self: Tensor, *shape: Sizes) -> Tensor:
         """Stretched to `shape`, by NumPy's rule."""
         return autograd.BroadcastTo(autograd.sizes_of(shape))(self)
 
-    def split(self: Any, parts: int | Sequence[int], axis: int = 0) -> tuple[Tensor, ...]:
+    def split(self: Tensor, parts: int | Sequence[int], axis: int = 0) -> tuple[Tensor, ...]:
         """Cut along `axis` into `parts` equal pieces, or into pieces of the listed sizes."""
         return autograd.split(self, axis, parts)
 
-    def sum(self: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    def sum(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """The sum along `axis`, or of all for None."""
         return autograd.reduce_sum(self, axis, keepdims)
 
-    def mean(self: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    def mean(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """The mean along `axis`, or of all for None."""
         return autograd.reduce_mean(self, axis, keepdims)
 
-    def prod(self: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    def prod(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """The product along `axis`, or of all for None."""
         return autograd.reduce_prod(self, axis, keepdims)
 
-    def max(self: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    def max(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """The largest along `axis`, or of all for None."""
         return autograd.reduce_max(self, axis, keepdims)
 
-    def min(self: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    def min(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """The smallest along `axis`, or of all for None."""
         return autograd.reduce_min(self, axis, keepdims)
 
-    exp, log, sqrt, tanh = map(_shorthand, ("exp", "log", "sqrt", "tanh"))
-    sin, cos, sigmoid, relu = map(_shorthand, ("sin", "cos", "sigmoid", "relu"))
-    argmax, argmin, argsort = map(_shorthand, ("argmax", "argmin", "argsort"))
-    var, std, cumsum, repeat = map(_shorthand, ("var", "std", "cumsum", "repeat"))
-    clip, round = map(_shorthand, ("clip", "rounde"))
-    abs = __abs__ = _shorthand("abs")
-    __neg__, __invert__ = _shorthand("negative"), _shorthand("invert")
-    __add__, __radd__ = _shorthand("add"), _shorthand("add", swapped=True)
-    __sub__, __rsub__ = _shorthand("sub"), _shorthand("sub", swapped=True)
-    __mul__, __rmul__ = _shorthand("mul"), _shorthand("mul", swapped=True)
-    __truediv__, __rtruediv__ = _shorthand("div"), _shorthand("div", swapped=True)
-    __floordiv__, __rfloordiv__ = _shorthand("floor_div"), _shorthand("floor_div", swapped=True)
-    __mod__, __rmod__ = _shorthand("mod"), _shorthand("mod", swapped=True)
-    __pow__, __rpow__ = _shorthand("pow"), _shorthand("pow", swapped=True)
-    __matmul__, __rmatmul__ = _shorthand("matmul"), _shorthand("matmul", swapped=True)
-    __and__ = __rand__ = _shorthand("bitwise_and")
-    __or__ = __ror__ = _shorthand("bitwise_or")
-    __xor__ = __rxor__ = _shorthand("bitwise_xor")
-    __lt__, __le__ = _shorthand("less"), _shorthand("less_equal")
-    __gt__, __ge__ = _shorthand("greater"), _shorthand("greater_equal")
-    __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, ("add", "sub", "mul", "div"))
-    __pos__ = _shorthand("identity")
+    def var(self: Tensor, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
+        """The variance along `axis`, dividing by the count less `ddof`."""
+        return autograd.var(self, axis, keepdims, ddof)
+
+    def std(self: Tensor, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
+        """The square root of `var`."""
+        return autograd.std(self, axis, keepdims, ddof)
+
+    def argmax(self: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        """The position of the largest along `axis`, or in the flattened tensor for None."""
+        return autograd.argmax(self, axis, keepdims)
+
+    def argmin(self: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        """The position of the smallest along `axis`, or in the flattened tensor for None."""
+        return autograd.argmin(self, axis, keepdims)
+
+    def argsort(self: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
+        """The positions that would sort it along `axis`."""
+        return autograd.argsort(self, axis, descending)
+
+    def cumsum(self: Tensor, axis: int | None = None) -> Tensor:
+        """The running sums along `axis`, or of the flattened tensor for None."""
+        return autograd.cumsum(self, axis)
+
+    def repeat(self: Tensor, repeats: int, axis: int | None = None) -> Tensor:
+        """Each element `repeats` times along `axis`, or in the flattened tensor for None."""
+        return autograd.repeat(self, repeats, axis)
+
+    def clip(self: Tensor, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Tensor:
+        """The values, brought within `min` and `max`."""
+        return autograd.clip(self, min, max)
+
+    def round(self: Tensor) -> Tensor:
+        """The nearest whole numbers, with halves going to even."""
+        return autograd.rounde(self)
+
+    def exp(self: Tensor) -> Tensor:
+        """e to the power of each element."""
+        return autograd.exp(self)
+
+    def log(self: Tensor) -> Tensor:
+        """The natural logarithm."""
+        return autograd.log(self)
+
+    def sqrt(self: Tensor) -> Tensor:
+        """The square root."""
+        return autograd.sqrt(self)
+
+    def tanh(self: Tensor) -> Tensor:
+        """The hyperbolic tangent."""
+        return autograd.tanh(self)
+
+    def sin(self: Tensor) -> Tensor:
+        """The sine."""
+        return autograd.sin(self)
+
+    def cos(self: Tensor) -> Tensor:
+        """The cosine."""
+        return autograd.cos(self)
+
+    def sigmoid(self: Tensor) -> Tensor:
+        """1 / (1 + exp(-x))."""
+        return autograd.sigmoid(self)
+
+    def relu(self: Tensor) -> Tensor:
+        """max(x, 0)."""
+        return autograd.relu(self)
+
+    def abs(self: Tensor) -> Tensor:
+        """The absolute values."""
+        return autograd.abs(self)
+
+    __abs__ = abs
+
+    def __neg__(self: Tensor) -> Tensor:
+        return autograd.negative(self)
+
+    def __pos__(self: Tensor) -> Tensor:
+        return autograd.identity(self)
+
+    def __invert__(self: Tensor) -> Tensor:
+        return autograd.invert(self)
+
+    __add__, __radd__ = _binary("add"), _reflected("add")
+    __sub__, __rsub__ = _binary("sub"), _reflected("sub")
+    __mul__, __rmul__ = _binary("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = _binary("div"), _reflected("div")
+    __floordiv__, __rfloordiv__ = _binary("floor_div"), _reflected("floor_div")
+    __mod__, __rmod__ = _binary("mod"), _reflected("mod")
+    __pow__, __rpow__ = _binary("pow"), _reflected("pow")
+    __matmul__, __rmatmul__ = _binary("matmul"), _reflected("matmul")
+    __and__ = __rand__ = _binary("bitwise_and")
+    __or__ = __ror__ = _binary("bitwise_or")
+    __xor__ = __rxor__ = _binary("bitwise_xor")
+    __lt__, __le__ = _binary("less"), _binary("less_equal")
+    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
+    __iadd__, __isub__ = _in_place("add"), _in_place("sub")
+    __imul__, __itruediv__ = _in_place("mul"), _in_place("div")
 
     @property
-    def mT(self: Any) -> Any:
+    def mT(self: Tensor) -> Tensor:
         """The last two axes swapped."""
         return self.swapaxes(-1, -2)
 
     @property
-    def itemsize(self: Any) -> Any:
+    def itemsize(self: Tensor) -> int:
         """The bytes of one element."""
         return self.dtype.itemsize
 
     @property
-    def nbytes(self: Any) -> Any:
+    def nbytes(self: Tensor) -> int:
         """The bytes of all elements."""
         return self.size * self.itemsize
 
-    def ravel(self: Any) -> Any:
+    def ravel(self: Tensor) -> Tensor:
         """All elements along one axis."""
         return self.reshape(-1)
 
-    def copy(self) -> Tensor:
+    def copy(self: Tensor) -> Tensor:
         """An equal tensor that can be written to on its own. Gradients pass through it."""
         return autograd.identity(self)
 
-    def take(self: Any, indices: Any, axis: int | None = None) -> Tensor:
+    def take(self: Tensor, indices: ArrayLike, axis: int | None = None) -> Tensor:
         """The elements at `indices` along `axis`, or in the flattened tensor for None."""
         return autograd.gather(self.flatten() if axis is None else self, axis or 0, indices)
 
-    def any(self: Any, axis: Axes = None, keepdims: bool = False) -> Any:
+    def any(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """Whether an element along `axis` is not zero."""
         return (self != 0).sum(axis, keepdims) > 0
 
-    def all(self: Any, axis: Axes = None, keepdims: bool = False) -> Any:
+    def all(self: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """Whether no element along `axis` is zero."""
         return (self == 0).sum(axis, keepdims) == 0
 
-    def nonzero(self) -> tuple[Tensor, ...]:
+    def nonzero(self: Tensor) -> tuple[Tensor, ...]:
         """For each axis, the positions of the elements that are not zero."""
         return tuple(autograd.nonzero(self))
 
-    def topk(self, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, ...]:
+    def topk(self: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, ...]:
         """The k largest or smallest values along `axis`, in order, and their positions."""
         return autograd.topk(self, k, axis, largest)
 
-    def softmax(self, axis: int = -1) -> Tensor:
+    def softmax(self: Tensor, axis: int = -1) -> Tensor:
         """exp(x) / sum(exp(x)) along `axis`."""
         return autograd.softmax(self, axis)
-
-    def as_type(self: Any, dtype: DTypeLike) -> Any:
-        """SINGA's spelling of `astype`."""
-        return self.astype(dtype)
-
-    def set_value(self: Any, value: Any) -> Any:
-        """Overwrite the values, outside the tape. `value` broadcasts."""
-        with autograd.no_grad():
-            return self.assign(value)
-
-    def copy_from(self: Any, values: Any) -> Any:
-        """Overwrite the values with those of a Tensor or an array of the same size."""
-        return self.set_value(autograd.as_tensor(values).astype(self.dtype).reshape(self.shape))
-
-    copy_from_numpy = copy_from
-
-    def gaussian(self: Any, mean: float, std: float) -> Any:
-        """Overwrite the values with draws from a normal distribution."""
-        return self.set_value(autograd.standard_normal(self.shape) * std + mean)
-
-    def uniform(self: Any, low: float, high: float) -> Any:
-        """Overwrite the values with draws from a uniform distribution."""
-        return self.set_value(autograd.RandomUniform(self.shape)() * (high - low) + low)

@@ -15,15 +15,12 @@ __all__ = [
 
 
 class Activation(Layer):
-    """Takes the settings of its function in `autograd`."""
+    """Applies a function of `autograd` that has no settings."""
 
-    function: ClassVar[Callable[..., Tensor]]
-
-    def __init__(self, *settings: float | str, **named: float | str) -> None:
-        self.settings, self.named = settings, named
+    function: ClassVar[Callable[[Tensor], Tensor]]
 
     def forward(self, x: Tensor) -> Tensor:
-        return type(self).function(x, *self.settings, **self.named)
+        return type(self).function(x)
 
 
 class ReLU(Activation):
@@ -38,34 +35,56 @@ class ReLU6(Activation):
     function = autograd.relu6
 
 
-class LeakyReLU(Activation):
-    """x where it is positive, and `a` * x elsewhere. `a` defaults to 0.01."""
+class LeakyReLU(Layer):
+    """x where it is positive, and `a` * x elsewhere."""
 
-    function = autograd.leakyrelu
+    def __init__(self, a: float = 0.01) -> None:
+        self.a = a
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.leakyrelu(x, self.a)
 
 
-class ELU(Activation):
+class ELU(Layer):
     """x where it is positive, and `alpha` * (exp(x) - 1) elsewhere."""
 
-    function = autograd.elu
+    def __init__(self, alpha: float = 1.0) -> None:
+        self.alpha = alpha
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.elu(x, self.alpha)
 
 
-class CELU(Activation):
+class CELU(Layer):
     """x where it is positive, and `alpha` * (exp(x / `alpha`) - 1) elsewhere."""
 
-    function = autograd.celu
+    def __init__(self, alpha: float = 1.0) -> None:
+        self.alpha = alpha
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.celu(x, self.alpha)
 
 
-class SELU(Activation):
+class SELU(Layer):
     """The scaled ELU that keeps activations normalised."""
 
-    function = autograd.selu
+    def __init__(
+        self, alpha: float = autograd.Selu.alpha, gamma: float = autograd.Selu.gamma
+    ) -> None:
+        self.alpha, self.gamma = alpha, gamma
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.selu(x, self.alpha, self.gamma)
 
 
-class GELU(Activation):
+class GELU(Layer):
     """x * P(a standard normal < x). `GELU("tanh")` is the approximation."""
 
-    function = autograd.gelu
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = approximate
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.gelu(x, self.approximate)
 
 
 class SiLU(Activation):
@@ -86,10 +105,14 @@ class Sigmoid(Activation):
     function = autograd.sigmoid
 
 
-class HardSigmoid(Activation):
+class HardSigmoid(Layer):
     """`alpha` * x + `gamma` within [0, 1]. PyTorch's is `HardSigmoid(1 / 6)`."""
 
-    function = autograd.hardsigmoid
+    def __init__(self, alpha: float = 0.2, gamma: float = 0.5) -> None:
+        self.alpha, self.gamma = alpha, gamma
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.hardsigmoid(x, self.alpha, self.gamma)
 
 
 class HardSwish(Activation):
@@ -116,16 +139,24 @@ class Softsign(Activation):
     function = autograd.softsign
 
 
-class Softmax(Activation):
-    """exp(x) / sum(exp(x)) along `axis`, which defaults to 1."""
+class Softmax(Layer):
+    """exp(x) / sum(exp(x)) along `axis`."""
 
-    function = autograd.softmax
+    def __init__(self, axis: int = 1) -> None:
+        self.axis = axis
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.softmax(x, self.axis)
 
 
-class LogSoftmax(Activation):
+class LogSoftmax(Layer):
     """The logarithm of Softmax."""
 
-    function = autograd.log_softmax
+    def __init__(self, axis: int = 1) -> None:
+        self.axis = axis
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.log_softmax(x, self.axis)
 
 
 SoftMax = Softmax  # SINGA's spelling.
@@ -135,6 +166,7 @@ class PReLU(Layer):
     """x where it is positive, else `slope` * x. There is one slope, or one for each channel."""
 
     def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
+        self.num_parameters, self.init = num_parameters, init
         self.slope = Parameter(tensor.full(num_parameters, init))
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Multi-head attention and transformer blocks, on (batch, length, features)."""
 
 from collections.abc import Callable
-from typing import Any
 
 from singa_lite import autograd
 from singa_lite.autograd import Tensor
@@ -39,7 +38,8 @@ class MultiHeadAttention(Layer):
         bias: bool = True,
         kv_heads: int | None = None,
     ) -> None:
-        self.num_heads, self.kv_heads, self.dropout = num_heads, kv_heads or num_heads, dropout
+        self.embed_dim, self.num_heads, self.kv_heads = embed_dim, num_heads, kv_heads or num_heads
+        self.dropout, self.bias = dropout, bias
         if num_heads < 1 or embed_dim % num_heads or num_heads % self.kv_heads:
             raise ArgumentError(
                 f"embed_dim must be a multiple of num_heads, and that of kv_heads, but got "
@@ -47,7 +47,7 @@ class MultiHeadAttention(Layer):
             )
         shared = embed_dim // num_heads * self.kv_heads
         self.query, self.key, self.value, self.output = (
-            Linear(width, bias=bias) for width in (embed_dim, shared, shared, embed_dim)
+            Linear(embed_dim, width, bias) for width in (embed_dim, shared, shared, embed_dim)
         )
 
     def forward(
@@ -96,22 +96,24 @@ class TransformerBlock(Layer):
             raise ArgumentError(f"activation must be a function, or one of {list(_ACTIVATIONS)}.")
         self.activation = activation if callable(activation) else _ACTIVATIONS[activation]
         self.dropout = self.feedforward_dropout = dropout
-        self.norm_first = norm_first
+        self.d_model, self.nhead, self.norm_first = d_model, nhead, norm_first
         self.attention = MultiHeadAttention(d_model, nhead, dropout)
         self.attention_norm = LayerNorm(d_model, epsilon)
-        self.linear1, self.linear2 = Linear(dim_feedforward), Linear(d_model)
+        self.linear1 = Linear(d_model, dim_feedforward)
+        self.linear2 = Linear(dim_feedforward, d_model)
         self.feedforward_norm = LayerNorm(d_model, epsilon)
 
     def _residual(
-        self, x: Tensor, norm: Layer, branch: Callable[..., Any], **inputs: Any
+        self, x: Tensor, norm: Layer, branch: Callable[..., Tensor], **inputs: object
     ) -> Tensor:
         change = branch(norm(x) if self.norm_first else x, **inputs)
         y: Tensor = x + autograd.dropout(change, self.dropout)
         return y if self.norm_first else norm(y)
 
-    def _feedforward(self, x: Tensor) -> Any:
+    def _feedforward(self, x: Tensor) -> Tensor:
         hidden = self.activation(self.linear1(x))
-        return self.linear2(autograd.dropout(hidden, self.feedforward_dropout))
+        y: Tensor = self.linear2(autograd.dropout(hidden, self.feedforward_dropout))
+        return y
 
 
 class TransformerEncoderLayer(TransformerBlock):
@@ -139,10 +141,19 @@ class TransformerDecoderLayer(TransformerBlock):
     Its self-attention is causal only with `is_causal`, or a `mask`.
     """
 
-    def __init__(self, d_model: int, nhead: int, *args: Any, **kwargs: Any) -> None:
-        super().__init__(d_model, nhead, *args, **kwargs)
+    def __init__(
+        self,
+        d_model: int,
+        nhead: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Callable[[Tensor], Tensor] = "relu",
+        epsilon: float = 1e-5,
+        norm_first: bool = False,
+    ) -> None:
+        super().__init__(d_model, nhead, dim_feedforward, dropout, activation, epsilon, norm_first)
         self.cross_attention = MultiHeadAttention(d_model, nhead, self.dropout)
-        self.cross_attention_norm = LayerNorm(d_model, self.attention_norm.epsilon)
+        self.cross_attention_norm = LayerNorm(d_model, epsilon)
 
     def forward(
         self,

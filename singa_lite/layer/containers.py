@@ -1,11 +1,12 @@
 """Layers made of other layers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from singa_lite.autograd import Tensor
 from singa_lite.errors import ArgumentError
 from singa_lite.layer.base import Layer
+from singa_lite.layer.ownership import revision
 
 __all__ = ["Sequential"]
 
@@ -30,6 +31,10 @@ class Sequential(Layer):
     def members(self) -> Iterator[tuple[str, Layer | Tensor]]:
         return ((name.removeprefix("layers."), member) for name, member in super().members())
 
+    def _printed_parts(self) -> Iterable[tuple[str, object]]:
+        parts: dict[str, object] = {str(i): layer for i, layer in enumerate(self.layers)}
+        return (parts | dict(super()._printed_parts())).items()
+
     def __getitem__(self, index: int | slice) -> Any:
         return Sequential(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
 
@@ -37,6 +42,7 @@ class Sequential(Layer):
         self.layers[index] = layer
         if isinstance(layer, Layer):
             self._welcome(layer, str(index % len(self)))
+        revision.advance()
 
     def append(self, layer: Callable[..., Any]) -> None:
         """Add a layer at the end."""

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from singa_lite.autograd import Parameter, Tensor
-from singa_lite.callers import warn
 from singa_lite.core.context import context, switched
-from singa_lite.core.tape import Leaf, nodes_behind
 from singa_lite.core.tracer import untraced
-from singa_lite.errors import GradientError, ShapeError, StateError
+from singa_lite.layer import freezing, mistakes
 from singa_lite.layer.modes import lasting_modes
 from singa_lite.layer.named_tensors import give_name
+from singa_lite.layer.ownership import layers_in, revision
+from singa_lite.ops.random import Generator, generator
 from singa_lite.transforms.jit.recording import Recording
 from singa_lite.transforms.jit.run import Run
 
@@ -25,32 +25,71 @@ if TYPE_CHECKING:
     from singa_lite.layer.base import Layer
 
 
-def initialize(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def initialize(layer: Layer, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
     """Run the layer's `initialize`, outside any trace, and take in what it made."""
     method, before = type(layer).initialize, dict(layer.members())
     for name, member in before.items():
         if isinstance(member, Tensor):
-            _check_reachable(member, layer._path + name)
-    if (journal := context.journal) and journal.commits:  # A failed step forgets what it created.
-        attributes = {
-            k: copy.copy(v) if type(v) in (list, dict) else v for k, v in vars(layer).items()
-        }
-        journal.on_undo(id(layer), partial(object.__setattr__, layer, "__dict__", attributes))
-    with untraced(), switched(journal=None), lasting_modes():
+            mistakes.check_source_is_alive(member, layer._path + name)
+    restore_on_failure(layer)
+    with untraced(), switched(journal=None), lasting_modes(), _own_random_stream(layer):
         getattr(method, "body", method)(layer, *args, **kwargs)
-    if method.__module__.startswith("singa_lite."):  # A user's may mean to replace a placeholder.
-        _keep_given(layer, before)
-    layer._initialized, layer._first_call = True, describe(args, kwargs)
-    for name, member in layer.members():
-        adopt(member)
-        if not isinstance(member, Tensor) and name not in before:
-            with lasting_modes():
+        members = dict(layer.members())
+        created = [(name, x) for name, x in members.items() if before.get(name) is not x]
+        for name, member in members.items():
+            adopt(member)
+            if isinstance(member, Tensor) or not member._path:
+                give_name(member, layer._path + name)
+        for _, member in created:
+            if not isinstance(member, Tensor):
                 member.train(layer._training)
-        if isinstance(member, Tensor) or not member._path:
-            give_name(member, layer._path + name)
+    freezing.apply_kept_rules(layer, created)
+    layer._initialized, layer._first_call = True, describe(args, kwargs)
+    if members:
+        revision.advance()
 
 
-def rehearse(layer: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+def restore_on_failure(layer: Layer) -> None:
+    """If the open transaction fails, the layer gets back its attributes and its tensors' shapes."""
+    if context.journal is None or not context.journal.commits:
+        return
+    attributes = {k: copy.copy(v) if type(v) in (list, dict) else v for k, v in vars(layer).items()}
+    tensors = [(x, x.held) for _, x in layer.members() if isinstance(x, Tensor)]
+
+    def undo() -> None:
+        object.__setattr__(layer, "__dict__", attributes)
+        layer._cache.clear()
+        for x, array in tensors:
+            if (x.held.shape, x.dtype) != (array.shape, array.dtype):
+                x.held, x.lent = array, True
+        revision.advance()
+
+    context.journal.on_undo(id(layer), undo)
+
+
+def fix_seed(layer: Layer) -> None:
+    """Settle which weights a lazy layer will draw, so that a copy of it draws the same."""
+    if layer._awaits_first_call and layer._seed is None:
+        layer._seed = int(generator.numpy.integers(2**63))
+
+
+@contextmanager
+def _own_random_stream(layer: Layer) -> Iterator[None]:
+    """Draws come from the layer's seed, if it has one. So do the seeds of the layers it makes."""
+    if layer._seed is None:
+        yield
+        return
+    shared, own = (generator.numpy, generator.state), Generator(layer._seed)
+    try:
+        generator.numpy, generator.state = own.numpy, own.state
+        yield
+        for _, inner in layers_in(layer):
+            fix_seed(inner)
+    finally:
+        generator.numpy, generator.state = shared
+
+
+def rehearse(layer: Layer, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
     """A traced call of `forward`, which creates parameters but writes to no tensor."""
     run = Run(Recording())
     run.rehearsing = True
@@ -65,7 +104,7 @@ def rehearse(layer: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
 
 def awaited_in(layer: Layer) -> Iterator[Layer]:
     """The layer and those inside it, as far as they have yet to create their parameters."""
-    return (x for x in _with_insides([layer]) if not isinstance(x, Tensor) and x._awaits_first_call)
+    return (x for _, x in layers_in(layer) if x._awaits_first_call)
 
 
 def adopt(member: object) -> None:
@@ -74,77 +113,10 @@ def adopt(member: object) -> None:
         member.__class__ = Parameter
 
 
-def check_kept(layer: Layer, outer: Layer) -> None:
-    """Speak up if `layer`, whose first call this is, has weights that no layer holds."""
-    if layer._path:
-        return
-    stray = _with_own_weights([layer], [x for _, x in outer.walk()])
-    if stray is not None and not stray._made_in_forward and context.recording:
-        warn(
-            f"{type(outer).__name__} calls a {type(stray).__name__} that is not among its "
-            "attributes, so checkpoints, get_params and eval() leave that out. Assign it to one, "
-            "alone or in a list or a dict, or give it to register_layers."
-        )
-    elif not context.interpreter.rehearsing:
-        _refuse_if_new(stray, outer)
-
-
-def check_not_remade(old: list[Layer | Tensor], new: list[Layer | Tensor], outer: Layer) -> None:
-    """`forward` is about to store `new` in the place of `old`."""
-    if any(not isinstance(x, Tensor) and not x._initialized for x in new):
-        _refuse_if_new(_with_own_weights(old, _with_insides(new)), outer)
-
-
-def _refuse_if_new(dropped: Layer | None, outer: Layer) -> None:
-    if dropped is not None and dropped._made_in_forward:
-        raise StateError(
-            f"{type(outer).__name__} creates a new {type(dropped).__name__} on each call, so its "
-            "weights would never train. Create it once, in __init__ or initialize."
-        )
-
-
-def _with_own_weights(members: list[Any], kept: list[Any]) -> Layer | None:
-    """A layer in or among `members` that has, or will have, weights to train beyond the `kept`."""
-    held = {*map(id, kept)}
-    for x in _with_insides(members):
-        if not isinstance(x, Tensor) and id(x) not in held:
-            own = [p for _, p in x.members() if isinstance(p, Parameter) and id(p) not in held]
-            if x._awaits_first_call or any(p.requires_grad for p in own):
-                return x  # type: ignore[no-any-return]
-    return None
-
-
-def _with_insides(members: list[Any]) -> list[Any]:
-    layers = [x for x in members if not isinstance(x, Tensor)]
-    return [*members, *[x for layer in layers for _, x in layer.walk()]]
-
-
-def _check_reachable(member: Tensor, name: str) -> None:
-    leaves = [node for node in nodes_behind([member.edge]) if isinstance(node, Leaf)]
-    if leaves and all(leaf.tensor() is None for leaf in leaves):
-        raise GradientError(
-            f"{name} was computed from a parameter that nothing holds, so it would never train. "
-            "Write Parameter(x * 0.1) in place of Parameter(x) * 0.1."
-        )
-
-
-def _keep_given(layer: Layer, before: dict[str, Layer | Tensor]) -> None:
-    """Weights that were assigned ahead of the first call, tied ones for example, stay."""
-    given = {name: x for name, x in before.items() if isinstance(x, Tensor) and name in vars(layer)}
-    made = {name: getattr(layer, name) for name in given}
-    vars(layer).update(given)
-    for name, tensor in given.items():
-        if isinstance(made[name], Tensor) and made[name].shape != tensor.shape:
-            raise ShapeError(
-                f"{type(layer).__name__} needs {name} of shape {made[name].shape} for this input, "
-                f"but was given {tensor.shape}."
-            )
-
-
-def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+def describe(args: Sequence[object], kwargs: Mapping[str, object]) -> str | None:
     """The arguments as JSON, with no tensor's values. None if they hold other data or objects."""
 
-    def described(value: Any, alone: bool = False) -> Any:
+    def described(value: object, alone: bool = False) -> object:
         if isinstance(value, Tensor):
             return {"shape": value.held.shape, "dtype": value.dtype.name}
         if isinstance(value, list | tuple):

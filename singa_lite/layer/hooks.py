@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from singa_lite.core.context import context
 
 if TYPE_CHECKING:
     from singa_lite.layer.base import Layer
+
+PreHook: TypeAlias = "Callable[[Layer, tuple[Any, ...]], object]"
+PostHook: TypeAlias = "Callable[[Layer, tuple[Any, ...], Any], object]"
 
 
 class ForwardHook:
@@ -16,7 +19,7 @@ class ForwardHook:
 
     __slots__ = ("before", "function", "layer")
 
-    def __init__(self, layer: Layer, function: Callable[..., Any], before: bool) -> None:
+    def __init__(self, layer: Layer, function: Callable[..., object], before: bool) -> None:
         self.layer, self.function, self.before = layer, function, before
         layer._hooks += (self,)
 
@@ -31,10 +34,12 @@ class ForwardHook:
         self.remove()
 
 
-def around(layer: Layer, forward: Callable[[tuple[Any, ...]], Any], args: tuple[Any, ...]) -> Any:
+def around(
+    layer: Layer, forward: Callable[[tuple[object, ...]], object], args: tuple[object, ...]
+) -> object:
     """`forward(args)`, with the layer's hooks in the order that they were registered."""
     context.interpreter.enter_users_code()
-    hooks, args = layer._hooks, layer._adapted(args)
+    hooks = layer._hooks
     for hook in hooks:
         if hook.before and (new := hook.function(layer, args)) is not None:
             args = new if isinstance(new, tuple) else (new,)

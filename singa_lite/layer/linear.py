@@ -1,41 +1,62 @@
 """Fully connected layers and embeddings."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Self, overload
+
+from numpy.typing import ArrayLike
 
 from singa_lite import autograd, initializer, tensor
 from singa_lite.autograd import Parameter, Tensor
 from singa_lite.core.context import context
+from singa_lite.core.tensor import sizes_of
 from singa_lite.errors import ArgumentError, ShapeError
-from singa_lite.layer.base import Layer, parameter_like
+from singa_lite.layer.base import Layer
 from singa_lite.layer.low_rank import LowRank
+from singa_lite.layer.weighted import Weight, Weighted, Weights
 
 __all__ = ["Embedding", "Gemm", "Linear"]
 
+_PRODUCT_PLUS_BIAS = autograd.Gemm()
 
-class Linear(Layer):
+
+class Linear(Weighted):
     """y = x @ W + b, taking (..., in_features) to (..., out_features).
 
-    Write `Linear(out_features)` or, as SINGA also allows, `Linear(in_features, out_features)`.
-    Either way the first input settles `in_features`.
+    `Linear(in_features, out_features)` has its parameters at once, and `Linear(out_features)`
+    after its first call.
     """
 
     adapters: Mapping[str, LowRank] = {}
+    W: Tensor
+    b: Tensor | None
 
+    @overload
     def __init__(
-        self, out_features: int, *more: int, bias: bool = True, in_features: int | None = None
+        self, out_features: int, bias: bool = True, *, in_features: int | None = None
+    ) -> None: ...
+    @overload
+    def __init__(self, in_features: int, out_features: int, /, bias: bool = True) -> None: ...
+    def __init__(  # type: ignore[misc]
+        self, out_features: int, *more: int, in_features: int | None = None, bias: bool = True
     ) -> None:
         self.in_features = in_features
         if more and not isinstance(more[0], bool):
             self.in_features, out_features, more = out_features, more[0], more[1:]
         self.out_features, self.bias = out_features, bool(more[0]) if more else bias
+        if self.in_features is not None:
+            self._create_now()
 
-    def initialize(self, x: Tensor) -> None:
+    def _settle_sizes(self, x: Tensor) -> None:
         if not x.ndim:
             raise ShapeError("Linear needs (..., in_features), but got a 0-d tensor.")
         self.in_features = x.shape[-1]
-        self.W = parameter_like(x, initializer.glorot_normal((x.shape[-1], self.out_features)))
-        self.b = parameter_like(x, tensor.zeros(self.out_features)) if self.bias else None
+
+    def _weights(self) -> Weights:
+        shape = sizes_of([self.in_features or 0, self.out_features])
+        return {
+            "W": Weight(shape, initializer.glorot_normal),
+            "b": Weight(shape[1:], tensor.zeros) if self.bias else None,
+        }
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.adapters:
@@ -46,16 +67,20 @@ class Linear(Layer):
 
     def _affine(self, x: Tensor, W: Tensor) -> Tensor:
         if x.ndim == 2:
-            return autograd.gemm(x, W, self.b)
+            return _PRODUCT_PLUS_BIAS.apply(x, W, self.b)[0]
         return x @ W if self.b is None else x @ W + self.b
 
     def matmul_weights(self) -> dict[str, Tensor]:
         """What `add_lora` may adapt."""
-        return {"W": self.W} if self._initialized else {}
+        return {"W": self.W} if hasattr(self, "W") else {}
 
 
-class Gemm(Layer):
+class Gemm(Weighted):
     """y = alpha * x @ W + beta * b on matrices. With `transB`, W is (nb_kernels, in_features)."""
+
+    W: Tensor
+    b: Tensor | None
+    in_features: int | None = None
 
     def __init__(
         self,
@@ -70,13 +95,18 @@ class Gemm(Layer):
         self.nb_kernels, self.bias, self.bias_shape = nb_kernels, bias, bias_shape
         self.alpha, self.beta, self.transA, self.transB = alpha, beta, transA, transB
 
-    def initialize(self, x: Tensor) -> None:
+    def _settle_sizes(self, x: Tensor) -> None:
         if x.ndim != 2:
             raise ShapeError(f"Gemm needs a matrix, but got {x.shape}.")
-        shape = (x.shape[0 if self.transA else 1], self.nb_kernels)
-        self.W = parameter_like(x, initializer.glorot_normal(shape[::-1] if self.transB else shape))
-        zeros = tensor.zeros(self.bias_shape or (1, self.nb_kernels))
-        self.b = parameter_like(x, zeros) if self.bias else None
+        self.in_features = x.shape[0 if self.transA else 1]
+
+    def _weights(self) -> Weights:
+        shape = (self.in_features or 0, self.nb_kernels)
+        bias_shape = sizes_of([self.bias_shape or (1, self.nb_kernels)])
+        return {
+            "W": Weight(shape[::-1] if self.transB else shape, initializer.glorot_normal),
+            "b": Weight(bias_shape, tensor.zeros) if self.bias else None,
+        }
 
     def forward(self, x: Tensor) -> Tensor:
         return autograd.gemm(x, self.W, self.b, self.alpha, self.beta, self.transA, self.transB)
@@ -101,14 +131,14 @@ class Embedding(Layer):
     ) -> None:
         if initializer not in _DRAWS:
             raise ArgumentError(f"initializer must be one of {list(_DRAWS)}, not {initializer!r}.")
-        self.input_dim, self.output_dim = input_dim, output_dim
+        self.input_dim, self.output_dim, self.initializer = input_dim, output_dim, initializer
         self.padding_idx = None if padding_idx is None else range(input_dim)[padding_idx]
         table = _DRAWS[initializer]((input_dim, output_dim))
         if padding_idx is not None:
             table[padding_idx] = 0
         self.W = Parameter(table)
 
-    def adapt(self, value: Any) -> Any:
+    def adapt(self, value: Tensor | ArrayLike) -> Tensor:
         return autograd.as_tensor(value)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -117,7 +147,7 @@ class Embedding(Layer):
             return y
         return autograd.where((x == self.padding_idx).unsqueeze(-1), y.detach(), y)
 
-    def from_pretrained(self, W: Any, freeze: bool = True) -> Self:
+    def from_pretrained(self, W: Tensor | ArrayLike, freeze: bool = True) -> Self:
         """Copy in a table (input_dim, output_dim)."""
         self.set_params({"W": W})
         self.W.requires_grad = not freeze

@@ -7,8 +7,10 @@ from singa_lite import initializer, tensor
 from singa_lite.autograd import Parameter, Tensor, no_grad
 from singa_lite.core.tracer import untraced
 from singa_lite.errors import ArgumentError, StateError
-from singa_lite.layer.base import Layer, matching, parameter_like
+from singa_lite.layer.base import Layer, parameter_dtype
 from singa_lite.layer.named_tensors import name_members
+from singa_lite.layer.ownership import layers_in
+from singa_lite.layer.patterns import aliases_in, matching
 
 __all__ = ["LowRank", "add_lora", "merge_lora"]
 
@@ -19,9 +21,11 @@ class LowRank(Layer):
     def __init__(self, weight: Tensor, rank: int, alpha: float) -> None:
         rows, columns = weight.shape
         bound = max(rows, 1) ** -0.5
-        self.A = parameter_like(weight, initializer.uniform((rows, rank), -bound, bound))
-        self.B = parameter_like(weight, tensor.zeros((rank, columns)))
-        self.scale = alpha / rank
+        self.A = Parameter(
+            initializer.uniform((rows, rank), -bound, bound), parameter_dtype(weight)
+        )
+        self.B = Parameter(tensor.zeros((rank, columns)), parameter_dtype(weight))
+        self.rank, self.alpha, self.scale = rank, alpha, alpha / rank
 
     def forward(self, weight: Tensor) -> Tensor:
         return (weight + self.A @ (self.B * self.scale)).astype(weight.dtype)
@@ -53,7 +57,7 @@ def add_lora(net: Layer, *patterns: str, rank: int = 8, alpha: float | None = No
         for prefix, owner in _adaptable(net)
         for key, weight in owner.matmul_weights().items()
     }
-    names = matching(candidates, patterns)
+    names = matching(candidates, patterns, aliases_in(net))
     if not names:
         raise ArgumentError(f"{type(net).__name__} has no Linear or imported matrix to adapt.")
     if adapted := [name for name in names if candidates[name][1] in candidates[name][0].adapters]:
@@ -74,7 +78,7 @@ def merge_lora(net: Layer) -> None:
         for key, adapter in owner.adapters.items():
             weight = owner.matmul_weights()[key]
             merged = adapter.merged(weight, weight.name)
-            if isinstance(vars(owner).get(key), Parameter):  # Another layer may share the old one.
+            if key in vars(owner) or key in owner._ties:  # Another layer may share the old one.
                 merged.requires_grad = weight.requires_grad
                 setattr(owner, key, merged)
             else:
@@ -84,5 +88,4 @@ def merge_lora(net: Layer) -> None:
 
 def _adaptable(net: Layer) -> Iterator[tuple[str, Any]]:
     """The layers with `matmul_weights` and `adapters`, each after its members' prefix."""
-    layers = [("", net), *[(f"{name}.", member) for name, member in net.walk()]]
-    return ((prefix, layer) for prefix, layer in layers if hasattr(layer, "matmul_weights"))
+    return ((prefix, layer) for prefix, layer in layers_in(net) if hasattr(layer, "matmul_weights"))

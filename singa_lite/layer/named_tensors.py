@@ -11,6 +11,8 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Literal
 
+from numpy.typing import ArrayLike
+
 from singa_lite.autograd import Parameter, Tensor, as_tensor, no_grad
 from singa_lite.errors import ShapeError, StateError
 
@@ -21,10 +23,11 @@ Kind = Literal["params", "states"]
 METHODS = ("get_params", "get_states", "set_params", "set_states")
 
 _running: ContextVar[tuple[tuple[int, str], ...]] = ContextVar("overrides", default=())
+"""The overrides that are under way, each as its layer's id and its name."""
 
 
 def overriding(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark a subclass's version of one of `METHODS`."""
+    """Wrap a subclass's version of one of `METHODS`, so that `_running` shows when it runs."""
 
     @wraps(method)
     def override(layer: Layer, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +83,7 @@ def _by_name(layer: Layer, kind: Kind) -> dict[str, Tensor]:
     return dict(first_names.values())
 
 
-def put(layer: Layer, kind: Kind, given: Mapping[str, Any]) -> None:
+def put(layer: Layer, kind: Kind, given: Mapping[str, Tensor | ArrayLike]) -> None:
     targets, values = _by_name(layer, kind), {}
     for name, target in targets.items():
         key = next((key for key in (layer._path + name, name) if key in given), None)

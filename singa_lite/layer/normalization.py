@@ -7,7 +7,7 @@ from singa_lite.autograd import Tensor
 from singa_lite.backend import Shape
 from singa_lite.core.tensor import sizes_of
 from singa_lite.errors import ArgumentError, ShapeError
-from singa_lite.layer.base import Layer, parameter_like
+from singa_lite.layer.weighted import Weight, Weighted, Weights
 
 __all__ = [
     "BatchNorm", "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "InstanceNorm",
@@ -15,49 +15,72 @@ __all__ = [
 ]  # fmt: skip
 
 
-class BatchNorm(Layer):
+class BatchNorm(Weighted):
     """Normalise each channel of (N, C, ...): by the batch in training, else by running statistics.
 
-    `momentum` weights the history, so PyTorch's 0.1 is 0.9 here. The first input settles C.
+    `momentum` weights the history, so PyTorch's 0.1 is 0.9 here.
     """
+
+    scale: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
 
     def __init__(
         self, channels: float | None = None, momentum: float = 0.9, epsilon: float = 1e-5
     ) -> None:
         # SINGA's BatchNorm2d(0.99) gives the momentum alone.
         self.momentum = channels if isinstance(channels, float) else momentum
+        self.channels = None if isinstance(channels, float) else channels
         self.epsilon = epsilon
         if self.momentum is None or not 0 <= self.momentum <= 1:
             raise ArgumentError(f"BatchNorm needs a momentum from 0 to 1, but got {self.momentum}.")
+        if self.channels is not None:
+            self._create_now()
 
-    def initialize(self, x: Tensor) -> None:
+    def _settle_sizes(self, x: Tensor) -> None:
         if x.ndim < 2:
             raise ShapeError(f"BatchNorm needs (batch, channels, ...), but got {x.shape}.")
-        self.scale = parameter_like(x, tensor.ones(x.shape[1]))
-        self.bias = parameter_like(x, tensor.zeros(x.shape[1]))
-        self.running_mean = tensor.zeros_like(self.bias)
-        self.running_var = tensor.ones_like(self.bias)
+        self.channels = x.shape[1]
+
+    def _weights(self) -> Weights:
+        shape = (self.channels or 0,)
+        return {
+            "scale": Weight(shape, tensor.ones),
+            "bias": Weight(shape, tensor.zeros),
+            "running_mean": Weight(shape, tensor.zeros, trains=False),
+            "running_var": Weight(shape, tensor.ones, trains=False),
+        }
 
     def forward(self, x: Tensor) -> Tensor:
         op = autograd.BatchNorm(self.epsilon, self.momentum, self.training, unbiased=True)
         return op.tracking(x, self.scale, self.bias, self.running_mean, self.running_var)
 
 
-class Normalization(Layer):
+class Normalization(Weighted):
     """Holds `scale` and `bias`, which are None without `affine`."""
 
-    epsilon: float
-    affine: bool
+    scale: Tensor | None
+    bias: Tensor | None
+
+    def __init__(self, shape: Shape | None, epsilon: float, affine: bool) -> None:
+        self._shape, self.epsilon, self.affine = shape or (), epsilon, affine
+        if shape is not None or not affine:
+            self._create_now()
 
     def shape_for(self, x: Tensor) -> Shape:
         if x.ndim < 2:
             raise ShapeError(f"{type(self).__name__} needs (batch, channels, ...), not {x.shape}.")
         return x.shape[1:2]
 
-    def initialize(self, x: Tensor) -> None:
-        shape = self.shape_for(x)
-        self.scale = parameter_like(x, tensor.ones(shape)) if self.affine else None
-        self.bias = parameter_like(x, tensor.zeros(shape)) if self.affine else None
+    def _settle_sizes(self, x: Tensor) -> None:
+        self._shape = self.shape_for(x)
+
+    def _weights(self) -> Weights:
+        return {
+            "scale": Weight(self._shape, tensor.ones) if self.affine else None,
+            "bias": Weight(self._shape, tensor.zeros) if self.affine else None,
+        }
 
     def scale_and_bias(self, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
         if self.affine:
@@ -75,7 +98,8 @@ class GroupNorm(Normalization):
         epsilon: float = 1e-5,
         affine: bool = True,
     ) -> None:
-        self.num_groups, self.epsilon, self.affine = num_groups, epsilon, affine
+        self.num_groups, self.channels = num_groups, channels
+        super().__init__(None if channels is None else (channels,), epsilon, affine)
 
     def forward(self, x: Tensor) -> Tensor:
         return autograd.GroupNorm(self.num_groups, self.epsilon)(x, *self.scale_and_bias(x))
@@ -87,7 +111,8 @@ class InstanceNorm(Normalization):
     def __init__(
         self, channels: int | None = None, epsilon: float = 1e-5, affine: bool = False
     ) -> None:
-        self.epsilon, self.affine = epsilon, affine
+        self.channels = channels
+        super().__init__(None if channels is None else (channels,), epsilon, affine)
 
     def forward(self, x: Tensor) -> Tensor:
         return autograd.InstanceNorm(self.epsilon)(x, *self.scale_and_bias(x))
@@ -103,8 +128,8 @@ class LayerNorm(Normalization):
         affine: bool = True,
     ) -> None:
         self.normalized_shape = None if normalized_shape is None else sizes_of([normalized_shape])
-        self.axis = -len(self.normalized_shape or [None])
-        self.epsilon, self.affine = epsilon, affine
+        self.axis = -len(self.normalized_shape) if self.normalized_shape else -1
+        super().__init__(self.normalized_shape, epsilon, affine)
 
     def shape_for(self, x: Tensor) -> Shape:
         if not x.ndim or self.normalized_shape not in (None, x.shape[self.axis :]):
@@ -127,9 +152,8 @@ class RMSNorm(LayerNorm):
     ) -> None:
         super().__init__(normalized_shape, epsilon, affine)
 
-    def initialize(self, x: Tensor) -> None:
-        super().initialize(x)
-        self.bias = None
+    def _weights(self) -> Weights:
+        return {**super()._weights(), "bias": None}
 
     def forward(self, x: Tensor) -> Tensor:
         return autograd.RMSNorm(self.axis, self.epsilon)(x, self.scale_and_bias(x)[0])

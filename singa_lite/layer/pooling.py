@@ -47,11 +47,17 @@ class Pool(Layer):
         return self._pooled(x)
 
     def _pooled(self, x: Tensor) -> Tensor:
+        if (op := self._cache.get("operator")) is None:
+            op = self._cache["operator"] = self._operator()
+        y: Tensor = op(x)
+        return y
+
+    def _operator(self) -> autograd.Operator:
         window = window_settings(self.rank, self.stride, self.padding, self.dilation, self.pad_mode)
         sizes = self.kernel_size, self.ceil_mode
         if self.is_max:
-            return autograd.MaxPool(*sizes, **window)(x)
-        return autograd.AveragePool(*sizes, self.count_include_pad, **window)(x)
+            return autograd.MaxPool(*sizes, **window)
+        return autograd.AveragePool(*sizes, self.count_include_pad, **window)
 
 
 class MaxPool1d(Pool):

@@ -1,61 +1,73 @@
 """Recurrent layers, which take a whole sequence."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar
+
+from numpy.typing import ArrayLike
 
 from singa_lite import autograd, initializer
 from singa_lite.autograd import Tensor
 from singa_lite.errors import ArgumentError, ShapeError
-from singa_lite.layer.base import Layer, parameter_like
+from singa_lite.layer.weighted import Weight, Weighted, Weights
 from singa_lite.ops.recurrent import Recurrence
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
+State = Tensor | Sequence[Tensor]
 
-class Recurrent(Layer):
+
+class Recurrent(Weighted):
     """What RNN, GRU and LSTM share. LSTM describes the arguments."""
 
     operator: ClassVar[type[Recurrence]]
+    W: list[Tensor]
+    R: list[Tensor]
+    B: list[Tensor | None]
 
     def __init__(
         self,
-        *sizes: int,
         input_size: int | None = None,
         hidden_size: int | None = None,
         num_layers: int = 1,
+        *,
         bias: bool = True,
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
     ) -> None:
-        if len(sizes) > 1 or (sizes and hidden_size):
-            input_size, *rest = sizes
-            sizes = tuple(rest)
-        self.input_size, self.hidden_size = input_size, hidden_size or (*sizes, 0)[0]
-        self.num_layers = sizes[1] if len(sizes) > 1 else num_layers
-        if self.hidden_size < 1 or self.num_layers < 1 or len(sizes) > 2:
-            raise ArgumentError(
-                f"{type(self).__name__} needs a positive hidden_size and num_layers, and its "
-                "other settings by keyword."
-            )
+        if hidden_size is None:
+            input_size, hidden_size = None, input_size
+        if hidden_size is None or hidden_size < 1 or num_layers < 1:
+            name = type(self).__name__
+            raise ArgumentError(f"{name} needs a positive hidden_size and num_layers.")
+        self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
         self.bias, self.batch_first, self.dropout = bias, batch_first, dropout
-        self.directions = 2 if bidirectional else 1
+        self.bidirectional, self.directions = bidirectional, 2 if bidirectional else 1
+        if input_size is not None:
+            self._create_now()
 
     def settings(self) -> dict[str, Any]:
+        """The operator's keywords."""
         return {}
 
-    def initialize(self, x: Tensor, state: Any = None, lengths: Any = None) -> None:
+    def _settle_sizes(self, x: Tensor) -> None:
         self.input_size = self._time_first(x).shape[2]
+
+    def _weights(self) -> Weights:
         rows, bound = self.operator.gates * self.hidden_size, self.hidden_size**-0.5
+        draw = partial(initializer.uniform, low=-bound, high=bound)
+        later_widths = [self.directions * self.hidden_size] * (self.num_layers - 1)
+        widths = [self.input_size or 0, *later_widths]
+        return {
+            "W": [Weight((self.directions, rows, width), draw) for width in widths],
+            "R": [Weight((self.directions, rows, self.hidden_size), draw) for _ in widths],
+            "B": [Weight((self.directions, 2 * rows), draw) if self.bias else None for _ in widths],
+        }
 
-        def drawn(*shape: int) -> Tensor:
-            return parameter_like(x, initializer.uniform((self.directions, *shape), -bound, bound))
-
-        widths = [self.input_size, *[self.directions * self.hidden_size] * (self.num_layers - 1)]
-        self.W = [drawn(rows, width) for width in widths]
-        self.R = [drawn(rows, self.hidden_size) for _ in widths]
-        self.B = [drawn(2 * rows) if self.bias else None for _ in widths]
-
-    def forward(self, x: Tensor, state: Any = None, lengths: Any = None) -> tuple[Tensor, Any]:
+    def forward(
+        self, x: Tensor, state: State | None = None, lengths: ArrayLike | None = None
+    ) -> tuple[Tensor, State]:
         op = self.operator("bidirectional" if self.directions > 1 else "forward", **self.settings())
         x, finals = self._time_first(x), []
         for i, initial in enumerate(self._by_layer(state)):
@@ -74,7 +86,7 @@ class Recurrent(Layer):
             )
         return x.swapaxes(0, 1) if self.batch_first else x
 
-    def _by_layer(self, state: Any) -> list[tuple[Tensor, ...]]:
+    def _by_layer(self, state: State | None) -> list[tuple[Tensor, ...]]:
         if state is None:
             return [()] * self.num_layers
         parts = [self.adapt(s) for s in (state if isinstance(state, tuple | list) else [state])]
@@ -92,8 +104,27 @@ class RNN(Recurrent):
 
     operator = autograd.RNN
 
-    def __init__(self, *sizes: int, nonlinearity: str = "tanh", **options: Any) -> None:
-        super().__init__(*sizes, **options)
+    def __init__(
+        self,
+        input_size: int | None = None,
+        hidden_size: int | None = None,
+        num_layers: int = 1,
+        *,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+    ) -> None:
+        super().__init__(
+            input_size,
+            hidden_size,
+            num_layers,
+            bias=bias,
+            batch_first=batch_first,
+            dropout=dropout,
+            bidirectional=bidirectional,
+        )
         self.nonlinearity = nonlinearity
 
     def settings(self) -> dict[str, Any]:
@@ -118,7 +149,7 @@ class LSTM(Recurrent):
     directions * hidden_size features. A state is (num_layers * directions, N, hidden_size). With
     `lengths` (N,), each sequence stops at its length, and its outputs beyond are zeros.
 
-    Write `LSTM(hidden_size)` or `LSTM(input_size, hidden_size[, num_layers])`. `dropout` acts
+    `input_size` may be left out, as in `LSTM(hidden_size)`. `dropout` acts
     between layers. Layer i has the weights `W.i`, `R.i` and `B.i` of ONNX's operator.
     """
 

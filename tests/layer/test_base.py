@@ -9,7 +9,7 @@ import pytest
 import onnx_io
 import singa_lite
 from singa_lite import Tensor, autograd, initializer, layer, models, opt, tensor
-from singa_lite.errors import ArgumentError, ShapeError, StateError
+from singa_lite.errors import ArgumentError, ShapeError
 from tests.checks import assert_close, run_in_onnxruntime
 
 X = np.random.default_rng(0).standard_normal((8, 5), np.float32)
@@ -39,8 +39,6 @@ def test_freezing_by_pattern(net):
     before = net.fc.W.numpy()
     net(X, LABELS)
     np.testing.assert_array_equal(net.fc.W, before)
-    with pytest.raises(StateError, match="first call"):
-        models.MLP().freeze()
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

@@ -44,7 +44,7 @@ def test_a_new_head_is_not_left_out_of_the_parameters(grow):
     net.compile([X])
     grow(net)
     with pytest.raises(StateError, match="first call"):
-        opt.SGD(params=net)
+        net.get_params()
     net.forward(X)
     assert net[-1].W in set(opt.SGD(params=net).params)
 
@@ -134,13 +134,9 @@ def test_forward_may_create_a_layer_that_it_keeps_or_that_has_no_weights_of_its_
 
 
 def test_a_layer_that_checkpoints_would_leave_out_gets_a_warning():
-    net, outside = Custom(), layer.Linear(3)
-    net.extra = lambda net, x: outside(x)
-    with pytest.warns(UserWarning, match="calls a Linear that is not among its attributes"):
-        net.compile([X])
+    class Caller(layer.Layer):
+        def forward(self, x, other):
+            return other(x)
 
-
-def counts(net):
-    slots = net.optimizer.get_states()["count"].values()
-    tensors = [net.optimizer.step_counter, *net.get_params().values(), *slots]
-    return {value for t in tensors for value in np.unique(t.numpy())}
+    with pytest.warns(UserWarning, match="calls a Linear that neither its attributes"):
+        Caller()(X, layer.Linear(3))
