@@ -13,14 +13,14 @@ from singa_lite.core.context import context, switched
 from singa_lite.errors import ArgumentError, StateError
 from singa_lite.layer import first_call
 from singa_lite.layer.base import Layer, listed_array
-from singa_lite.opt import DistOpt, Optimizer
+from singa_lite.opt import Optimizer
 from singa_lite.training import checkpoint, loops, summary
 from singa_lite.training.remembered import Remembered
 from singa_lite.transforms.jit import Compiled, jit
 
 __all__ = ["Model", "Sequential"]
 
-AnyOptimizer = Optimizer | DistOpt
+AnyOptimizer = Optimizer
 
 
 class Model(Layer):

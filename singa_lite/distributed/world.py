@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+import numpy as np
+
 from singa_lite.backend import NumpyArray
 
 T = TypeVar("T")
@@ -30,6 +32,13 @@ class World:
 
     def start_sum(self, array: NumpyArray) -> None:
         """Begin to replace `array` by its sum over the ranks. It is ready after `wait`."""
+
+    def summed(self, array: NumpyArray) -> list[NumpyArray]:
+        """The sum over the ranks, in the form that a host call gives."""
+        total = np.array(array, order="C")
+        self.start_sum(total)
+        self.wait()
+        return [total]
 
     def wait(self) -> None:
         """Finish every exchange that has begun."""

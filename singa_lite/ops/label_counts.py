@@ -59,6 +59,16 @@ def report_ignored(index: int, labels: Tensor) -> None:
         terms.ignored.append(Ignored(index, labels))
 
 
+def count_reported() -> Tensor | None:
+    """The total count of the means that the present `LossTerms` has heard of, if any."""
+    terms = _listener.get()
+    return None if terms is None else _total([count for _, count in terms.means])
+
+
+def _total(counts: Sequence[Tensor]) -> Tensor | None:
+    return sum(counts[1:], counts[0]) if counts else None
+
+
 def count_behind(loss: Tensor) -> Tensor | None:
     """The total count of the reported means that `loss` comes from, or None if there are none.
 
@@ -77,10 +87,8 @@ def count_behind(loss: Tensor) -> Tensor | None:
             if edge and edge[0] not in seen:
                 seen.add(edge[0])
                 pending.append(edge[0])
-    if not counts:
-        return None
-    total = sum(counts[1:], counts[0])
-    return maximum(total, 1) if has_other_terms else total
+    total = _total(counts)
+    return maximum(total, 1) if total is not None and has_other_terms else total
 
 
 class _Origin(NamedTuple):
@@ -119,7 +127,7 @@ class LossTerms:
 
     def __init__(self) -> None:
         self.ignored: list[Ignored] = []
-        self._means: list[tuple[Tensor, Tensor]] = []
+        self.means: list[tuple[Tensor, Tensor]] = []
         self._watcher = _Watcher()
 
     def __enter__(self) -> Self:
@@ -134,7 +142,7 @@ class LossTerms:
         context.interpreter.enter_users_code()  # A call that is replayed would report nothing.
         if not self._watcher.knows(mean):
             self._watcher.origins[id(mean.held)] = None
-            self._means.append((Tensor.wrap(mean.array), count))
+            self.means.append((Tensor.wrap(mean.array), count))
         if self._watcher not in context.observers:
             context.observers = (*context.observers, self._watcher)
 
@@ -143,10 +151,9 @@ class LossTerms:
         """After the `with`: a term for each mean, or none if `loss` comes from none of them."""
         if not self._watcher.knows(loss):
             return []
-        if len(self._means) > _MOST_TERMS:
-            counts = [count for _, count in self._means]
-            return [Term(Tensor(0.0), sum(counts[1:], counts[0]))]
+        if len(self.means) > _MOST_TERMS:
+            return [Term(Tensor(0.0), sum((count for _, count in self.means), Tensor(0.0)))]
         return [
             Term(self._watcher.recomputed(loss, {id(mean.held): Tensor(0, mean.dtype)}), count)
-            for mean, count in self._means
+            for mean, count in self.means
         ]

@@ -5,40 +5,36 @@ import inspect
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import cache, partial
-from typing import Any, ClassVar, Self, TypedDict
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from singa_lite import autograd, dtypes
 from singa_lite.autograd import Parameter, Tensor, no_grad
+from singa_lite.backend import NumpyArray
 from singa_lite.core.backward import accumulating
 from singa_lite.core.context import as_one_call, context, steps_are_skipped
 from singa_lite.core.eager_replay import LARGE
 from singa_lite.core.tracer import untraced
 from singa_lite.core.transaction import transaction
+from singa_lite.distributed.world import ALONE, World
 from singa_lite.errors import ArgumentError, GradientError, ShapeError, StateError
 from singa_lite.layer import Layer
+from singa_lite.ops import label_counts
 from singa_lite.opt import norms
+from singa_lite.opt.accumulation import TOTAL, Accumulator, ByParameter, Update, rows_in_batch
 from singa_lite.opt.groups import Group, Params, Rate, Rated, names_of
-from singa_lite.opt.schedules import DecayScheduler
 from singa_lite.opt.state import Memory, Slots
 from singa_lite.transforms.jit import Compiled
 
 __all__ = ["Optimizer"]
 
-ByParameter = Mapping[Tensor, Tensor]
-
 Scheduled = Mapping[tuple[Rated, str], Tensor]
+States = Mapping[str, Tensor | NumpyArray | Mapping[str, Tensor | NumpyArray]]
+
 _MANY_STEPS = 64
-
-
-class Options(TypedDict, total=False):
-    """The keywords that every optimizer takes."""
-
-    params: Params | None
-    clip_norm: float | None
-    accumulate: int
+"""After this many, eager mode compiles the update of even a small model."""
 
 
 class Optimizer(Rated):
@@ -48,14 +44,15 @@ class Optimizer(Rated):
     - `params` is a layer, a dict or list of tensors, or a list of groups. A group is a dict of its
       own "params" and of the settings in which it differs.
     - `clip_norm` caps the joint norm of the gradients.
-    - `accumulate=n` updates on every nth call, with the mean of the n gradients.
+    - `accumulate=n` updates on every nth call, with the mean of the n gradients. Each weighs as
+      much as its loss has real labels, if that ignores any, and in `fit` as it has examples.
     - `dtype` is SINGA's, and changes nothing: state follows its parameter, in float32 at least.
 
     A subclass writes `updated`. If that reads nothing but its arguments and the optimizer's own
     attributes, `class Name(Optimizer, pure=True)` lets graph mode skip its Python.
     """
 
-    _is_pure: ClassVar[bool] = False
+    _is_pure = False
 
     def __init_subclass__(cls, pure: bool = False) -> None:
         cls._is_pure = pure
@@ -75,19 +72,18 @@ class Optimizer(Rated):
             raise ArgumentError(f"accumulate must be 1, 2, 3 or more, but got {accumulate}.")
         with untraced():
             super().__init__(lr, Tensor(0, dtypes.int64))
-            self._calls_since_update = Tensor(0, dtypes.int64)
         self.clip_norm, self.accumulate = clip_norm, accumulate
         self.state = Memory()
         self.groups: tuple[Group, ...] = ()
         self.params: tuple[Tensor, ...] | None = None
-        self._accumulating: tuple[Tensor, ...] = ()
+        self._accumulator = Accumulator(self.state)
         self.applied_by_hand = False
         self._in_graph_mode = Compiled(operator.call, warns=False)
         if params is not None:
             self._bind(params)
 
-    def _bind(self, params: Any) -> None:
-        params = params if isinstance(params, Layer | Tensor | Mapping) else list(params)
+    def _bind(self, given: Params) -> None:
+        params: Any = given if isinstance(given, Layer | Tensor | Mapping) else list(given)
         if not (isinstance(params, list) and any(isinstance(item, Mapping) for item in params)):
             names = names_of(params)
             self.params = tuple(names)
@@ -108,7 +104,24 @@ class Optimizer(Rated):
     def _setting_names(self) -> list[str]:
         parameters = inspect.signature(type(self)).parameters.values()
         named = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-        return [name for name in named if name not in ("dtype", *Options.__annotations__)]
+        return [name for name in named if name not in ("dtype", "params", "clip_norm", "accumulate")]
+
+    def __repr__(self) -> str:
+        names = ["lr", *self._setting_names(), "clip_norm", "accumulate"]
+        shown = [self._shown(name) for name in dict.fromkeys(names) if hasattr(self, name)]
+        if self.groups:
+            shown.append(f"params={list(self.groups)}")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    @property
+    def rule_name(self) -> str:
+        """The name of the update rule, under which a checkpoint holds its state."""
+        return type(self).__name__
+
+    @property
+    def world(self) -> World:
+        """The processes whose gradients it averages."""
+        return ALONE
 
     def updated(self, value: Tensor, gradient: Tensor, lr: Tensor, slots: Slots) -> Tensor:
         """The parameter's next value. The rule updates its own `slots` in place.
@@ -119,27 +132,47 @@ class Optimizer(Rated):
 
     def __call__(self, loss: Tensor) -> None:
         """One step: backward from `loss`, then the update."""
+        self._take_step("step", self._step_from, loss)
+
+    def _take_step(
+        self, name: Hashable, function: Callable[..., None], loss: Tensor, *others: Tensor | None
+    ) -> None:
+        """`function(loss, *others, weight)`, unless the step runs only for its loss."""
         if not steps_are_skipped():
-            self.as_one_call("step", self._step_from, loss)
+            count = label_counts.count_behind(loss) if isinstance(loss, Tensor) else None
+            self._as_one_call(name, function, loss, *others, self._batch_weight(count))
             self.applied_by_hand = False
 
-    def as_one_call(self, name: Hashable, function: Callable[..., object], *tensors: Any) -> None:
+    def _batch_weight(self, count: Tensor | None) -> Tensor | None:
+        """How much this batch counts beside others, or None if all count the same."""
+        return rows_in_batch() if count is None and self.accumulate > 1 else count
+
+    def _as_one_call(
+        self, name: Hashable, function: Callable[..., None], *tensors: Tensor | None
+    ) -> None:
         """`function(*tensors)`, which graph mode may skip for as long as the settings stay."""
-        if context.interpreter.tracer and self._is_pure and all(map(_is_tensor, tensors)):
-            versions = [group._version for group in self.groups]
-            key = (self, name, self._version, *versions, norms.is_checking())
-            as_one_call(key, function, *tensors)
+        if context.interpreter.tracer and self._is_pure and all(map(_is_tensor_or_none, tensors)):
+            as_one_call((name, *self._cache_key()), function, *tensors)
         else:
             context.interpreter.enter_users_code()
             function(*tensors)
 
-    def _step_from(self, loss: Tensor) -> None:
+    def _cache_key(self) -> list[Hashable | None]:
+        """The Python state that an update reads. It has a None if a schedule may read more."""
+        key: list[Hashable | None] = [self, norms.is_checking(), self._accumulator.version]
+        for rated in self, *self.groups:
+            key.append(rated._version)
+            if rated._schedules:
+                key += rated._schedule_keys()
+        return key
+
+    def _step_from(self, loss: Tensor, weight: Tensor | None) -> None:
         reached: list[Tensor] = []
         try:
             reached.extend(self.backward(loss))
         finally:  # What a failed pass leaves in `.grad` would go into the next step.
-            gradients = take_gradients([*reached, *(self.params or ())])
-        self.descend(gradients)
+            gradients = take_gradients(dict.fromkeys([*reached, *(self.params or ())]))
+        self.descend(gradients, weight=weight)
 
     def backward_and_update(self, loss: Tensor) -> None:
         """SINGA's older name for `optimizer(loss)`."""
@@ -163,18 +196,26 @@ class Optimizer(Rated):
 
     def step(self) -> None:
         """After a `backward()` of your own: apply each parameter's `.grad`, and clear it."""
-        if not steps_are_skipped():
-            self.descend({} if self.applied_by_hand else take_gradients(self.with_gradients()))
-
-    def with_gradients(self) -> tuple[Tensor, ...]:
+        if steps_are_skipped():
+            return
+        if self.applied_by_hand:
+            self.descend({})
+            return
         if self.params is None:
             raise StateError(
                 "step() needs to know the parameters. Create the optimizer with "
                 "params=net.get_params(), or call optimizer(loss) in place of backward and step."
             )
-        if all(parameter.grad is None for parameter in self.params):
+        if not (gradients := [p.grad for p in self.params if p.grad is not None]):
             raise GradientError("No parameter has a gradient. Call loss.backward() first.")
-        return self.params
+        if (count := label_counts.count_reported()) is not None:
+            # The loss is out of sight, so only the gradients can show that it had other terms.
+            with no_grad():
+                count = autograd.maximum(count, norms.total_norm(gradients) != 0)
+        self._step_from_gradients(self._batch_weight(count))
+
+    def _step_from_gradients(self, weight: Tensor | None) -> None:
+        self.descend(take_gradients(self.params or ()), weight=weight)
 
     def zero_grad(self) -> None:
         """Discard the gradients that no step has used. A step clears its own."""
@@ -199,74 +240,91 @@ class Optimizer(Rated):
         """SINGA's older name for `apply`."""
         self.apply(param.name, param, grad)
 
-    def descend(self, gradients: ByParameter, conditions: ByParameter | None = None) -> None:
-        """The update. A parameter with a 0-d bool in `conditions` moves only if that is true."""
-        update = partial(self._descend, gradients, conditions or {})
+    def descend(
+        self,
+        gradients: ByParameter,
+        conditions: ByParameter | None = None,
+        weight: Tensor | None = None,
+    ) -> None:
+        """The update. A parameter with a 0-d bool in `conditions` moves only if that is true.
+
+        `weight` is how much these gradients count in an accumulation. With 0 nothing moves.
+        """
+        key, conditions = self._cache_key(), conditions or {}
         with no_grad():
-            self._in_graph_mode(update) if self._repays_compiling(gradients) else update()
+            # A schedule that may be any Python runs first, so that the rest can be one call.
+            scheduled = self._scheduled() if None in key else {}
+            name = (*gradients,), (*conditions,), (*scheduled,), weight is None
+            tensors = [*gradients.values(), *conditions.values(), *scheduled.values()]
+            if weight is not None:
+                tensors.append(weight)
+
+            def update(*given: Tensor) -> None:
+                rest = iter(given)
+                with transaction():
+                    self._update(
+                        dict(zip(gradients, rest)),
+                        dict(zip(conditions, rest)),
+                        dict(zip(scheduled, rest)) or self._scheduled(),
+                        next(rest, None),
+                    )
+
+            if context.interpreter.tracer or not self._repays_compiling(gradients):
+                self._as_one_call(name, update, *tensors)
+            elif self._is_pure:
+                self._in_graph_mode.as_one_call((name, *key), update, *tensors)
+            else:
+                self._in_graph_mode(update, *tensors)
         self.applied_by_hand = False
 
-    def _descend(self, gradients: ByParameter, conditions: ByParameter) -> None:
-        """Schedules may be any Python, so they run first. The rest can be one call."""
-        parts: tuple[Mapping[Any, Tensor], ...] = gradients, conditions, self._scheduled()
+    def apply_accumulated(self) -> None:
+        """Update now with the gradients that wait for more calls, if any. `fit` ends epochs so."""
+        if self._accumulator.calls.item() and not steps_are_skipped():
+            with no_grad(), transaction():
+                self._apply_update(self._accumulator.take(after_calls=1), self._scheduled())
 
-        def update(*tensors: Tensor) -> None:
-            remaining = iter(tensors)
-            with transaction():
-                self._update(*[dict(zip(part, remaining)) for part in parts])
-
-        self.as_one_call((*map(tuple, parts),), update, *[x for p in parts for x in p.values()])
+    def end_epoch(self) -> None:
+        """Called by `fit` on every rank, before it validates and saves."""
+        self.apply_accumulated()
 
     def _scheduled(self) -> Scheduled:
         """This step's value of each setting that follows a schedule."""
-        values = {}
-        for rated in (self, *self.groups):
-            if rated._schedule is not None:
-                values[rated, "lr"] = rated.lr_value
-            for name, setting in vars(rated).items():
-                if isinstance(setting, DecayScheduler) and not name.startswith("_"):
-                    context.interpreter.enter_users_code()
-                    values[rated, name] = setting(self.step_counter)
-        return values
+        return {
+            (rated, name): rated._scheduled_value(name)
+            for rated in (self, *self.groups)
+            for name in rated._schedules
+        }
 
     def _repays_compiling(self, gradients: ByParameter) -> bool:
         """It goes by the count that checkpoints hold, so a resumed run chooses alike."""
-        is_long_run = not context.interpreter.tracer and self.step_counter.item() >= _MANY_STEPS
+        is_long_run = self.step_counter.item() >= _MANY_STEPS
         return is_long_run or sum(gradient.size for gradient in gradients.values()) >= LARGE
 
-    def _accumulated(
-        self, gradients: ByParameter, conditions: ByParameter
-    ) -> tuple[ByParameter, ByParameter, Tensor]:
-        """Whether an update is due is a Tensor, so one compiled step serves every call."""
-        calls = self._calls_since_update + 1
-        due = calls >= self.accumulate
-        self._calls_since_update.assign(autograd.where(due, 0, calls))
-        if not gradients.keys() <= set(self._accumulating):
-            self._accumulating = tuple(dict.fromkeys([*self._accumulating, *gradients]))
-        means, moves = {}, {}
-        for parameter in filter(lambda p: p.requires_grad, self._accumulating):
-            slots = self.state[parameter]
-            total = slots.get("accumulated", norms.widened(parameter))
-            arrivals = slots.counter("arrivals")
-            if parameter in gradients:
-                total += gradients[parameter]
-                arrivals += conditions.get(parameter, 1)
-            means[parameter], moves[parameter] = total / self.accumulate, due & (arrivals > 0)
-            for slot in total, arrivals:
-                slot.assign(autograd.where(due, 0, slot))
-        return means, moves, due
-
     def _update(
-        self, gradients: ByParameter, conditions: ByParameter, scheduled: Scheduled
+        self,
+        gradients: ByParameter,
+        conditions: ByParameter,
+        scheduled: Scheduled,
+        weight: Tensor | None,
     ) -> None:
-        due: Tensor | int = 1
         norms.check_gradients(gradients.values())
         if self.accumulate > 1:
-            gradients, conditions, due = self._accumulated(gradients, conditions)
+            self._accumulator.add(gradients, conditions, weight)
+            update = self._accumulator.take(after_calls=self.accumulate)
+        elif weight is None:
+            update = Update(gradients, conditions, counts=True)
+        else:  # With no real label, momentum and decay must rest too.
+            teaches = weight > 0
+            moves = {p: teaches & conditions[p] if p in conditions else teaches for p in gradients}
+            update = Update(gradients, moves, counts=teaches)
+        self._apply_update(update, scheduled)
+
+    def _apply_update(self, update: Update, scheduled: Scheduled) -> None:
+        gradients = update.gradients
         if self.clip_norm is not None:
             gradients = norms.clipped(gradients, self.clip_norm)
-        self._move(gradients, conditions, scheduled)
-        self.step_counter.assign(self.step_counter + due)
+        self._move(gradients, update.conditions, scheduled)
+        self.step_counter.assign(self.step_counter + update.counts)
 
     def _move(self, gradients: ByParameter, conditions: ByParameter, scheduled: Scheduled) -> None:
         groups = {parameter: group for group in self.groups for parameter in group.params}
@@ -302,7 +360,7 @@ class Optimizer(Rated):
 
     def scale_lr(self, factor: float) -> None:
         """Multiply the learning rate, and that of each group which has its own."""
-        if self._schedule is not None:
+        if "lr" in self._schedules:
             raise StateError("The learning rate follows a schedule, so it cannot also be scaled.")
         for rated in self._rated().values():
             rated._rate *= factor
@@ -310,6 +368,12 @@ class Optimizer(Rated):
     def attach(self, model: Layer) -> None:
         """Called by the model that this optimizer trains, whose names its state then goes by."""
         self.state.model = model
+
+    def train_alongside(self, new: Tensor, known: Tensor) -> None:
+        """If it lists the parameter `known`, list `new` too, in the same group."""
+        for holder in self, *self.groups:
+            if holder.params is not None and any(p is known for p in holder.params):
+                _set_undoably(holder, "params", tuple(dict.fromkeys([*holder.params, new])))
 
     def named_parameters(self) -> dict[str, Tensor]:
         """All the parameters known so far. One that has no name goes by its position."""
@@ -322,8 +386,17 @@ class Optimizer(Rated):
             named[name if name and name not in named else f"#{position}"] = p
         return named
 
+    def count_calls(self) -> tuple[int, int]:
+        """The number of updates, and that of the calls since the last one."""
+        return self.step_counter.item(), self._accumulator.calls.item()
+
     def _counters(self) -> dict[str, Tensor]:
-        return {"step_counter": self.step_counter, "calls_since_update": self._calls_since_update}
+        return {
+            "step_counter": self.step_counter,
+            "calls_since_update": self._accumulator.calls,
+            "accumulation_unit": self._accumulator.unit,
+            "accumulation_shares": self._accumulator.shares,
+        }
 
     def _rated(self) -> dict[str, Rated]:
         return {"lr": self} | {f"lr.{i}": group for i, group in enumerate(self.groups)}
@@ -332,31 +405,41 @@ class Optimizer(Rated):
         """A snapshot: the counters, the rates and, by slot, a dict from parameter name to value."""
         states: dict[str, Any] = {name: Tensor(t) for name, t in self._counters().items()}
         states |= {name: rated.saved_rate() for name, rated in self._rated().items()}
-        for name, parameter in self.named_parameters().items():
-            for slot, value in self.state[parameter].tensors.items():
-                states.setdefault(slot, {})[name] = Tensor(value)
+        names = {parameter: name for name, parameter in self.named_parameters().items()}
+        # The order of accumulation decides the last bits of a clipped gradient, so it is kept.
+        for parameter in dict.fromkeys([*self._accumulator.parameters, *names]):
+            if parameter in names:
+                for slot, value in self.state[parameter].tensors.items():
+                    states.setdefault(slot, {})[names[parameter]] = Tensor(value)
         return states
 
-    def set_states(self, states: Mapping[str, Any]) -> None:
+    def set_states(self, states: States) -> None:
         """Go back to what `get_states` gave. Nothing changes unless all of it fits."""
         named = self.named_parameters()
         if problems := list(self._misfits(states, named)):
             raise StateError(f"The optimizer's state does not fit: {'; '.join(problems[:10])}.")
+        # Before gradients had weights, each call was one share.
+        states = {"accumulation_shares": states.get("calls_since_update", Tensor(0)), **states}
+        accumulating: tuple[Tensor, ...] = ()
         # Compiled steps hold on to the tensors, so those are written to and never replaced.
-        for slots in self.state.slots.values():
-            for slot in slots.tensors.values():
-                slot.assign(0)
-        for name, counter in self._counters().items():
-            counter.assign(states.get(name, 0))
-        for key, value in states.items():
-            if isinstance(value, Mapping):
-                for name, given in value.items():
-                    self.state[named[name]].get(key, Tensor(given)).assign(given)
-            elif key in self._rated():
-                self._rated()[key].restore_rate(Tensor(value))
-        self._accumulating = tuple(named[name] for name in states.get("accumulated", ()))
+        with transaction():
+            for slots in self.state.slots.values():
+                for slot in slots.tensors.values():
+                    slot.assign(0)
+            for name, counter in self._counters().items():
+                counter.assign(states.get(name, 0))
+            for key, value in states.items():
+                if isinstance(value, Mapping):
+                    for name, given in value.items():
+                        self.state[named[name]].restore(key, Tensor(given))
+                    if key == TOTAL:
+                        accumulating = tuple(named[name] for name in value)
+                elif key in self._rated():
+                    self._rated()[key].restore_rate(Tensor(value))
+            _set_undoably(self._accumulator, "parameters", accumulating)
+        self._accumulator.version += 1
 
-    def _misfits(self, states: Mapping[str, Any], named: Mapping[str, Tensor]) -> Iterator[str]:
+    def _misfits(self, states: States, named: Mapping[str, Tensor]) -> Iterator[str]:
         shapes = dict.fromkeys(self._counters(), ()) | dict.fromkeys(self._rated(), (2,))
         for key, value in states.items():
             if not isinstance(value, Mapping):
@@ -372,15 +455,22 @@ class Optimizer(Rated):
                     yield f"{key!r} of {name!r} has shape {given.shape}, not {named[name].shape}"
 
 
-def _is_tensor(x: object) -> bool:
-    return isinstance(x, Tensor)
+def _is_tensor_or_none(x: object) -> bool:
+    return x is None or isinstance(x, Tensor)
+
+
+def _set_undoably(holder: object, name: str, value: object) -> None:
+    if (journal := context.journal) is not None:
+        journal.on_undo((id(holder), name), partial(setattr, holder, name, getattr(holder, name)))
+    setattr(holder, name, value)
 
 
 def take_gradients(parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     """The `.grad` of each trainable parameter that has one. All are cleared."""
     gradients = {}
     for parameter in parameters:
-        if parameter.grad is not None and parameter.requires_grad:
-            gradients[parameter] = parameter.grad
-        parameter.grad = None
+        if (gradient := parameter.grad) is not None:
+            parameter.grad = None
+            if parameter.requires_grad:
+                gradients[parameter] = gradient
     return gradients

@@ -2,15 +2,16 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from singa_lite import dtypes
 from singa_lite.autograd import Parameter, Tensor
-from singa_lite.backend import NumpyArray, spec_of
-from singa_lite.core.context import host_call, steps_are_skipped
+from singa_lite.backend import spec_of
+from singa_lite.core.context import host_call
 from singa_lite.core.tape import Leaf, nodes_behind
 from singa_lite.core.tracer import untraced
 from singa_lite.distributed.exchanges import (
@@ -18,6 +19,8 @@ from singa_lite.distributed.exchanges import (
     Exchange,
     HalfExchange,
     SparseExchange,
+    TopExchange,
+    WeightExchange,
     buckets_of,
     inbound,
     outbound,
@@ -28,34 +31,31 @@ from singa_lite.errors import ArgumentError, DistributedError
 from singa_lite.layer import Layer
 from singa_lite.ops.random import generator
 from singa_lite.opt import norms
-from singa_lite.opt.base import Optimizer, take_gradients
+from singa_lite.opt.accumulation import ByParameter
+from singa_lite.opt.base import Optimizer, States, take_gradients
 from singa_lite.opt.rules import SGD
+from singa_lite.opt.state import Slots
 
 __all__ = ["DistOpt"]
 
+AnyExchange = TypeVar("AnyExchange", bound=Exchange)
+
 BUCKET_SIZE = 2**21
 _HELD_BACK = "held_back"
+"""The slot for what sparse updates have yet to send."""
 
 
-class _Shared:
-    """What changes as training goes on, and so must be opaque to graph mode's guards."""
+class DistOpt(Optimizer):
+    """An optimizer that applies the rule of `opt` to the mean of all the ranks' gradients.
 
-    __slots__ = ("residuals", "started")
-
-    def __init__(self) -> None:
-        self.started = False
-        self.residuals: dict[Tensor, NumpyArray] = {}
-
-
-class DistOpt:
-    """Wraps `opt`, so that each step uses the mean of all the ranks' gradients.
-
-    Without `mpiexec` there is one rank. Attributes such as `lr` are those of `opt`. The other
-    arguments are SINGA's: MPI supplies the ranks, and each update method takes its bucket size.
+    Without a launcher there is one rank. It shares its settings, such as `lr`, and its state with
+    `opt`. The other arguments are SINGA's: MPI supplies the ranks, and each update method takes
+    its bucket size.
     """
 
     opt: Optimizer
-    _shared: _Shared
+    _exchanges: dict[Hashable, Any]
+    """By kind, bucket size and parameters. It is empty until the first step."""
 
     def __init__(
         self,
@@ -67,7 +67,8 @@ class DistOpt:
     ) -> None:
         if not isinstance(opt, Optimizer | None):
             raise ArgumentError(f"DistOpt wraps an optimizer, but got a {type(opt).__name__}.")
-        vars(self).update(opt=SGD() if opt is None else opt, _shared=_Shared())
+        vars(self).update(opt=SGD() if opt is None else opt, _exchanges={})
+        vars(self)["_is_pure"] = self.opt._is_pure
         if world_size not in (None, join().size):
             raise DistributedError(
                 f"world_size is {world_size}, but the job has {self.world_size} ranks. Start it "
@@ -80,8 +81,19 @@ class DistOpt:
             raise AttributeError(name)
         return getattr(self.opt, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self.opt, name, value)
+
+    def __getstate__(self) -> dict[str, object]:
+        """An exchange holds a connection, which cannot be copied."""
+        return vars(self) | {"_exchanges": {}}
+
+    def __repr__(self) -> str:
+        return f"DistOpt({self.opt!r}, world_size={self.world_size})"
+
+    @property
+    def rule_name(self) -> str:
+        return self.opt.rule_name
 
     @property
     def world(self) -> World:
@@ -113,7 +125,7 @@ class DistOpt:
 
     def _synchronize(self, tensors: Sequence[Tensor], random_state: bool = True) -> None:
         """Until the first step, give every rank the first one's weights and random state."""
-        if self._shared.started or self.world_size == 1:
+        if self._exchanges or self.world_size == 1:
             return
         with untraced():
             if len(set(self.world.gather(tuple(t.shape for t in tensors)))) > 1:
@@ -135,7 +147,7 @@ class DistOpt:
         if self.world_size == 1:
             self.opt(loss)
         else:
-            self._exchanging(loss, threshold, Exchange)
+            self._exchanging_step(loss, Exchange, threshold)
 
     def backward_and_update_half(
         self,
@@ -145,8 +157,7 @@ class DistOpt:
         clip_Value: float = 100,
     ) -> None:
         """One step that sends float16. `clipping` first limits each element to `clip_Value`."""
-        limit = clip_Value if clipping else math.inf
-        self._exchanging(loss, threshold, HalfExchange, limit)
+        self._exchanging_step(loss, HalfExchange, threshold, clip_Value if clipping else math.inf)
 
     def backward_and_sparse_update(
         self,
@@ -163,127 +174,155 @@ class DistOpt:
         """
         if not (0 < spars <= 1 if topK else spars >= 0):
             raise ArgumentError(f"spars is a size, or with topK a fraction, but got {spars}.")
-        residuals = self._shared.residuals if corr else None
-        self._exchanging(loss, threshold, SparseExchange, spars, topK, residuals)
+        self._exchanging_step(loss, TopExchange if topK else SparseExchange, threshold, spars, corr)
 
-    def _exchanging(self, loss: Tensor, threshold: int, kind: Any, *settings: Any) -> None:
-        def step(loss: Tensor) -> None:
-            exchange = kind(self.world, self._buckets(threshold, loss), *settings)
-            self._step(exchange, self.opt.backward(loss))
+    def _exchanging_step(
+        self,
+        loss: Tensor,
+        kind: type[Exchange],
+        threshold: int,
+        setting: float | None = None,
+        holds_back: bool = False,
+    ) -> None:
+        def step(loss: Tensor, setting: Tensor | None, weight: Tensor | None) -> None:
+            exchange = self._exchange(kind, threshold, loss)
+            self._average(exchange, self.backward(loss), weight, setting, holds_back)
 
-        if not steps_are_skipped():
-            key = (kind, threshold, *settings[:2], *[x is None for x in settings[2:]])
-            self.opt.as_one_call(key, step, loss)
+        given = None if setting is None else Tensor(setting, dtypes.float64)
+        self._take_step((kind, threshold, holds_back), step, loss, given)
 
     def backward_and_partial_update(self, loss: Tensor, threshold: int = BUCKET_SIZE) -> None:
         """One step on this rank's own gradients. Then one bucket of weights is averaged, in turn.
 
         The ranks' weights stay close, but not equal.
         """
-        if not steps_are_skipped():
-            self.opt.as_one_call(("partial", threshold), partial(self._partial, threshold), loss)
+        self._take_step((WeightExchange, threshold), partial(self._partial_step, threshold), loss)
 
-    def _partial(self, threshold: int, loss: Tensor) -> None:
-        buckets, world = self._buckets(threshold, loss), self.world
-        turn = self.opt.step_counter % max(len(buckets), 1)
-        self.opt(loss)
-        parameters = [p for bucket in buckets for p in bucket.parameters]
-
-        def average_one(turn: NumpyArray, *arrays: NumpyArray) -> list[NumpyArray]:
-            values, bucket = dict(zip(parameters, arrays)), buckets[int(turn)]
-            exchange = Exchange(world, [bucket])
-            exchange.begin()
-            exchange.send(*[values[p] for p in bucket.parameters])
-            values.update(zip(bucket.parameters, exchange.finish([])[1:]))
-            return [x.astype(p.dtype) for p, x in values.items()]
-
-        weights = [*map(outbound, parameters)]
-        averaged = host_call(average_one, [turn.array, *weights], [*map(spec_of, weights)])
-        for parameter, array in zip(parameters, averaged):
+    def _partial_step(self, threshold: int, loss: Tensor, weight: Tensor | None) -> None:
+        exchange = self._exchange(WeightExchange, threshold, loss)
+        turn = self.step_counter % max(len(exchange.buckets), 1)
+        # Every rank must count every step, or their turns would drift apart.
+        self._step_from(loss, None if weight is None else weight + (weight == 0))
+        weights = [*map(outbound, exchange.parameters)]
+        averaged = host_call(exchange.average_one, [turn.array, *weights], [*map(spec_of, weights)])
+        for parameter, array in zip(exchange.parameters, averaged):
             parameter.data = inbound(array, parameter)
 
     def step(self) -> None:
         """After a `backward()` of your own: average each `.grad`, apply it and clear it."""
-        if self.opt.applied_by_hand or self.world_size == 1:
+        if self.world_size == 1:
             self.opt.step()
         else:
-            self.opt.with_gradients()
-            self._step(Exchange(self.world, self._buckets(BUCKET_SIZE)), ())
+            super().step()
+
+    def _step_from_gradients(self, weight: Tensor | None) -> None:
+        self._average(self._exchange(Exchange, BUCKET_SIZE), (), weight)
+
+    def end_epoch(self) -> None:
+        self.opt.end_epoch()
+        self.average_held_back()
 
     def average_held_back(self) -> None:
         """Give every rank the mean of what sparse updates have held back, which keeps its sum.
 
         One rank's checkpoint then serves them all. `fit` does this after each epoch.
         """
-        residuals = self._shared.residuals
-        for parameter, own in residuals.items():
-            residuals[parameter] = np.mean(self.world.gather(own), 0)
-
-    def get_states(self) -> dict[str, Any]:
-        """Those of the wrapped optimizer, and what this rank's sparse updates have held back."""
-        named, residuals = self.opt.named_parameters().items(), self._shared.residuals
-        held = {name: inbound(residuals[p].copy(), p) for name, p in named if p in residuals}
-        return self.opt.get_states() | ({_HELD_BACK: held} if held else {})
-
-    def set_states(self, states: Mapping[str, Any]) -> None:
-        """Go back to what `get_states` gave. Nothing changes unless all of it fits."""
-        self.opt.set_states(states)  # It checks the remainders as it does any slot.
-        self._shared.residuals.clear()  # Compiled steps hold on to this dict.
-        for parameter, slots in self.opt.state.slots.items():
-            if (held := slots.tensors.pop(_HELD_BACK, None)) is not None:
-                self._shared.residuals[parameter] = np.array(outbound(held))
+        for parameter in self.named_parameters().values():
+            if (held_back := self.state[parameter].tensors.get(_HELD_BACK)) is not None:
+                self.all_reduce(held_back)
+                held_back /= self.world_size
 
     def all_reduce(self, tensor: Tensor) -> None:
         """Replace the values by their sum over the ranks."""
-        world = self.world
-
-        def summed(array: NumpyArray) -> list[NumpyArray]:
-            total = np.array(array, order="C")
-            world.start_sum(total)
-            world.wait()
-            return [total]
-
-        wide = norms.widened(tensor) if tensor.dtype.kind not in "iu" else tensor
-        tensor.data = Tensor.wrap(host_call(summed, [wide.array], [spec_of(wide.array)])[0])
+        wide = (tensor if tensor.dtype.kind in "iu" else norms.widened(tensor)).array
+        tensor.data = Tensor.wrap(host_call(self.world.summed, [wide], [spec_of(wide)])[0])
 
     def wait(self) -> None:
         """SINGA's scripts call this after `all_reduce`, which here has finished already."""
 
-    def _buckets(self, threshold: int, loss: Tensor | None = None) -> list[Bucket]:
-        """Of all the parameters that any rank might use, in an order that all ranks share."""
-        known: Iterable[Any] | None = self.opt.params
+    def _exchange(
+        self, kind: type[AnyExchange], threshold: int, loss: Tensor | None = None
+    ) -> AnyExchange:
+        """For all the parameters that any rank might use, in an order that all ranks share."""
+        known: Iterable[Tensor] | None = self.params
         if known is None:
-            model = self.opt.state.model
+            model = self.state.model
             inside = [] if model is None else [member for _, member in model.walk()]
             nodes = nodes_behind([loss.edge] if isinstance(loss, Tensor) else [])
             reached = [node.tensor() for node in nodes if isinstance(node, Leaf)]
             known = dict.fromkeys(p for p in (*inside, *reached) if isinstance(p, Parameter))
         parameters = [p for p in known if p.requires_grad]
-        self._synchronize(parameters, random_state=False)
-        self._shared.started = True
-        return list(buckets_of(parameters, threshold))
+        if (key := (kind, threshold, *map(id, parameters))) not in self._exchanges:
+            self._synchronize(parameters, random_state=False)
+            self._exchanges[key] = kind(self.world, list(buckets_of(parameters, threshold)))
+        exchange: AnyExchange = self._exchanges[key]
+        return exchange
 
-    def _step(self, exchange: Exchange, finished: Iterable[Tensor]) -> None:
+    def _average(
+        self,
+        exchange: Exchange,
+        finished: Iterable[Tensor],
+        weight: Tensor | None,
+        setting: Tensor | None = None,
+        holds_back: bool = False,
+    ) -> None:
         """Buckets leave in one order on every rank, each as soon as all of it is `finished`."""
-        waiting, ready = deque(exchange.buckets), set()
-        present: list[bool] = []
-
-        def send_next() -> None:
-            parameters = waiting.popleft().parameters
-            own = take_gradients(parameters)
-            present.extend(p in own for p in parameters)
-            gradients = [outbound(own[p]) if p in own else None for p in parameters]
-            host_call(exchange.send, gradients, returns=())
-
-        host_call(exchange.begin, [], returns=())
-        for parameter in finished:
-            ready.add(parameter)
-            while waiting and ready.issuperset(waiting[0].parameters):
-                send_next()
-        while waiting:
-            send_next()
-        counts, *means = host_call(partial(exchange.finish, present), [], exchange.returns())
-        parameters = [p for bucket in exchange.buckets for p in bucket.parameters]
+        waiting, ready, own = deque(exchange.buckets), set(), set()
+        host_call(exchange.begin, [x if x is None else x.array for x in (weight, setting)], ())
+        try:
+            for parameter in finished:
+                ready.add(parameter)
+                while waiting and ready.issuperset(waiting[0].parameters):
+                    own |= self._send(exchange, waiting.popleft(), holds_back)
+        except BaseException:  # What a failed pass leaves in `.grad` would go into the next step.
+            take_gradients(exchange.parameters)
+            raise
+        for bucket in waiting:
+            own |= self._send(exchange, bucket, holds_back)
+        total_weight, counts, *means = host_call(exchange.finish, [], exchange.returns())
+        parameters = exchange.parameters
         # As in one process, a parameter that no rank used gets no decay and no momentum.
-        used = {p: Tensor.wrap(counts)[i] > 0 for i, p in enumerate(parameters) if not present[i]}
-        self.opt.descend({p: inbound(mean, p) for p, mean in zip(parameters, means)}, used)
+        used = {p: Tensor.wrap(counts)[i] > 0 for i, p in enumerate(parameters) if p not in own}
+        gradients = {p: inbound(mean, p) for p, mean in zip(parameters, means)}
+        self.descend(gradients, used, None if weight is None else Tensor.wrap(total_weight))
+
+    def _send(self, exchange: Exchange, bucket: Bucket, holds_back: bool) -> set[Tensor]:
+        """Gives those of the bucket's parameters for which this rank has a gradient."""
+        own = take_gradients(bucket.parameters)
+        gradients = [outbound(own[p]) if p in own else None for p in bucket.parameters]
+        if not holds_back:
+            host_call(exchange.send, gradients, returns=())
+            return set(own)
+        slots = [self.state[p].get(_HELD_BACK, norms.widened(p)) for p in bucket.parameters]
+        held_back = host_call(exchange.send, [*gradients, *map(outbound, slots)], bucket.specs)
+        for slot, array in zip(slots, held_back):
+            slot.assign(inbound(array, slot))
+        return set(own)
+
+    # The rest is up to the rule, whose class may have overridden any of it.
+
+    def updated(self, value: Tensor, gradient: Tensor, lr: Tensor, slots: Slots) -> Tensor:
+        return self.opt.updated(value, gradient, lr, slots)
+
+    def backward(self, loss: Tensor) -> Iterator[Tensor]:
+        return self.opt.backward(loss)
+
+    def descend(
+        self,
+        gradients: ByParameter,
+        conditions: ByParameter | None = None,
+        weight: Tensor | None = None,
+    ) -> None:
+        self.opt.descend(gradients, conditions, weight)
+
+    def apply(self, param_name: str | None, param_value: Tensor, param_grad: Tensor) -> None:
+        self.opt.apply(param_name, param_value, param_grad)
+
+    def apply_accumulated(self) -> None:
+        self.opt.apply_accumulated()
+
+    def get_states(self) -> dict[str, Any]:
+        return self.opt.get_states()
+
+    def set_states(self, states: States) -> None:
+        self.opt.set_states(states)

@@ -2,15 +2,15 @@
 
 import math
 from numbers import Real
-from typing import Unpack, cast
+from typing import cast
 
 from numpy.typing import DTypeLike
 
 from singa_lite import dtypes
 from singa_lite.autograd import Tensor
 from singa_lite.errors import ArgumentError
-from singa_lite.opt.base import Optimizer, Options
-from singa_lite.opt.groups import Rate
+from singa_lite.opt.base import Optimizer
+from singa_lite.opt.groups import Params, Rate
 from singa_lite.opt.schedules import DecayScheduler
 from singa_lite.opt.state import Slots
 
@@ -46,9 +46,12 @@ class SGD(Optimizer, pure=True):
         weight_decay: Setting = 0.0,
         nesterov: bool = False,
         dtype: DTypeLike = dtypes.float32,
-        **options: Unpack[Options],
+        *,
+        params: Params | None = None,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
     ) -> None:
-        super().__init__(lr, dtype, **options)
+        super().__init__(lr, dtype, params=params, clip_norm=clip_norm, accumulate=accumulate)
         if nesterov and (not momentum or dampening):
             raise ArgumentError("Nesterov's method needs a momentum and no dampening.")
         self.momentum = _checked("momentum", momentum)
@@ -75,9 +78,12 @@ class RMSProp(Optimizer, pure=True):
         rho: Setting = 0.9,
         epsilon: Setting = 1e-8,
         weight_decay: Setting = 0.0,
-        **options: Unpack[Options],
+        *,
+        params: Params | None = None,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
     ) -> None:
-        super().__init__(lr, **options)
+        super().__init__(lr, params=params, clip_norm=clip_norm, accumulate=accumulate)
         self.rho = _checked("rho", rho, below=1)
         self.epsilon = _checked("epsilon", epsilon)
         self.weight_decay = _checked("weight_decay", weight_decay)
@@ -97,9 +103,12 @@ class AdaGrad(Optimizer, pure=True):
         lr: Rate = 0.1,
         epsilon: Setting = 1e-8,
         weight_decay: Setting = 0.0,
-        **options: Unpack[Options],
+        *,
+        params: Params | None = None,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
     ) -> None:
-        super().__init__(lr, **options)
+        super().__init__(lr, params=params, clip_norm=clip_norm, accumulate=accumulate)
         self.epsilon = _checked("epsilon", epsilon)
         self.weight_decay = _checked("weight_decay", weight_decay)
 
@@ -120,9 +129,12 @@ class Adam(Optimizer, pure=True):
         beta_2: Setting = 0.999,
         epsilon: Setting = 1e-8,
         weight_decay: Setting = 0.0,
-        **options: Unpack[Options],
+        *,
+        params: Params | None = None,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
     ) -> None:
-        super().__init__(lr, **options)
+        super().__init__(lr, params=params, clip_norm=clip_norm, accumulate=accumulate)
         self.beta_1 = _checked("beta_1", beta_1, below=1)
         self.beta_2 = _checked("beta_2", beta_2, below=1)
         self.epsilon = _checked("epsilon", epsilon)
@@ -153,9 +165,12 @@ class AdamW(Adam, pure=True):
         beta_2: Setting = 0.999,
         epsilon: Setting = 1e-8,
         weight_decay: Setting = 0.01,
-        **options: Unpack[Options],
+        *,
+        params: Params | None = None,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
     ) -> None:
-        super().__init__(lr, beta_1, beta_2, epsilon, weight_decay, **options)
+        super().__init__(lr, beta_1, beta_2, epsilon, weight_decay, params=params, clip_norm=clip_norm, accumulate=accumulate)
 
     def updated(self, value: Tensor, gradient: Tensor, lr: Tensor, slots: Slots) -> Tensor:
         return value * (1 - lr * self.weight_decay) - self.change(gradient, lr, slots)

@@ -1,7 +1,10 @@
 """What an optimizer remembers between steps."""
 
+from functools import partial
+
 from singa_lite import dtypes, tensor
 from singa_lite.autograd import Tensor
+from singa_lite.core.context import context
 from singa_lite.core.tracer import untraced
 from singa_lite.layer import Layer
 
@@ -22,6 +25,12 @@ class Slots:
             with untraced():
                 self.tensors[name] = tensor.zeros_like(like)
         return self.tensors[name]
+
+    def restore(self, name: str, value: Tensor) -> None:
+        """Set a slot from a checkpoint. A transaction that fails removes one that is new."""
+        if name not in self.tensors and (journal := context.journal) is not None:
+            journal.on_undo((id(self), name), partial(self.tensors.pop, name))
+        self.get(name, value).assign(value)
 
     def counter(self, name: str) -> Tensor:
         """The 0-d float64 slot `name`."""

@@ -114,10 +114,10 @@ class Run:
 
     def _optimizer_calls(self) -> object:
         """Something that each use of the model's optimizer changes, or None if that is unknown."""
-        optimizer = getattr(self.model._optimizer, "opt", self.model._optimizer)
+        optimizer = self.model._optimizer
         if not isinstance(optimizer, Optimizer) or optimizer.applied_by_hand:
             return None
-        return optimizer, [counter.item() for counter in optimizer._counters().values()]
+        return optimizer, optimizer.count_calls()
 
     def _in_step(self, shares: Iterator[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
         """The shares until a stop. Ranks agree on each, since one that left would hang the rest."""
