@@ -1,17 +1,20 @@
 """Batches from a data set."""
 
+import dataclasses
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from numbers import Number
+from typing import TypeAlias
 
 import numpy as np
 
 from singa_lite.autograd import Tensor
 from singa_lite.backend import NumpyArray
 from singa_lite.core import tree
+from singa_lite.core.tree import Tree
 from singa_lite.distributed import world as worlds
 from singa_lite.distributed.world import World
 from singa_lite.errors import ArgumentError, ShapeError
@@ -19,15 +22,19 @@ from singa_lite.ops.random import generator
 
 __all__ = ["DataLoader"]
 
+Share: TypeAlias = tuple[Tree, int]
+"""A rank's part of a batch, and how many examples that stands for."""
+
 
 class DataLoader:
     """Iterates over batches of `dataset`, which is one of:
 
     - an array, memory-mapped or not, with an example in each row;
-    - anything with `__len__` and `__getitem__`. An example is an array or a number, or a tuple or
-      dict of them. The batch has the same form, with the examples stacked, unless you give a
-      `collate` function of the list of examples;
-    - a tuple or dict of such data sets, of equal length.
+    - anything with `__len__` and `__getitem__`. An example is an array or a number, or a tuple,
+      mapping or dataclass of them. The batch has the same form, with the examples stacked, unless
+      you give a `collate` function of the list of examples;
+    - a tuple, mapping or dataclass of such data sets, of equal length. A number, a 0-d array or
+      None among them goes into every batch as it is.
 
     `shuffle` gives each epoch a new order. It follows `seed` and the `epoch` attribute or, with no
     seed, `singa_lite.seed`. `workers` threads prepare up to `prefetch` batches each ahead of time;
@@ -38,20 +45,20 @@ class DataLoader:
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Tree,
         batch_size: int = 32,
         shuffle: bool = False,
         *,
         seed: int | None = None,
         drop_last: bool = False,
-        collate: Callable[[list[Any]], Any] | None = None,
+        collate: Callable[[list[Tree]], Tree] | None = None,
         prefetch: int = 2,
         workers: int = 1,
         shard: bool = True,
     ) -> None:
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise ArgumentError(f"batch_size must be a positive integer, but got {batch_size!r}.")
-        self.dataset = map_leaves(_by_position, dataset)
+        self.dataset = map_columns(_by_position, dataset)
         self.batch_size, self.drop_last, self.collate = batch_size, drop_last, collate or stacked
         self.shuffle, self.seed, self.epoch = shuffle, seed, 0
         self.prefetch, self.workers, self.shard = prefetch, workers, shard
@@ -62,36 +69,38 @@ class DataLoader:
         whole, rest = divmod(count_rows(self.dataset), self.batch_size)
         return whole + (rest > 0 and not self.drop_last)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Tree]:
         world = worlds.joined if self.shard else worlds.ALONE
         for batch, weight in self.shares(world):
             with world.weighing(weight):
                 yield batch
 
-    def shares(self, world: World) -> Iterator[tuple[Any, int]]:
-        """One epoch: this rank's part of each batch, and how many examples that stands for."""
+    def shares(self, world: World, skipped: int = 0) -> Iterator[Share]:
+        """One epoch, from after its first `skipped` batches."""
         order = np.arange(count_rows(self.dataset))
         if self.shuffle:
             seed = generator.numpy.bytes(8) if self.seed is None else (self.seed, self.epoch)
             np.random.default_rng(world.broadcast(list(seed))).shuffle(order)
         self.epoch += 1
 
-        def load(start: int) -> tuple[Any, int]:
+        def load(start: int) -> Share:
             rows = order[start : start + self.batch_size]
             mine, weight = world.share(len(rows))
-            return map_leaves(lambda column: self._take(column, rows[mine]), self.dataset), weight
+            return map_columns(lambda column: self._take(column, rows[mine]), self.dataset), weight
 
-        starts = range(0, len(self) * self.batch_size, self.batch_size)
+        starts = range(0, len(self) * self.batch_size, self.batch_size)[skipped:]
         return self._ahead(load, starts) if self.prefetch and self.workers else map(load, starts)
 
-    def _take(self, column: Any, rows: NumpyArray) -> Any:
+    def _take(self, column: Tree, rows: NumpyArray) -> Tree:
+        if is_constant(column):
+            return column
         if isinstance(column, np.ndarray) and self.collate is stacked:
             return np.asarray(column[rows])
         return self.collate([column[row] for row in rows.tolist()])
 
-    def _ahead(self, load: Callable[[int], Any], starts: Iterable[int]) -> Iterator[Any]:
+    def _ahead(self, load: Callable[[int], Share], starts: Iterable[int]) -> Iterator[Share]:
         pool = ThreadPoolExecutor(self.workers, "singa_lite.data")
-        pending: deque[Future[Any]] = deque()
+        pending: deque[Future[Share]] = deque()
         try:
             for start in starts:
                 pending.append(pool.submit(load, start))
@@ -103,22 +112,31 @@ class DataLoader:
             pool.shutdown(cancel_futures=True)
 
 
-def _by_position(column: Any) -> Any:
+def _by_position(column: object) -> object:
     """A pandas Series would be indexed by label, and so pair examples with others' targets."""
     return np.asarray(column) if isinstance(column, Tensor) or hasattr(column, "iloc") else column
 
 
 def _is_column(node: object) -> bool:
-    """Only tuples and mappings hold several columns. A list or a dataclass may be a data set."""
-    return not isinstance(node, tuple | Mapping)
+    """A list is a data set or an array, and so is a dataclass that can be indexed."""
+    if type(node) is np.ndarray:
+        return True
+    is_record = dataclasses.is_dataclass(node) and not hasattr(node, "__getitem__")
+    return not (is_record or isinstance(node, tuple | Mapping))
 
 
-map_leaves = partial(tree.map_leaves, is_leaf=_is_column)
-leaves = partial(tree.leaves, is_leaf=_is_column)
+map_columns = partial(tree.map_leaves, is_leaf=_is_column)
+columns_in = partial(tree.leaves, is_leaf=_is_column)
 
 
-def count_rows(dataset: Any) -> int:
-    columns = leaves(dataset)
+def is_constant(column: object) -> bool:
+    """Whether it has no rows, and holds for every example, as a sample rate does."""
+    ndim = getattr(column, "ndim", None)
+    return ndim == 0 if ndim is not None else column is None or isinstance(column, Number)
+
+
+def count_rows(dataset: Tree) -> int:
+    columns = [column for column in columns_in(dataset) if not is_constant(column)]
     for column in columns:
         if isinstance(column, str | os.PathLike):
             raise ArgumentError(f"A data set holds examples, not a path. Read {column} first.")
@@ -126,16 +144,20 @@ def count_rows(dataset: Any) -> int:
             raise ArgumentError(
                 f"A data set needs __len__ and __getitem__, which {type(column).__name__} lacks."
             )
+    if not columns:
+        raise ArgumentError(f"A data set needs rows, but got {dataset!r}.")
     lengths = [len(column) for column in columns]
     if len(set(lengths)) != 1:
         raise ShapeError(f"Inputs and targets need one row per example, but have {lengths} rows.")
     return lengths[0]
 
 
-def stacked(examples: list[Any]) -> Any:
+def stacked(examples: list[Tree]) -> Tree:
     """The examples as one batch, with a new first axis on each of their arrays."""
 
-    def stack(*values: Any) -> NumpyArray:
+    def stack(*values: object) -> NumpyArray | None:
+        if all(value is None for value in values):
+            return None
         arrays = [np.asarray(value) for value in values]
         if len(shapes := {array.shape for array in arrays}) > 1:
             raise ShapeError(
@@ -146,4 +168,4 @@ def stacked(examples: list[Any]) -> Any:
 
     # A list of numbers is one array, but a list that holds arrays is several things.
     several = isinstance(examples[0], list) and any(getattr(x, "ndim", 0) for x in examples[0])
-    return map_leaves(stack, *(map(tuple, examples) if several else examples))
+    return map_columns(stack, *(map(tuple, examples) if several else examples))

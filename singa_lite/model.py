@@ -1,7 +1,6 @@
 """The Model class: a layer that knows how to take a training step."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,70 +9,28 @@ from singa_lite import layer
 from singa_lite.autograd import Tensor
 from singa_lite.backend import NumpyArray
 from singa_lite.core.context import context, switched
-from singa_lite.errors import ArgumentError, StateError
 from singa_lite.layer import first_call
-from singa_lite.layer.base import Layer, listed_array
-from singa_lite.opt import Optimizer
+from singa_lite.layer.base import listed_array
 from singa_lite.training import checkpoint, loops, summary
-from singa_lite.training.remembered import Remembered
+from singa_lite.training.trainable import Trainable
 from singa_lite.transforms.jit import Compiled, jit
 
 __all__ = ["Model", "Sequential"]
 
-AnyOptimizer = Optimizer
 
-
-class Model(Layer):
+class Model(Trainable):
     """Calling a model runs `train_one_batch` if it is training and defines one, else `forward`.
 
     Inside another layer, or its own `train_one_batch`, it always runs `forward`.
     """
 
-    _optimizer: AnyOptimizer | None = None
+    _keeps_eval_mode = True
+    """In another model's closure, as a teacher is, that one does not switch it to training."""
     _compiled: tuple[Compiled, Compiled] | None = None
 
     fit, evaluate, predict = loops.fit, loops.evaluate, loops.predict
     save_states, load_states = checkpoint.save_states, checkpoint.load_states
     summary = summary.summary
-
-    @cached_property
-    def _remembered(self) -> Remembered:
-        return Remembered()
-
-    def train_one_batch(self, *args: Any, **kwargs: Any) -> Any:
-        """One step: compute a loss with `forward`, and hand it to `self.optimizer`."""
-        raise NotImplementedError(f"{type(self).__name__} defines no train_one_batch.")
-
-    @property
-    def defines_step(self) -> bool:
-        """Whether the class has a `train_one_batch` of its own."""
-        return type(self).train_one_batch is not Model.train_one_batch
-
-    @property
-    def optimizer(self) -> AnyOptimizer:
-        """The optimizer that `set_optimizer` or `fit` was given."""
-        if self._optimizer is None:
-            raise StateError(f"{type(self).__name__} has no optimizer. Call set_optimizer first.")
-        return self._optimizer
-
-    @optimizer.setter
-    def optimizer(self, optimizer: AnyOptimizer) -> None:
-        if isinstance(optimizer, str | type):
-            raise ArgumentError(f"Give an optimizer object, such as opt.Adam(), not {optimizer!r}.")
-        self._introduce(optimizer)
-        self._optimizer = optimizer
-
-    def set_optimizer(self, optimizer: AnyOptimizer) -> None:
-        """Choose the optimizer, which takes over any state that `load_states` read for it."""
-        self.optimizer = optimizer
-
-    def _introduce(self, optimizer: AnyOptimizer | None) -> None:
-        """Show `optimizer` the parameters, and give it any state that `load_states` kept for it."""
-        if isinstance(optimizer, AnyOptimizer):
-            optimizer.attach(self)
-            if self._remembered.optimizer is not None:
-                self._remembered.optimizer.offer(optimizer)
-                self._remembered.optimizer = None
 
     def compile(
         self,

@@ -80,8 +80,11 @@ class Exchange:
         layout = [type(self).__name__, *[(bucket.shapes, bucket.dtype) for bucket in buckets]]
         self.layout = zlib.crc32(repr(layout).encode())
 
-    def begin(self, weight: NumpyArray | None, setting: NumpyArray | None) -> tuple[()]:
-        """`weight` is how much this rank's gradients count. A subclass takes one `setting`."""
+    def begin(self, weight: NumpyArray | None, setting: NumpyArray | None) -> list[NumpyArray]:
+        """From how much this rank's gradients count, it gives how much all ranks' do.
+
+        The later calls take that, which also holds them after this one in a plan.
+        """
         # A rank that was left with no examples repeats another's, which must not count twice.
         own = self.world.weight if weight is None or not self.world.weight else float(weight)
         layouts, weights = zip(*self.world.gather((self.layout, own)))
@@ -96,9 +99,9 @@ class Exchange:
         self.setting = math.inf if setting is None else float(setting)
         self.sent: list[NumpyArray] = []
         self.present: list[bool] = []
-        return ()
+        return [np.array(self.total_weight, np.float64)]
 
-    def send(self, *arrays: NumpyArray | None) -> Sequence[NumpyArray]:
+    def send(self, begun: NumpyArray, *arrays: NumpyArray | None) -> Sequence[NumpyArray]:
         """Takes the bucket's gradients, with None for one that this rank lacks.
 
         What earlier steps held back may follow them, and then it gives what is held back now.
@@ -108,19 +111,19 @@ class Exchange:
         self.present += [gradient is not None for gradient in gradients]
         return self.start(bucket, gradients, held_back)
 
-    def finish(self) -> list[NumpyArray]:
-        """All ranks' weight, how many had a gradient for each parameter, and then the averages."""
+    def finish(self, begun: NumpyArray) -> list[NumpyArray]:
+        """How many ranks had a gradient for each parameter, and then the averages."""
         counts = np.array(self.present, np.int32)
         self.world.start_sum(counts)
         self.world.wait()
         totals, self.sent = self.totals(), []
         averages = [x for bucket, flat in zip(self.buckets, totals) for x in bucket.parts(flat)]
-        return [np.array(self.total_weight, np.float64), counts, *averages]
+        return [counts, *averages]
 
     def returns(self) -> list[Spec]:
         """The shapes and dtypes of what `finish` gives."""
         averages = [spec for bucket in self.buckets for spec in bucket.specs]
-        return [Spec((), dtypes.float64), Spec((len(averages),), dtypes.int32), *averages]
+        return [Spec((len(averages),), dtypes.int32), *averages]
 
     def start(self, bucket: Bucket, gradients: Arrays, held_back: Arrays) -> Sequence[NumpyArray]:
         self.start_sum(bucket.packed(gradients, self.share))
@@ -184,7 +187,7 @@ class WeightExchange(Exchange):
         """All the weights, of which those in the bucket `turn` have been averaged."""
         values, bucket = dict(zip(self.parameters, weights)), self.buckets[int(turn)]
         exchange = Exchange(self.world, [bucket])
-        exchange.begin(None, None)
-        exchange.send(*[values[p] for p in bucket.parameters])
-        values.update(zip(bucket.parameters, exchange.finish()[2:]))
+        (begun,) = exchange.begin(None, None)
+        exchange.send(begun, *[values[p] for p in bucket.parameters])
+        values.update(zip(bucket.parameters, exchange.finish(begun)[1:]))
         return [x.astype(p.dtype) for p, x in values.items()]

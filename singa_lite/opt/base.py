@@ -104,7 +104,9 @@ class Optimizer(Rated):
     def _setting_names(self) -> list[str]:
         parameters = inspect.signature(type(self)).parameters.values()
         named = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-        return [name for name in named if name not in ("dtype", "params", "clip_norm", "accumulate")]
+        return [
+            name for name in named if name not in ("dtype", "params", "clip_norm", "accumulate")
+        ]
 
     def __repr__(self) -> str:
         names = ["lr", *self._setting_names(), "clip_norm", "accumulate"]

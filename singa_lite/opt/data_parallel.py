@@ -10,7 +10,7 @@ import numpy as np
 
 from singa_lite import dtypes
 from singa_lite.autograd import Parameter, Tensor
-from singa_lite.backend import spec_of
+from singa_lite.backend import Array, Spec, spec_of
 from singa_lite.core.context import host_call
 from singa_lite.core.tape import Leaf, nodes_behind
 from singa_lite.core.tracer import untraced
@@ -268,33 +268,39 @@ class DistOpt(Optimizer):
     ) -> None:
         """Buckets leave in one order on every rank, each as soon as all of it is `finished`."""
         waiting, ready, own = deque(exchange.buckets), set(), set()
-        host_call(exchange.begin, [x if x is None else x.array for x in (weight, setting)], ())
+        given = [x if x is None else x.array for x in (weight, setting)]
+        (total_weight,) = host_call(exchange.begin, given, [Spec((), dtypes.float64)])
+        send = partial(self._send, exchange, total_weight, holds_back)
         try:
             for parameter in finished:
                 ready.add(parameter)
                 while waiting and ready.issuperset(waiting[0].parameters):
-                    own |= self._send(exchange, waiting.popleft(), holds_back)
+                    own |= send(waiting.popleft())
         except BaseException:  # What a failed pass leaves in `.grad` would go into the next step.
             take_gradients(exchange.parameters)
             raise
         for bucket in waiting:
-            own |= self._send(exchange, bucket, holds_back)
-        total_weight, counts, *means = host_call(exchange.finish, [], exchange.returns())
+            own |= send(bucket)
+        counts, *means = host_call(exchange.finish, [total_weight], exchange.returns())
         parameters = exchange.parameters
         # As in one process, a parameter that no rank used gets no decay and no momentum.
         used = {p: Tensor.wrap(counts)[i] > 0 for i, p in enumerate(parameters) if p not in own}
         gradients = {p: inbound(mean, p) for p, mean in zip(parameters, means)}
         self.descend(gradients, used, None if weight is None else Tensor.wrap(total_weight))
 
-    def _send(self, exchange: Exchange, bucket: Bucket, holds_back: bool) -> set[Tensor]:
+    def _send(
+        self, exchange: Exchange, begun: Array, holds_back: bool, bucket: Bucket
+    ) -> set[Tensor]:
         """Gives those of the bucket's parameters for which this rank has a gradient."""
         own = take_gradients(bucket.parameters)
         gradients = [outbound(own[p]) if p in own else None for p in bucket.parameters]
         if not holds_back:
-            host_call(exchange.send, gradients, returns=())
+            host_call(exchange.send, [begun, *gradients], returns=())
             return set(own)
         slots = [self.state[p].get(_HELD_BACK, norms.widened(p)) for p in bucket.parameters]
-        held_back = host_call(exchange.send, [*gradients, *map(outbound, slots)], bucket.specs)
+        held_back = host_call(
+            exchange.send, [begun, *gradients, *map(outbound, slots)], bucket.specs
+        )
         for slot, array in zip(slots, held_back):
             slot.assign(inbound(array, slot))
         return set(own)

@@ -170,7 +170,16 @@ class AdamW(Adam, pure=True):
         clip_norm: float | None = None,
         accumulate: int = 1,
     ) -> None:
-        super().__init__(lr, beta_1, beta_2, epsilon, weight_decay, params=params, clip_norm=clip_norm, accumulate=accumulate)
+        super().__init__(
+            lr,
+            beta_1,
+            beta_2,
+            epsilon,
+            weight_decay,
+            params=params,
+            clip_norm=clip_norm,
+            accumulate=accumulate,
+        )
 
     def updated(self, value: Tensor, gradient: Tensor, lr: Tensor, slots: Slots) -> Tensor:
         return value * (1 - lr * self.weight_decay) - self.change(gradient, lr, slots)

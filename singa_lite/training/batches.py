@@ -1,21 +1,34 @@
 """The forms in which `fit`, `evaluate` and `predict` take data."""
 
+import dataclasses
 import inspect
+import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from numbers import Number
-from typing import Any
 
 import numpy as np
 
-from singa_lite.data import DataLoader, count_rows, leaves, map_leaves
-from singa_lite.distributed.world import World
+from singa_lite.core import tree
+from singa_lite.core.tree import Tree
+from singa_lite.data import (
+    DataLoader,
+    Share,
+    columns_in,
+    count_rows,
+    is_constant,
+    map_columns,
+    stacked,
+)
+from singa_lite.distributed.world import ALONE, World
 from singa_lite.errors import ArgumentError
 from singa_lite.layer import Layer
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Data = Tree
+"""Arrays or data sets, alone or in a tuple, mapping or dataclass; or an iterable of batches."""
 
 
-def columns_of(model: Layer, x: Any, y: Any) -> Any:
+def columns_of(model: Layer, x: Data, y: Data) -> Tree:
     """`x` and `y` as one data set, or None if `x` is an iterable of ready batches."""
     if isinstance(x, list) and x and all(map(_is_array, x)):
         if len(x) > 1 and _takes(model.forward, len(x)):
@@ -26,58 +39,86 @@ def columns_of(model: Layer, x: Any, y: Any) -> Any:
         if isinstance(x, DataLoader | Iterator):
             raise ArgumentError("Batches bring their own targets, so leave out `y`.")
         return _arrays(x), _arrays(y)
-    if isinstance(x, tuple | Mapping) or _is_array(x) or _holds_numbers(x):
+    is_record = dataclasses.is_dataclass(x) and not isinstance(x, Iterable)
+    if is_record or isinstance(x, tuple | Mapping) or _is_array(x) or _holds_numbers(x):
         return _arrays(x)
     return None if isinstance(x, Iterable) else x
 
 
-def batches_of(x: Any, columns: Any, batch_size: int, shuffle: bool = False) -> Iterable[Any]:
+def batches_of(x: Data, columns: Tree, batch_size: int, shuffle: bool = False) -> Iterable[Tree]:
     if columns is None:
         return x  # type: ignore[no-any-return]
     # Rows that are in memory come faster than a thread could hand them over.
-    in_memory = all(type(column) is np.ndarray for column in leaves(columns))
+    in_memory = all(type(column) is np.ndarray for column in _with_rows(columns))
     return DataLoader(columns, batch_size, shuffle, prefetch=0 if in_memory else 2)
 
 
-def split_off(columns: Any, fraction: float) -> tuple[Any, Any]:
+def _with_rows(columns: Tree) -> list[Tree]:
+    return [column for column in columns_in(columns) if not is_constant(column)]
+
+
+def are_arrays(columns: Tree) -> bool:
+    return columns is not None and all(map(_is_array, _with_rows(columns)))
+
+
+def split_off(columns: Tree, fraction: float) -> tuple[Tree, Tree]:
     """The first rows, and the last `fraction` of them."""
-    if columns is None or not all(map(_is_array, leaves(columns))):
+    if not are_arrays(columns):
         raise ArgumentError("validation_split needs arrays. Give validation_data instead.")
     count = count_rows(columns)
     cut = count - round(count * fraction)
     if not 0 < cut < count:
         raise ArgumentError(f"A validation_split of {fraction} leaves one part of {count} empty.")
-    return map_leaves(lambda x: x[:cut], columns), map_leaves(lambda x: x[cut:], columns)
+
+    def part(rows: slice) -> Tree:
+        return map_columns(lambda x: x if is_constant(x) else x[rows], columns)
+
+    return part(slice(cut)), part(slice(cut, None))
 
 
-def shares_of(batches: Iterable[Any], world: World) -> Iterator[tuple[Any, int]]:
-    """This rank's part of each batch, and how many examples that stands for."""
-    if isinstance(batches, DataLoader) and (batches.shard or world.size == 1):
-        return ((_batch(batch), weight) for batch, weight in batches.shares(world))
-    divided_already = isinstance(batches, DataLoader)
-    return (_share(_batch(batch), World() if divided_already else world) for batch in batches)
+def shares_of(batches: Iterable[Tree], world: World, skipped: int = 0) -> Iterator[Share]:
+    """One pass, from after the first `skipped` batches. Its order is drawn at once."""
+    if isinstance(batches, DataLoader):
+        shares = batches.shares(world if batches.shard else ALONE, skipped)
+        if batches.collate is stacked:
+            return shares
+        return ((_batch(batch), rows) for batch, rows in shares)
+    remaining = iter(batches)
+    deque(itertools.islice(remaining, skipped), maxlen=0)
+    return (_share(_batch(batch), world) for batch in remaining)
 
 
-def _share(batch: Any, world: World) -> tuple[Any, int]:
-    count = next((len(x) for x in leaves(batch) if _is_array(x) and x.ndim), 1)
+def _share(batch: Tree, world: World) -> Share:
+    count = next((len(x) for x in columns_in(batch) if _is_array(x) and x.ndim), 1)
     if world.size == 1:
         return batch, count
     rows, weight = world.share(count)
-    return map_leaves(lambda x: x[rows] if np.shape(x)[:1] == (count,) else x, batch), weight
+    return map_columns(lambda x: x[rows] if np.shape(x)[:1] == (count,) else x, batch), weight
 
 
-def count_batches(batches: Iterable[Any]) -> int | None:
+def count_batches(batches: Iterable[Tree]) -> int | None:
     return len(batches) if isinstance(batches, Sized) else None
 
 
-def arguments_of(inputs: Any) -> Arguments:
-    """A tuple goes by position and a dict by name."""
+def arguments_of(
+    function: Callable[..., object], inputs: Tree
+) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
+    """A tuple goes by position and a mapping by name.
+
+    A named tuple or a dataclass is one argument, unless `function` cannot be called so. A named
+    tuple whose items it can take is a tuple like any other.
+    """
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
-    return inputs if isinstance(inputs, tuple) else (inputs,), {}
+    if isinstance(inputs, tuple):
+        is_whole = hasattr(inputs, "_fields") and not _takes(function, len(inputs))
+        return (inputs,) if is_whole else inputs, {}
+    if dataclasses.is_dataclass(inputs) and not _takes(function, 1):
+        return (), {str(name): x for name, x in (tree.children(inputs) or {}).items()}
+    return (inputs,), {}
 
 
-def split_target(batch: Any) -> tuple[Any, Any]:
+def split_target(batch: Tree) -> tuple[Tree, Tree]:
     """The inputs, and the target, which is the batch's last item."""
     if not isinstance(batch, tuple) or len(batch) < 2:
         raise ArgumentError(
@@ -86,11 +127,11 @@ def split_target(batch: Any) -> tuple[Any, Any]:
     return batch[0] if len(batch) == 2 else batch[:-1], batch[-1]
 
 
-def without_target(model: Layer, batch: Any) -> Any:
+def without_target(model: Layer, batch: Tree) -> Tree:
     """The inputs of a batch that may or may not end with a target."""
     if not isinstance(batch, tuple) or len(batch) == 1:
         return batch[0] if isinstance(batch, tuple) else batch
-    if isinstance(batch[0], tuple | Mapping) or not _takes(model.forward, len(batch)):
+    if tree.children(batch[0]) is not None or not _takes(model.forward, len(batch)):
         return split_target(batch)[0]
     if not _takes(model.forward, len(batch) - 1):
         return batch
@@ -102,7 +143,7 @@ def without_target(model: Layer, batch: Any) -> Any:
     )
 
 
-def _takes(function: Callable[..., Any], count: int) -> bool:
+def _takes(function: Callable[..., object], count: int) -> bool:
     try:
         inspect.signature(function).bind(*range(count))
     except TypeError:
@@ -110,28 +151,30 @@ def _takes(function: Callable[..., Any], count: int) -> bool:
     return True
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return hasattr(value, "__array__")
 
 
-def _holds_numbers(value: Any) -> bool:
+def _holds_numbers(value: object) -> bool:
     """Whether it is a list, or nested lists, of numbers."""
     if not isinstance(value, list):
         return False
     return not value or isinstance(value[0], Number) or _holds_numbers(value[0])
 
 
-def _arrays(nested: Any) -> Any:
-    def convert(x: Any) -> Any:
+def _arrays(nested: Tree) -> Tree:
+    def convert(x: object) -> object:
         return np.asanyarray(x) if _is_array(x) or isinstance(x, list | range) else x
 
-    return map_leaves(convert, nested)
+    return map_columns(convert, nested)
 
 
-def _batch(value: Any) -> Any:
-    """A batch as tuples and dicts of NumPy arrays. PyTorch's loaders, for one, give lists."""
-    if isinstance(value, Mapping):
-        return {name: _batch(item) for name, item in value.items()}
-    if _is_array(value) or _holds_numbers(value):
-        return np.asarray(value)
-    return tuple(map(_batch, value)) if isinstance(value, list | tuple) else value
+def _batch(batch: Tree) -> Tree:
+    """A batch of NumPy arrays. A list of them, as PyTorch's loaders give, becomes a tuple."""
+
+    def convert(x: object) -> object:
+        if _is_array(x) or _holds_numbers(x):
+            return np.asarray(x)
+        return tuple(map(_batch, x)) if isinstance(x, list) else x
+
+    return map_columns(convert, batch)

@@ -1,23 +1,26 @@
 """Code that `fit` calls as it goes."""
 
-from __future__ import annotations
-
+import math
 import os
 import re
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
 
 from singa_lite.errors import ArgumentError
-
-if TYPE_CHECKING:
-    from singa_lite.training.run import Run
+from singa_lite.training import checkpoint
+from singa_lite.training.history import Logs
+from singa_lite.training.run import Run
 
 __all__ = ["Callback", "EarlyStopping", "ModelCheckpoint", "ReduceLROnPlateau"]
 
-Logs = dict[str, float]
+EpochFunction = Callable[[int, Logs], object]
 Mode = Literal["auto", "min", "max"]
 
-_SCORES = re.compile("acc|auc|auroc|f1|precision|recall|iou(?!s)|dice(?!s)|r2", re.IGNORECASE)
-_LOSSES = re.compile("loss|error", re.IGNORECASE)
+_RISING = re.compile("acc|accuracy|(roc|pr)?auc|auroc|f1|precision|recall|m?iou|dice|r2")
+_FALLING = re.compile("loss|error|mae|r?mse|perplexity")
+_QUALIFIER = re.compile(r"score|coef|coefficient|macro|micro|weighted|mean|at|k|top\d*|\d*")
+_NEGATION = re.compile("neg|negative|negated|minus|inv|inverse")
 
 
 class Callback:
@@ -38,20 +41,36 @@ class Callback:
         """Before the epoch's first batch."""
 
     def on_batch_end(self, batch: int, logs: Logs) -> None:
-        """`logs` holds this batch's loss and metrics."""
+        """`logs` holds this batch's loss, and its metrics other than plain functions."""
+
+    @property
+    def hears_batches(self) -> bool:
+        return getattr(self.on_batch_end, "__func__", None) is not Callback.on_batch_end
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        """`logs` holds the epoch's means. A number that you add to it joins the history."""
+        """`logs` holds the epoch's figures. A number that you add to it joins the history."""
 
     def on_train_end(self) -> None:
         """After the last epoch or a stop, but not after an error."""
 
 
+def as_callback(given: Callback | EpochFunction) -> Callback:
+    if isinstance(given, Callback):
+        return given
+    if not callable(given) or isinstance(given, type):
+        raise ArgumentError(
+            f"A callback is a Callback object or a function of (epoch, logs), not {given!r}."
+        )
+    callback = Callback()
+    callback.on_epoch_end = given  # type: ignore[method-assign, assignment]
+    return callback
+
+
 class Monitor(Callback):
     """Watches one figure of the history: by default "val_loss", or "loss" if there is none.
 
-    With the `mode` "auto", higher is better for an accuracy, AUC, F1, precision, recall, IoU, Dice
-    or R2, going by the name, and lower otherwise.
+    `mode` says whether "min" or "max" is best. "auto" works for a Metric that says so itself, and
+    for a name that ends in a well-known word such as "loss" or "accuracy". Otherwise it raises.
     It keeps no count of its own, so it carries on rightly in a resumed run.
     """
 
@@ -60,21 +79,55 @@ class Monitor(Callback):
             raise ArgumentError(f"mode must be 'auto', 'min' or 'max', but got {mode!r}.")
         self.monitor, self.min_delta, self.mode = monitor, min_delta, mode
 
-    def epochs_since_best(self, logs: Logs | None = None) -> int:
-        """0 if the last epoch is the best so far. `logs` is an epoch not yet in the history."""
+    def set_run(self, run: Run) -> None:
+        super().set_run(run)
+        if self._compares():
+            self._sign()  # Its error comes before the first epoch, rather than after it.
+
+    def _compares(self) -> bool:
+        return True
+
+    def _sign(self) -> int:
+        """What the figure is multiplied by, so that lower is better."""
+        name = self.monitor or "loss"
+        metric = self.run.metrics.get(name) or self.run.metrics.get(name.removeprefix("val_"))
+        rises = getattr(metric, "higher_is_better", None)
+        if self.mode != "auto":
+            rises = self.mode == "max"
+        elif rises is None and (rises := _name_says_higher_is_better(name)) is None:
+            raise ArgumentError(
+                f"{type(self).__name__} cannot tell whether a higher {name!r} is better. Give it "
+                "mode='max' if so, and mode='min' if not."
+            )
+        return -1 if rises else 1
+
+    def _name_in(self, logs: Logs | None) -> str:
         known = logs or self.run.history
         name = self.monitor or ("val_loss" if "val_loss" in known else "loss")
         if known and name not in known:
             raise ArgumentError(
                 f"{type(self).__name__} monitors {name!r}, but fit measures only {list(known)}."
             )
-        rises = _SCORES.search(name) and not _LOSSES.search(name)
-        sign = -1 if self.mode == "max" or (self.mode == "auto" and rises) else 1
-        best, since = float("inf"), 0
+        return name
+
+    def epochs_since_best(self, logs: Logs | None = None) -> int:
+        """0 if the last epoch is the best so far. `logs` is an epoch not yet in the history."""
+        name, sign = self._name_in(logs), self._sign()
+        best, since = math.inf, 0
         for value in [*self.run.history.get(name, ()), *([logs[name]] if logs else ())]:
             improved = sign * value < best - self.min_delta
             best, since = (sign * value, 0) if improved else (best, since + 1)
         return since
+
+
+def _name_says_higher_is_better(name: str) -> bool | None:
+    """By its last word but for qualifiers, as in "dice_loss" or "f1_macro". None if unknown."""
+    words = [word for word in re.split(r"[\W_]", name.lower()) if not _QUALIFIER.fullmatch(word)]
+    if not words or any(map(_NEGATION.fullmatch, words)):
+        return None
+    if _RISING.fullmatch(words[-1]):
+        return True
+    return False if _FALLING.fullmatch(words[-1]) else None
 
 
 class EarlyStopping(Monitor):
@@ -132,7 +185,8 @@ class ReduceLROnPlateau(Monitor):
 class ModelCheckpoint(Monitor):
     """Call `save_states` after each epoch, or each best one.
 
-    "{epoch}" in `path`, or a form such as "{epoch:03d}", becomes the epoch's number, from 1.
+    "{epoch}" in `path`, or a form such as "{epoch:03d}", becomes the epoch's number, from 1. With
+    `save_best_only`, a file whose own epoch scored better stays, whichever run wrote it.
     """
 
     def __init__(
@@ -145,7 +199,26 @@ class ModelCheckpoint(Monitor):
         super().__init__(monitor, mode=mode)
         self.path, self.save_best_only = os.fspath(path), save_best_only
 
+    def _compares(self) -> bool:
+        return self.save_best_only
+
+    def set_run(self, run: Run) -> None:
+        super().set_run(run)
+        is_shared = run.checkpoint and Path(run.checkpoint).resolve() == Path(self.path).resolve()
+        if self.save_best_only and is_shared:
+            raise ArgumentError(
+                f"fit's `checkpoint` would replace the best epoch in {self.path} by each later "
+                "one. Give the two different paths."
+            )
+
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        if not self.save_best_only or self.epochs_since_best(logs) == 0:
-            path = re.sub(r"{epoch(:\w*)?}", lambda m: m[0].format(epoch=epoch + 1), self.path)
+        path = re.sub(r"{epoch(:\w*)?}", lambda m: m[0].format(epoch=epoch + 1), self.path)
+        if not self.save_best_only or (
+            self.epochs_since_best(logs) == 0 and not self._holds_better(path, logs)
+        ):
             self.run.save_after_epoch(path)
+
+    def _holds_better(self, path: str, logs: Logs) -> bool:
+        name, sign = self._name_in(logs), self._sign()
+        saved = checkpoint.last_figure(path, name)
+        return saved is not None and sign * saved < sign * logs[name]

@@ -5,13 +5,10 @@ A checkpoint is a safetensors file. Its tensors are "model/NAME", "optimizer/KEY
 for its first part. The rest is JSON, under "singa_lite" in its metadata.
 """
 
-from __future__ import annotations
-
 import json
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -20,79 +17,28 @@ from singa_lite import dtypes, files
 from singa_lite.autograd import Tensor
 from singa_lite.backend import NumpyArray
 from singa_lite.core.transaction import transaction
-from singa_lite.errors import ArgumentError, CheckpointError, StateError
+from singa_lite.errors import ArgumentError, CheckpointError
 from singa_lite.layer import first_call
 from singa_lite.ops.random import Generator, generator
-from singa_lite.opt import DistOpt, Optimizer
-from singa_lite.training.modes import layers_of
+from singa_lite.training.trainable import Path, SavedOptimizer, Trainable, layers_of, optimizers_of
 
-if TYPE_CHECKING:
-    from singa_lite.model import AnyOptimizer, Model
-
-VERSION = 1
-Path = str | os.PathLike[str]
+VERSION = 2
 Arrays = dict[str, NumpyArray]
+Header = dict[str, Any]
+Slots = dict[str, NumpyArray | Arrays]
+"""One optimizer's state."""
 
 
-class SavedOptimizer(NamedTuple):
-    kind: str
-    states: dict[str, Any]
-    path: Path
-
-    def restore(self, optimizer: AnyOptimizer) -> None:
-        try:
-            if _kind(optimizer) != self.kind:
-                raise StateError(f"It was saved with {self.kind}, not {_kind(optimizer)}.")
-            optimizer.set_states(self.states)
-        except StateError as error:
-            raise CheckpointError(
-                f"{self.path} does not fit the optimizer. {error} To start a new one from these "
-                "weights, use load_states(path, weights_only=True)."
-            ) from None
-
-    def offer(self, optimizer: AnyOptimizer) -> None:
-        """For an optimizer that was set after the load. One of another kind starts afresh."""
-        if _kind(optimizer) == self.kind:
-            self.restore(optimizer)
-
-
-def _kind(optimizer: AnyOptimizer) -> str:
-    return type(getattr(optimizer, "opt", optimizer)).__name__
-
-
-def _optimizers(model: Model) -> dict[str, AnyOptimizer]:
-    """Its own, and any that it holds as a GAN does, by the first part of their tensors' names."""
-    found = {} if model._optimizer is None else {"optimizer": model._optimizer}
-    held = [(f"optimizer.{name}", value) for name, value in vars(model).items()]
-    for prefix, value in held:
-        if isinstance(value, list | tuple | dict):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            held += [(f"{prefix}.{k}", x) for k, x in items if isinstance(x, Optimizer | DistOpt)]
-        elif isinstance(value, Optimizer | DistOpt) and value not in found.values():
-            found[prefix] = value
-            if value.params is None:  # Only the model can then name what it trains.
-                value.state.model = model
-    return found
-
-
-def _restore_optimizers(model: Model, saved: Mapping[str, SavedOptimizer]) -> None:
-    with ExitStack() as undo:
-        for prefix, optimizer in _optimizers(model).items():
-            if prefix in saved:
-                before = optimizer.get_states()
-                saved[prefix].restore(optimizer)
-                undo.callback(optimizer.set_states, before)
-        undo.pop_all()
-
-
-def save_states(model: Model, fpath: Path, aux_states: Mapping[str, Any] | None = None) -> None:
+def save_states(
+    model: Trainable, fpath: Path, aux_states: Mapping[str, object] | None = None
+) -> None:
     """Write the weights, the optimizer's state and the random state, all at once or not at all.
 
     `aux_states` holds your own arrays, Tensors and JSON values, which `load_states` returns.
     """
     tensors: dict[str, Any] = {f"model/{name}": t for name, t in model.get_states().items()}
     optimizer, notes = model._optimizer, {}
-    optimizers = _optimizers(model)
+    optimizers = optimizers_of(model)
     for prefix, each in optimizers.items():
         for key, value in each.get_states().items():
             by_name = value if isinstance(value, dict) else {None: value}
@@ -108,8 +54,8 @@ def save_states(model: Model, fpath: Path, aux_states: Mapping[str, Any] | None 
     layers = layers_of(model)
     header = {
         "version": VERSION,
-        "optimizer": None if optimizer is None else _kind(optimizer),
-        "optimizers": {prefix: _kind(each) for prefix, each in optimizers.items()},
+        "optimizer": None if optimizer is None else optimizer.rule_name,
+        "optimizers": {prefix: each.rule_name for prefix, each in optimizers.items()},
         "others": [key for key in tensors if not key.startswith("model/")],
         "first_calls": {name: x._first_call for name, x in layers.items() if x._initialized},
         "uncalled": [name for name, x in layers.items() if not x._initialized],
@@ -138,7 +84,7 @@ def _in_order(array: NumpyArray, order: list[int] | None) -> NumpyArray:
     return np.ascontiguousarray(array.transpose(order)).transpose(np.argsort(order))
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> object:
     if not isinstance(value, np.generic | np.ndarray | Tensor):
         raise ArgumentError(
             f"aux_states can hold arrays, Tensors and JSON values, but no {type(value).__name__}."
@@ -146,47 +92,92 @@ def _as_json(value: Any) -> Any:
     return value.tolist()
 
 
-def load_states(model: Model, fpath: Path, *, weights_only: bool = False) -> dict[str, Any]:
+def load_states(model: Trainable, fpath: Path, *, weights_only: bool = False) -> dict[str, Any]:
     """Go back to a checkpoint, and return its `aux_states`. Nothing changes unless all of it fits.
 
     The model need not have been called, and the optimizer may be set afterwards. `weights_only`
     leaves the optimizer and the random state alone, as fine-tuning wants.
     """
     header, arrays = _read(fpath)
-    weights, kinds = _under("model/", arrays), header["optimizers"]
-    saved = {
-        prefix: SavedOptimizer(kind, _nested(_under(f"{prefix}/", arrays)), fpath)
-        for prefix, kind in (kinds | {"optimizer": header["optimizer"]}).items()
-        if kind and not weights_only
-    }
+    weights, optimizers = _under("model/", arrays), optimizers_of(model)
+    rules = {} if weights_only else header["optimizers"] | {"optimizer": header["optimizer"]}
+    # The file sorts its tensors by name, but an optimizer's go in the order in which it gave them.
+    others = {key: arrays[key] for key in header["others"] if key in arrays}
+    slots = {prefix: _nested(_under(f"{prefix}/", others)) for prefix in rules if rules[prefix]}
     random = generator.get_state()
-    try:
-        with transaction():
-            others = [key for key in arrays if not key.startswith("model/")]
-            problems = [
-                *_create_parameters(model, header),
-                *_missing_and_extra(header["others"], others),
-            ]
-            if problems := problems or list(_misfits(model.get_states(), weights)):
-                more = f"; and {len(problems) - 10} more" if len(problems) > 10 else ""
-                raise CheckpointError(
-                    f"{fpath} does not fit this {type(model).__name__}, so nothing was loaded: "
-                    f"{'; '.join(problems[:10])}{more}."
-                )
-            _restore_optimizers(model, saved)
-    finally:
-        generator.set_state(random)  # Creating the parameters drew from it.
-    model.set_states({name: Tensor.wrap(array) for name, array in weights.items()})
+    with transaction() as journal:
+        journal.on_undo(generator, partial(generator.set_state, random))
+        found = [key for key in arrays if not key.startswith("model/")]
+        problems = [
+            *_create_parameters(model, header),
+            *_missing_and_extra(header["others"], found),
+        ]
+        if not problems:
+            weights = _reconciled(model, header, weights, slots.values())
+            problems = list(_misfits(model.get_states(), weights))
+        if problems:
+            more = f"; and {len(problems) - 10} more" if len(problems) > 10 else ""
+            raise CheckpointError(
+                f"{fpath} does not fit this {type(model).__name__}, so nothing was loaded: "
+                f"{'; '.join(problems[:10])}{more}."
+            )
+        saved = {prefix: SavedOptimizer(rules[prefix], x, fpath) for prefix, x in slots.items()}
+        for prefix, optimizer in optimizers.items():
+            if prefix in saved:
+                saved[prefix].restore(optimizer)
+        model.set_states({name: Tensor.wrap(array) for name, array in weights.items()})
+        generator.set_state(random if weights_only else header["random"])  # New weights drew too.
     model._remembered.optimizer = saved.get("optimizer") if model._optimizer is None else None
-    if not weights_only:
-        generator.set_state(header["random"])
     return {**header["aux"], **_under("aux/", arrays)}
+
+
+def _reconciled(
+    model: Trainable, header: Header, weights: Arrays, optimizers: Iterable[Slots]
+) -> Arrays:
+    """The weights, once each layer with a `reconcile` method has adapted its own and itself.
+
+    An imported model has one, since which of its tensors train may have changed since the save.
+    The `optimizers` are renamed to match, in place.
+    """
+    for path, layer in layers_of(model).items():
+        if (reconcile := getattr(layer, "reconcile", None)) is None:
+            continue
+        prefix = path and f"{path}."
+        found = reconcile(_under(prefix, weights), header["version"])
+        weights = _with_under(prefix, weights, found.weights)
+        for states in optimizers:
+            for slot, by_name in states.items():
+                if isinstance(by_name, dict):
+                    now_of: dict[str, list[str]] = {}
+                    for now, old in found.saved_as.items():
+                        now_of.setdefault(old, []).append(now)
+                    own = _under(prefix, by_name)
+                    renamed = {now: x for old, x in own.items() for now in now_of.get(old, ())}
+                    states[slot] = _with_under(prefix, by_name, renamed)
+        for optimizer in optimizers_of(model).values():
+            for new, known in found.added.items():
+                optimizer.train_alongside(new, known)
+    return weights
+
+
+def _with_under(prefix: str, arrays: Arrays, new: Arrays) -> Arrays:
+    """`arrays` with `new` in the place of all under `prefix`. Those that stay keep their order."""
+    new = {prefix + key: x for key, x in new.items()}
+    return {key: x for key, x in arrays.items() if key in new or not key.startswith(prefix)} | new
+
+
+def last_figure(path: Path, name: str) -> float | None:
+    """That of the epoch after which `fit` wrote the checkpoint, if there is one that has it."""
+    try:
+        return float(_read(path, header_only=True)[0]["aux"]["history"][name][-1])
+    except (FileNotFoundError, CheckpointError, LookupError, TypeError):
+        return None
 
 
 _HEADER = {"others": list, "first_calls": dict, "uncalled": list, "aux": dict, "optimizer": object}
 
 
-def _read(path: Path) -> tuple[dict[str, Any], Arrays]:
+def _read(path: Path, header_only: bool = False) -> tuple[Header, Arrays]:
     open(path, "rb").close()  # Its errors name the file and the cause, and safetensors' do not.
     try:
         with safetensors.safe_open(path, "numpy") as file:
@@ -197,10 +188,12 @@ def _read(path: Path) -> tuple[dict[str, Any], Arrays]:
             if header["version"] > VERSION:
                 raise ValueError(f"its format {header['version']} needs a newer singa_lite")
             if not all(isinstance(header[key], kind) for key, kind in _HEADER.items()):
-                raise ValueError("its header is damaged")
+                raise TypeError
+            if not all(isinstance(name, str) for name in header["others"] + header["uncalled"]):
+                raise TypeError
             header["optimizers"] = dict(header.get("optimizers", {}))
             Generator().set_state(header["random"])
-            orders, keys = dict(header.get("orders", {})), file.keys()
+            orders, keys = dict(header.get("orders", {})), () if header_only else file.keys()
             return header, {key: _in_order(file.get_tensor(key), orders.get(key)) for key in keys}
     except safetensors.SafetensorError as error:
         cause = f"it is cut short, or is no safetensors file ({error})"
@@ -215,7 +208,7 @@ def _under(prefix: str, arrays: Arrays) -> Arrays:
     return {key.removeprefix(prefix): x for key, x in arrays.items() if key.startswith(prefix)}
 
 
-def _nested(arrays: Arrays) -> dict[str, Any]:
+def _nested(arrays: Arrays) -> Slots:
     states: dict[str, Any] = {}
     for key, array in arrays.items():
         slot, slash, name = key.partition("/")
@@ -223,7 +216,7 @@ def _nested(arrays: Arrays) -> dict[str, Any]:
     return states
 
 
-def _create_parameters(model: Model, header: dict[str, Any]) -> Iterator[str]:
+def _create_parameters(model: Trainable, header: Header) -> Iterator[str]:
     """Initialize layers with the shapes that they saw in the saved run. Yields what goes wrong."""
     calls, visited = header["first_calls"], set(header["uncalled"])
     # A layer's `initialize` may make more layers.
@@ -232,7 +225,12 @@ def _create_parameters(model: Model, header: dict[str, Any]) -> Iterator[str]:
         for name, layer in layers.items():
             description = calls.get(name)
             if description and not layer._initialized:
-                first_call.initialize(layer, *first_call.arguments(description))
+                try:
+                    arguments = first_call.arguments(description)
+                except (ValueError, TypeError, KeyError, AttributeError):
+                    yield f"its note of the first call of {name!r} is damaged"
+                else:
+                    first_call.initialize(layer, *arguments)
             elif layer._awaits_first_call:
                 yield (
                     f"the layer {name!r} can be loaded only after the model's first call"
@@ -243,7 +241,7 @@ def _create_parameters(model: Model, header: dict[str, Any]) -> Iterator[str]:
                 layer._initialized, layer._grown = True, False
 
 
-def _missing_and_extra(wanted: Any, found: Any) -> Iterator[str]:
+def _missing_and_extra(wanted: Iterable[str], found: Iterable[str]) -> Iterator[str]:
     wanted, found = dict.fromkeys(wanted), dict.fromkeys(found)
     yield from (f"{name!r} is missing" for name in wanted if name not in found)
     yield from (f"{name!r} is extra" for name in found if name not in wanted)

@@ -1,13 +1,20 @@
 """What `fit` returns."""
 
+from __future__ import annotations
+
 import os
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Logs = dict[str, float]
 
 
 class History(dict[str, list[float]]):
     """Each figure's value per epoch: "loss", the metrics, and those again as "val_loss" etc."""
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
         """A Matplotlib figure with a panel per metric, also saved to `path` if there is one."""
         try:
             from matplotlib import figure, ticker

@@ -1,21 +1,22 @@
 """`fit`, `evaluate` and `predict`, which are methods of Model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path as FilePath
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from singa_lite.autograd import no_grad
-from singa_lite.core.context import evaluating
-from singa_lite.data import leaves, map_leaves
+from singa_lite.autograd import Tensor, no_grad
+from singa_lite.core import tree
+from singa_lite.core.tree import Tree
 from singa_lite.distributed.world import ALONE
 from singa_lite.errors import ArgumentError, ShapeError
+from singa_lite.opt import Optimizer
 from singa_lite.training import steps
 from singa_lite.training.batches import (
+    Data,
+    are_arrays,
     batches_of,
     columns_of,
     count_batches,
@@ -23,31 +24,31 @@ from singa_lite.training.batches import (
     split_off,
     without_target,
 )
-from singa_lite.training.callbacks import Callback
-from singa_lite.training.history import History
-from singa_lite.training.modes import in_mode
-from singa_lite.training.progress import Progress
-from singa_lite.training.run import EpochFunction, Path, Run, measure
-from singa_lite.training.steps import Logs, Loss, Metrics, Objective
-
-if TYPE_CHECKING:
-    from singa_lite.model import AnyOptimizer, Model
+from singa_lite.training.callbacks import Callback, EpochFunction, as_callback
+from singa_lite.training.epochs import Epochs, measure
+from singa_lite.training.feed import Feed
+from singa_lite.training.figures import Metrics, holds_rows
+from singa_lite.training.history import History, Logs
+from singa_lite.training.modes import Evaluation
+from singa_lite.training.run import Run
+from singa_lite.training.steps import Objective
+from singa_lite.training.trainable import Loss, Path, Trainable
 
 _MANY_BATCHES = 8
 
 
 def fit(
-    model: Model,
-    x: Any,
-    y: Any = None,
+    model: Trainable,
+    x: Data,
+    y: Data = None,
     *,
     loss: Loss | None = None,
-    optimizer: AnyOptimizer | None = None,
+    optimizer: Optimizer | None = None,
     epochs: int = 1,
     batch_size: int = 32,
     shuffle: bool = True,
     steps_per_epoch: int | None = None,
-    validation_data: Any = None,
+    validation_data: Data = None,
     validation_split: float = 0.0,
     metrics: Metrics | None = None,
     callbacks: Sequence[Callback | EpochFunction] = (),
@@ -63,13 +64,15 @@ def fit(
     - `loss(prediction, target)` gives the batch's mean. Without one, here or in an earlier call,
       the model's `train_one_batch` takes each batch and must return the loss last.
     - `validation_data` is `(x, y)` or batches. `validation_split` takes the last rows instead.
-    - `metrics` are names from `singa_lite.metrics`, or functions of arrays (prediction, target).
+    - `steps_per_epoch` makes an epoch that many batches, each carrying on where the last stopped.
+    - `metrics` are names or objects from `singa_lite.metrics`, or functions of the whole set's
+      arrays (prediction, target), which are kept for them up to 512 MiB.
     - `checkpoint` is written after each epoch. With `resume`, the run carries on from it.
     - `verbose=None` shows progress on a terminal only. True also prints a line per epoch off one.
 
     A loss or gradient that is not finite raises NonFiniteError, and that batch changes nothing.
     """
-    objective = _objective(model, loss, metrics, use_graph)
+    objective = Objective(model, loss, metrics, use_graph)
     columns, validation = columns_of(model, x, y), None
     if validation_split and validation_data is not None:
         raise ArgumentError("Give validation_data or validation_split, not both.")
@@ -79,6 +82,8 @@ def fit(
     elif validation_data is not None:
         validation = _validation_batches(model, validation_data, batch_size)
     batches = batches_of(x, columns, batch_size, shuffle)
+    if steps_per_epoch is not None and not steps_per_epoch >= 1:
+        raise ArgumentError(f"steps_per_epoch must be 1 or more, but got {steps_per_epoch}.")
     if epochs > 1 and (
         isinstance(validation, Iterator) or (isinstance(batches, Iterator) and not steps_per_epoch)
     ):
@@ -91,52 +96,35 @@ def fit(
     if optimizer is not None:
         model.optimizer = optimizer
     model._remembered.loss, model._remembered.metrics = objective.loss, objective.metrics
-    run = Run(model, callbacks)
-    if checkpoint is not None and resume:
-        run.resume(checkpoint)
-    verbose = verbose if run.world.rank == 0 else False
-    with in_mode(model, training=True):
-        run.notify("on_train_begin")
-        while run.epoch < epochs and not run.stopped:
-            run.notify("on_epoch_begin", run.epoch)
-            title = f"Epoch {run.epoch + 1}/{epochs}"
-            with Progress(title, steps_per_epoch or count_batches(batches), verbose) as progress:
-                step = objective.step(training=True)
-                means = run.train_epoch(step, batches, steps_per_epoch, progress)
-                if run.stopped and not any(run.world.gather(means.count)):
-                    break
-                logs = means.over(run.world)
-                if validation is not None:
-                    measured = measure(objective, validation, run.world)
-                    logs |= {f"val_{name}": value for name, value in measured.items()}
-            progress.report(logs)
-            if checkpoint is not None:
-                run.save_after_epoch(checkpoint)
-            run.finish_epoch(logs)
-        run.notify("on_train_end")
+    run = Run(model, objective.metrics, checkpoint)
+    with closing(Feed(batches, run.world, steps_per_epoch)) as feed:
+        loop = Epochs(run, objective, feed, validation, [*map(as_callback, callbacks)])
+        if checkpoint is not None and resume:
+            loop.resume(checkpoint)
+        loop.train(epochs, verbose)
     return run.history
 
 
 def evaluate(
-    model: Model,
-    x: Any,
-    y: Any = None,
+    model: Trainable,
+    x: Data,
+    y: Data = None,
     *,
     loss: Loss | None = None,
     metrics: Metrics | None = None,
     batch_size: int = 32,
     use_graph: bool = True,
 ) -> Logs:
-    """The mean loss and metrics in eval mode, by name. They default to those of the last `fit`.
+    """The whole set's loss and metrics in eval mode, by name: by default, the last `fit`'s.
 
     The data takes the same forms as for `fit`.
     """
     batches = batches_of(x, columns_of(model, x, y), batch_size)
-    objective = _objective(model, loss, metrics, use_graph and _are_many(batches))
+    objective = Objective(model, loss, metrics, use_graph and _are_many(batches))
     return measure(objective, batches, ALONE)
 
 
-def predict(model: Model, x: Any, *, batch_size: int = 32, use_graph: bool = True) -> Any:
+def predict(model: Trainable, x: Data, *, batch_size: int = 32, use_graph: bool = True) -> Tree:
     """The outputs of `forward` in eval mode, as NumPy arrays with a row for each example.
 
     `x` takes the same forms as for `fit`. The target at the end of a batch is left out.
@@ -144,32 +132,38 @@ def predict(model: Model, x: Any, *, batch_size: int = 32, use_graph: bool = Tru
     columns = columns_of(model, x, None)
     are_inputs = isinstance(x, tuple | list) and columns is not None
 
-    def step(batch: Any) -> Any:
-        with no_grad():
-            return steps.forward(model, batch if are_inputs else without_target(model, batch))
-
     batches = batches_of(x, columns, batch_size)
-    run = steps.runner(model, step, use_graph and _are_many(batches))
-    with evaluating():
-        shares = shares_of(batches, ALONE)
-        outputs = [(steps.to_numpy(run(batch)), count) for batch, count in shares]
-        if not outputs:
-            if not all(isinstance(column, np.ndarray) for column in leaves(columns)):
+    use_graph = use_graph and _are_many(batches)
+    step = no_grad(partial(steps.forward, model))
+
+    with Evaluation(model) as evaluation:
+
+        def outputs_of(batch: Tree) -> Tree:
+            inputs = batch if are_inputs else without_target(model, batch)
+            with evaluation.active():
+                outputs = steps.run_step(model, "predict", step, inputs, use_graph)
+            return steps.map_tensors(Tensor.numpy, outputs)
+
+        results = [(outputs_of(batch), rows) for batch, rows in shares_of(batches, ALONE)]
+        if not results:
+            if not are_arrays(columns):
                 raise ArgumentError("The data gave no examples.")
-            return steps.to_numpy(run(columns))  # No rows, but the right shape after them.
-    parts, counts = zip(*outputs)
-    return map_leaves(partial(_joined, counts), *parts)
+            return outputs_of(columns)  # No rows, but the right shape after them.
+    parts, counts = zip(*results)
+    return tree.map_leaves(partial(_joined, counts), *parts, is_leaf=holds_rows)
 
 
-def _are_many(batches: Iterable[Any]) -> bool:
+def _are_many(batches: Iterable[Tree]) -> bool:
     """Whether a single pass over them can repay compiling."""
     count = count_batches(batches)
     return count is None or count >= _MANY_BATCHES
 
 
-def _joined(counts: Sequence[int], *parts: Any) -> Any:
+def _joined(counts: Sequence[int], *parts: Tree) -> Tree:
     if parts[0] is None or len(parts) == 1:
         return parts[0]
+    if isinstance(parts[0], list) and tuple(map(len, parts)) == counts:
+        return [row for part in parts for row in part]
     for count, part in zip(counts, parts):
         if np.shape(part) != (wanted := (count, *np.shape(parts[0])[1:])):
             raise ShapeError(
@@ -180,15 +174,7 @@ def _joined(counts: Sequence[int], *parts: Any) -> Any:
     return np.concatenate(parts)
 
 
-def _objective(
-    model: Model, loss: Loss | None, metrics: Metrics | None, use_graph: bool
-) -> Objective:
-    loss = model._remembered.loss if loss is None else loss
-    metrics = model._remembered.metrics if metrics is None else metrics
-    return Objective(model, loss, metrics, use_graph)
-
-
-def _validation_batches(model: Model, data: Any, batch_size: int) -> Any:
+def _validation_batches(model: Trainable, data: Data, batch_size: int) -> Iterable[Tree]:
     is_pair = isinstance(data, tuple) or (
         isinstance(data, list) and all(hasattr(item, "__array__") for item in data)
     )

@@ -1,68 +1,372 @@
-"""Metrics for `fit` and `evaluate`. Each takes arrays `(prediction, target)` and gives a mean."""
+"""Metrics for `fit` and `evaluate`. Each adds up over batches, so no batch size changes it.
+
+A class such as `Accuracy` takes the settings. The function beside it scores one pair of arrays,
+and its name stands for the class's defaults in `metrics=[...]`.
+"""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from singa_lite.backend import NumpyArray
-from singa_lite.errors import ShapeError
+from singa_lite.core import tree
+from singa_lite.core.tree import Tree
+from singa_lite.errors import ArgumentError, ShapeError
+from singa_lite.training.labels import matching, rows_and_labels, scores_and_answers
 
-__all__ = ["accuracy", "binary_accuracy", "mae", "mse", "top_k_accuracy"]
+__all__ = [
+    "AUC", "F1", "MAE", "MSE", "Accuracy", "BatchMean", "BinaryAccuracy", "Metric", "Perplexity",
+    "Precision", "Recall", "TopKAccuracy", "accuracy", "auc", "binary_accuracy", "f1", "mae", "mse",
+    "perplexity", "precision", "recall", "top_k_accuracy",
+]  # fmt: skip
+
+Average = Literal["binary", "macro", "micro", "weighted"]
 
 
-def accuracy(scores: ArrayLike, target: ArrayLike) -> float:
-    """How often the best of scores (N, C, ...) is the label (N, ...), (N, 1, ...) or one-hot.
+class Metric:
+    """A score that streams: a subclass writes `tally` for one batch, and `score` for their total.
 
-    Scores (N, ..., C) work too. A negative label, which marks padding, is left out.
+    A tally is a number, an array or a list, or a tuple or dict of those. Over batches and ranks,
+    numbers and arrays are added, and lists are joined. The object itself keeps no state.
     """
-    rows, labels = _rows_and_labels(scores, target)
-    return int(np.count_nonzero(rows.argmax(1) == labels)) / max(len(labels), 1)
+
+    higher_is_better: ClassVar[bool | None] = None
+    """For callbacks that monitor it."""
+
+    @property
+    def name(self) -> str:
+        """What the history calls it, unless a dict of metrics gives another name."""
+        return _NAMES.get(type(self), type(self).__name__)
+
+    def tally(self, prediction: Tree, target: Tree) -> Tree:
+        """What one batch contributes. The arguments hold NumPy arrays."""
+        raise NotImplementedError(f"{type(self).__name__} defines no tally.")
+
+    def score(self, total: Tree) -> float:
+        """The figure, from the total of the tallies."""
+        raise NotImplementedError(f"{type(self).__name__} defines no score.")
+
+    def __call__(self, prediction: Tree, target: Tree) -> float:
+        return float(self.score(self.tally(prediction, target)))
 
 
-def top_k_accuracy(scores: ArrayLike, target: ArrayLike, k: int = 5) -> float:
-    """How often the label is among the `k` best scores. Shapes are as for `accuracy`."""
-    rows, labels = _rows_and_labels(scores, target)
-    best = np.argsort(-rows, axis=1, kind="stable")[:, :k]
-    return int(np.count_nonzero(best == labels[:, None])) / max(len(labels), 1)
+def _ratio(total: NumpyArray) -> float:
+    """The mean, from a sum and a count. That of nothing is 0."""
+    return float(total[0] / total[1]) if total[1] else 0.0
+
+
+@dataclass(frozen=True)
+class BatchMean(Metric):
+    """For a `function(prediction, target)` that is a mean over examples. It sees each batch."""
+
+    function: Callable[[Tree, Tree], float]
+
+    @property
+    def name(self) -> str:
+        return name_of(self.function)
+
+    def tally(self, prediction: Tree, target: Tree) -> NumpyArray:
+        rows = len(tree.leaves(target, is_leaf=lambda node: isinstance(node, list))[0])
+        return np.array([float(self.function(prediction, target)) * rows, rows])
+
+    def score(self, total: NumpyArray) -> float:
+        return _ratio(total)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OfOneOutput(Metric):
+    output: Hashable | None = None
+    """Of several outputs, the position, key or field of the one to score. Likewise of targets."""
+
+    def tally(self, prediction: Tree, target: Tree) -> Tree:
+        return self._tally(self._chosen(prediction, "outputs"), self._chosen(target, "targets"))
+
+    def _tally(self, prediction: NumpyArray, target: NumpyArray) -> Tree:
+        raise NotImplementedError
+
+    def score(self, total: Tree) -> float:
+        return _ratio(total)
+
+    def _chosen(self, given: Tree, subject: str) -> NumpyArray:
+        is_written_out = isinstance(given, list | tuple) and not any(
+            getattr(leaf, "ndim", 0) for leaf in tree.leaves(given)
+        )
+        if is_written_out or (parts := tree.children(given)) is None:
+            return np.asarray(given)
+        if len(parts) == 1:
+            return np.asarray(*parts.values())
+        if isinstance(self.output, int) and self.output not in parts:
+            parts |= dict(enumerate(parts.values()))
+        if self.output not in parts:
+            raise ArgumentError(
+                f"{self.name} scores one array, but there are the {subject} {list(parts)}. Choose "
+                f"one, as in metrics.{type(self).__name__}(output={list(parts)[-1]!r}), or give a "
+                "function of (prediction, target)."
+            )
+        return np.asarray(parts[self.output])
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelMetric(_OfOneOutput):
+    """Leaves out negative labels, `ignore_index` and, in `fit`, whatever the loss ignores."""
+
+    higher_is_better = True
+    ignore_index: int | None = None
+    class_axis: int | None = None
+    """It must be given where the shapes would fit both axis 1 and the last."""
+
+    def _rows(self, scores: NumpyArray, target: NumpyArray) -> tuple[NumpyArray, NumpyArray]:
+        return rows_and_labels(scores, target, self.class_axis, self.ignore_index)
+
+    def _are_single(self, scores: NumpyArray, target: NumpyArray) -> bool:
+        """Whether there is one score for each label, rather than one for each class."""
+        if scores.size != target.size:
+            return False
+        if scores.ndim < 2 or scores.shape != target.shape:
+            return True
+        return scores.shape[1 if self.class_axis is None else self.class_axis] == 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Accuracy(LabelMetric):
+    """How often the best of scores (N, C, ...) or (N, ..., C) is the label, plain or one-hot."""
+
+    def _tally(self, prediction: NumpyArray, target: NumpyArray) -> NumpyArray:
+        rows, labels = self._rows(prediction, target)
+        return np.array([np.count_nonzero(rows.argmax(1) == labels), len(labels)])
+
+
+@dataclass(frozen=True)
+class TopKAccuracy(LabelMetric):
+    """How often the label is among the `k` best scores."""
+
+    k: int = 5
+
+    def _tally(self, prediction: NumpyArray, target: NumpyArray) -> NumpyArray:
+        rows, labels = self._rows(prediction, target)
+        best = np.argsort(-rows, axis=1, kind="stable")[:, : self.k]
+        return np.array([np.count_nonzero(best == labels[:, None]), len(labels)])
+
+
+@dataclass(frozen=True)
+class BinaryAccuracy(LabelMetric):
+    """How often `scores > threshold` is the 0 or 1 of the target. Give 0.5 for probabilities."""
+
+    threshold: float = 0.0
+
+    def _tally(self, prediction: NumpyArray, target: NumpyArray) -> NumpyArray:
+        scores, answers = scores_and_answers(prediction, target, self.ignore_index)
+        return np.array([np.count_nonzero((scores > self.threshold) == answers), len(answers)])
+
+
+@dataclass(frozen=True)
+class _PerClass(LabelMetric):
+    """By default it is that of class 1 if there are two classes, and else the mean over classes.
+
+    `average` is as in scikit-learn. A single score means class 1 if it is above `threshold`.
+    """
+
+    average: Average | None = None
+    threshold: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.average not in (None, "binary", "macro", "micro", "weighted"):
+            raise ArgumentError(
+                f"average must be 'binary', 'macro', 'micro' or 'weighted', not {self.average!r}."
+            )
+
+    def _tally(self, prediction: NumpyArray, target: NumpyArray) -> NumpyArray:
+        """For each class: how often it was rightly chosen, was chosen, and was the label."""
+        if self._are_single(prediction, target):
+            scores, labels = scores_and_answers(prediction, target, self.ignore_index)
+            chosen, classes = scores > self.threshold, 2
+        else:
+            rows, labels = self._rows(prediction, target)
+            chosen, classes = rows.argmax(1), rows.shape[1]
+        parts = labels[chosen == labels], chosen, labels
+        return np.stack([np.bincount(part, minlength=classes) for part in parts])
+
+    def _divisor(self, chosen: NumpyArray, labelled: NumpyArray) -> NumpyArray:
+        raise NotImplementedError
+
+    def score(self, total: NumpyArray) -> float:
+        hits, chosen, labelled = total
+        divisor = self._divisor(chosen, labelled)
+        average = self.average or ("binary" if len(hits) == 2 else "macro")
+        if average == "binary" and len(hits) != 2:
+            raise ShapeError(f"average='binary' needs two classes, but there are {len(hits)}.")
+        if average == "micro":
+            return _ratio(np.array([hits.sum(), divisor.sum()]))
+        weights = {"binary": [0, 1], "macro": chosen + labelled > 0, "weighted": labelled}[average]
+        scores = hits / np.where(divisor > 0, divisor, 1)
+        return _ratio(np.array([scores @ weights, np.sum(weights)]))
+
+
+class Precision(_PerClass):
+    """How often a class is right when it is chosen."""
+
+    def _divisor(self, chosen: NumpyArray, labelled: NumpyArray) -> NumpyArray:
+        return chosen
+
+
+class Recall(_PerClass):
+    """How often a class is chosen when it is right."""
+
+    def _divisor(self, chosen: NumpyArray, labelled: NumpyArray) -> NumpyArray:
+        return labelled
+
+
+class F1(_PerClass):
+    """The harmonic mean of a class's precision and recall."""
+
+    def _divisor(self, chosen: NumpyArray, labelled: NumpyArray) -> NumpyArray:
+        return (chosen + labelled) / 2
+
+
+@dataclass(frozen=True)
+class AUC(LabelMetric):
+    """The exact area under the ROC curve, for which it keeps every score.
+
+    With more than two classes, it is the mean of each one's against the rest. The scores are then
+    logits, unless `from_logits` is false.
+    """
+
+    from_logits: bool = True
+
+    def _tally(self, prediction: NumpyArray, target: NumpyArray) -> list[Any]:
+        """Scores (count, curves), and bools of that shape that mark the positives."""
+        if self._are_single(prediction, target):
+            scores, answers = scores_and_answers(prediction, target, self.ignore_index)
+            return [(scores[:, None].astype(np.float64), answers[:, None])]
+        rows, labels = self._rows(prediction, target)
+        rows = rows.astype(np.float64)
+        if rows.shape[1] == 2:  # Logits and probabilities alike are ranked by their difference.
+            return [(rows[:, 1:] - rows[:, :1], labels[:, None] == 1)]
+        is_label = labels[:, None] == np.arange(rows.shape[1])
+        return [(rows - _log_sum_exp(rows)[:, None] if self.from_logits else rows, is_label)]
+
+    def score(self, total: list[Any]) -> float:
+        scores, are_positive = map(np.concatenate, zip(*total))
+        areas = [
+            _area(column[positive], column[~positive])
+            for column, positive in zip(scores.T, are_positive.T)
+            if positive.any() and not positive.all()
+        ]
+        return float(np.mean(areas)) if areas else math.nan
+
+
+def _area(positives: NumpyArray, negatives: NumpyArray) -> float:
+    """The chance that a positive scores above a negative. A tie counts as half."""
+    negatives = np.sort(negatives)
+    below = np.searchsorted(negatives, positives, "left")
+    up_to = np.searchsorted(negatives, positives, "right")
+    return float((below + up_to).mean() / 2 / len(negatives))
+
+
+def _log_sum_exp(rows: NumpyArray) -> NumpyArray:
+    top = rows.max(1, keepdims=True)
+    return np.asarray(top[:, 0] + np.log(np.exp(rows - top).sum(1, dtype=np.float64)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Perplexity(LabelMetric):
+    """exp of the mean cross-entropy, of logits or log-probabilities."""
+
+    higher_is_better = False
+
+    def _tally(self, prediction: NumpyArray, target: NumpyArray) -> NumpyArray:
+        rows, labels = self._rows(prediction, target)
+        rows = rows if rows.dtype == np.float64 else rows.astype(np.float32, copy=False)
+        losses = _log_sum_exp(rows) - rows[np.arange(len(labels)), labels]
+        return np.array([losses.sum(), len(labels)])
+
+    def score(self, total: NumpyArray) -> float:
+        with np.errstate(over="ignore"):
+            return float(np.exp(_ratio(total)))
+
+
+class MAE(_OfOneOutput):
+    """The mean absolute error."""
+
+    higher_is_better = False
+
+    def _tally(self, prediction: NumpyArray, target: NumpyArray) -> NumpyArray:
+        return np.array([np.abs(np.subtract(*matching(prediction, target))).sum(), target.size])
+
+
+class MSE(_OfOneOutput):
+    """The mean square error."""
+
+    higher_is_better = False
+
+    def _tally(self, prediction: NumpyArray, target: NumpyArray) -> NumpyArray:
+        return np.array([np.square(np.subtract(*matching(prediction, target))).sum(), target.size])
+
+
+def accuracy(scores: ArrayLike, target: ArrayLike, class_axis: int | None = None) -> float:
+    """`Accuracy` of one pair of arrays."""
+    return Accuracy(class_axis=class_axis)(scores, target)
+
+
+def top_k_accuracy(
+    scores: ArrayLike, target: ArrayLike, k: int = 5, class_axis: int | None = None
+) -> float:
+    """`TopKAccuracy` of one pair of arrays."""
+    return TopKAccuracy(k, class_axis=class_axis)(scores, target)
 
 
 def binary_accuracy(scores: ArrayLike, target: ArrayLike, threshold: float = 0.0) -> float:
-    """How often `scores > threshold` is the 0 or 1 of the target. Give 0.5 for probabilities."""
-    scores, target = _matching(scores, target)
-    return float(((scores > threshold) == (target > 0.5)).mean())
+    """`BinaryAccuracy` of one pair of arrays."""
+    return BinaryAccuracy(threshold)(scores, target)
+
+
+def precision(scores: ArrayLike, target: ArrayLike, average: Average | None = None) -> float:
+    """`Precision` of one pair of arrays."""
+    return Precision(average)(scores, target)
+
+
+def recall(scores: ArrayLike, target: ArrayLike, average: Average | None = None) -> float:
+    """`Recall` of one pair of arrays."""
+    return Recall(average)(scores, target)
+
+
+def f1(scores: ArrayLike, target: ArrayLike, average: Average | None = None) -> float:
+    """`F1` of one pair of arrays."""
+    return F1(average)(scores, target)
+
+
+def auc(scores: ArrayLike, target: ArrayLike) -> float:
+    """`AUC` of one pair of arrays."""
+    return AUC()(scores, target)
+
+
+def perplexity(scores: ArrayLike, target: ArrayLike, class_axis: int | None = None) -> float:
+    """`Perplexity` of one pair of arrays."""
+    return Perplexity(class_axis=class_axis)(scores, target)
 
 
 def mae(prediction: ArrayLike, target: ArrayLike) -> float:
-    """The mean absolute error."""
-    return float(np.abs(np.subtract(*_matching(prediction, target))).mean())
+    """`MAE` of one pair of arrays."""
+    return MAE()(prediction, target)
 
 
 def mse(prediction: ArrayLike, target: ArrayLike) -> float:
-    """The mean square error."""
-    return float(np.square(np.subtract(*_matching(prediction, target))).mean())
+    """`MSE` of one pair of arrays."""
+    return MSE()(prediction, target)
 
 
-def _rows_and_labels(scores: ArrayLike, target: ArrayLike) -> tuple[NumpyArray, NumpyArray]:
-    """Scores (count, C) and labels (count,)."""
-    scores, target = np.asarray(scores), np.asarray(target)
-    wanted = (*scores.shape[:1], *scores.shape[2:])
-    if scores.ndim > 2 and wanted != target.shape == scores.shape[:-1]:
-        scores, wanted = np.moveaxis(scores, -1, 1), target.shape
-    if scores.ndim < 2 or scores.shape[1] < 2:
-        raise ShapeError(
-            f"Accuracy needs scores of shape (batch, classes, ...), but got {scores.shape}. "
-            "For one score per example, use binary_accuracy."
-        )
-    labels = target.argmax(1) if target.shape == scores.shape else target
-    if labels.shape not in (wanted, (wanted[0], 1, *wanted[1:])):
-        raise ShapeError(f"Scores {scores.shape} need labels {wanted}, but got {target.shape}.")
-    if scores.ndim > 2:
-        scores = np.moveaxis(scores, 1, -1).reshape(-1, scores.shape[1])
-    counted = (labels := labels.ravel()) >= 0
-    return (scores, labels) if counted.all() else (scores[counted], labels[counted])
+CLASS_OF: dict[Callable[..., float], type[Metric]] = {
+    accuracy: Accuracy, top_k_accuracy: TopKAccuracy, binary_accuracy: BinaryAccuracy,
+    precision: Precision, recall: Recall, f1: F1, auc: AUC, perplexity: Perplexity,
+    mae: MAE, mse: MSE,
+}  # fmt: skip
+_NAMES = {kind: function.__name__ for function, kind in CLASS_OF.items()}
 
 
-def _matching(prediction: ArrayLike, target: ArrayLike) -> tuple[NumpyArray, NumpyArray]:
-    prediction, target = np.asarray(prediction), np.asarray(target, np.float64)
-    if prediction.squeeze().shape != target.squeeze().shape:
-        raise ShapeError(f"The prediction is {prediction.shape}, but the target {target.shape}.")
-    return prediction, target.reshape(prediction.shape)
+def name_of(function: Callable[..., object]) -> str:
+    """That of the function inside, for a `functools.partial`."""
+    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)

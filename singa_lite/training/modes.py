@@ -1,25 +1,94 @@
-"""A model's layers, and their mode."""
+"""Which layers act as in training during `fit`, `evaluate` and `predict`."""
 
+import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Self
 
+from singa_lite.autograd import Parameter
+from singa_lite.core.context import evaluating
 from singa_lite.layer import Layer
+from singa_lite.layer.modes import evaluation_modes
+from singa_lite.training.trainable import layers_of
 
-
-def layers_of(model: Layer) -> dict[str, Layer]:
-    """The model itself, under the empty name, and every layer inside."""
-    return {"": model} | {name: x for name, x in model.walk() if isinstance(x, Layer)}
+_lock = threading.RLock()
+_evaluations: Counter[int] = Counter()
+"""How many are under way, by the id of each model that overrides `train`."""
 
 
 @contextmanager
-def in_mode(model: Layer, training: bool) -> Iterator[None]:
-    """Train or evaluate for a while. Each layer then goes back to the mode that it had."""
-    before = [(layer, layer.training) for layer in layers_of(model).values()]
-    model.train(training)
+def training(model: Layer) -> Iterator[None]:
+    """Training mode, except in a part that is frozen and in eval mode. Then all is as it was."""
+    layers = layers_of(model).values()
+    before = {id(layer): layer.training for layer in layers}
+    resting = [layer for layer in layers if not layer.training and _is_frozen(layer)]
+
+    def put_back(part: Layer) -> None:
+        part.train(before[id(part)])  # For its override, and for layers that were made meanwhile.
+        for layer in layers_of(part).values():
+            layer.training = before.get(id(layer), layer.training)
+
+    model.train(True)
     try:
+        for part in resting:
+            put_back(part)
         yield
     finally:
-        for layer, was in before:
-            if layer is model:
-                model.train(was)  # For the layers that were made meanwhile.
-            layer.training = was
+        put_back(model)
+
+
+def _is_frozen(layer: Layer) -> bool:
+    parameters = [x for _, x in layer.walk() if isinstance(x, Parameter)]
+    return bool(parameters) and not any(p.requires_grad for p in parameters)
+
+
+class Evaluation:
+    """The modes that `model.eval()` would set, kept apart from the model and from other threads.
+
+    `with Evaluation(model) as evaluation` finds them, and `evaluation.active()` applies them. Only
+    a model that overrides `train`, as one with Monte Carlo dropout does, has any but eval mode.
+    """
+
+    def __init__(self, model: Layer) -> None:
+        self.model, layers = model, layers_of(model).values()
+        self.overriding = [x for x in layers if getattr(x.train, "__func__", 0) is not Layer.train]
+        self.modes = {id(layer): layer.training for layer in layers} if self.overriding else {}
+
+    def active(self) -> "_Diverted":
+        return _Diverted(self.modes)
+
+    def __enter__(self) -> Self:
+        if self.overriding:
+            with _lock, self.active():
+                self.model.train(False)
+                _evaluations[id(self.model)] += 1
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """An override may have set other attributes too, which the last one out has it undo."""
+        if not self.overriding:
+            return
+        with _lock:
+            _evaluations[id(self.model)] -= 1
+            if _evaluations[id(self.model)] == 0:
+                del _evaluations[id(self.model)]
+                for layer in self.overriding:
+                    was = layer.training
+                    with self.active():
+                        layer.train(was)
+
+
+class _Diverted:
+    """`evaluating`, in which this thread reads and writes `training` in `modes`."""
+
+    def __init__(self, modes: dict[int, bool]) -> None:
+        self.modes, self.evaluating = modes, evaluating()
+
+    def __enter__(self) -> None:
+        self.token = evaluation_modes.set(self.modes)
+        self.evaluating.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self.evaluating.__exit__()
+        evaluation_modes.reset(self.token)

@@ -4,7 +4,8 @@ import sys
 import time
 from typing import Self
 
-from singa_lite.training.steps import Logs, Means
+from singa_lite.training.figures import Figures
+from singa_lite.training.history import Logs
 
 
 class Progress:
@@ -27,9 +28,9 @@ class Progress:
         if self.bar is not None:
             self.bar.close()
 
-    def advance(self, means: Means) -> None:
+    def advance(self, figures: Figures) -> None:
         if self.bar is not None and self.bar.update():
-            self.bar.set_postfix_str(_formatted(means.so_far()))
+            self.bar.set_postfix_str(_formatted({"loss": figures.loss}))
 
     def report(self, logs: Logs) -> None:
         if self.prints:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple, Protocol, TextIO, runtime_checkable
+from typing import NamedTuple, Protocol, TextIO, runtime_checkable
 
 from singa_lite.autograd import Parameter, Tensor, no_grad
 from singa_lite.backend import Shape
-from singa_lite.data import leaves
+from singa_lite.core import tree
 from singa_lite.layer import Layer, first_call
-from singa_lite.training.modes import in_mode, layers_of
-from singa_lite.training.steps import map_outputs
+from singa_lite.training.modes import Evaluation
+from singa_lite.training.trainable import layers_of
 
 
 class Remark(NamedTuple):
@@ -75,18 +75,19 @@ class _Remarking(Protocol):
     def remarks(self) -> Sequence[Remark]: ...
 
 
-def _output_shapes(model: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int, str]:
+def _output_shapes(
+    model: Layer, args: Sequence[object], kwargs: dict[str, object]
+) -> dict[int, str]:
     """By the layer's id, from a traced call, which computes nothing and changes no state."""
     shapes: dict[int, str] = {}
 
-    def note(layer: Layer, args: Any, output: Any) -> None:
-        outputs = leaves(map_outputs(Tensor.detach, output))
-        text = " ".join(str(y.shape) for y in outputs if isinstance(y, Tensor))
+    def note(layer: Layer, args: object, output: object) -> None:
+        text = " ".join(str(y.shape) for y in tree.leaves(output) if isinstance(y, Tensor))
         shapes.setdefault(id(layer), text)
 
-    with ExitStack() as hooks, in_mode(model, training=False):
+    with ExitStack() as hooks, Evaluation(model) as evaluation:
         for layer in layers_of(model).values():
             hooks.enter_context(layer.register_forward_hook(note))
-        with no_grad():
+        with evaluation.active(), no_grad():
             first_call.rehearse(model, args, kwargs)
     return shapes

@@ -206,7 +206,7 @@ def is_killed(folder):
     failing(folder, lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
-IS_SECOND = "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK"))
+IS_SECOND = "1" in map(os.environ.get, ("PMI_RANK", "OMPI_COMM_WORLD_RANK"))
 
 
 def raises_before_mpi_starts(folder):
@@ -215,9 +215,14 @@ def raises_before_mpi_starts(folder):
 
 
 def exits_before_mpi_starts(folder):
+    if IS_SECOND:
+        os._exit(0)
+
+
+def hangs_before_mpi_starts(folder):
     os.environ["SINGA_LITE_START_TIMEOUT"] = "0.5"
     if IS_SECOND:
-        sys.exit()
+        signal.pause()
 
 
 def has_more_batches(folder):

@@ -106,7 +106,8 @@ def test_a_failure_on_one_rank_ends_the_job_and_leaves_a_whole_checkpoint(job, m
     ("job", "message"),
     [
         ("raises_before_mpi_starts", "FileNotFoundError: no data here"),
-        ("exits_before_mpi_starts", "Waiting for every rank to create its DistOpt"),
+        ("exits_before_mpi_starts", "A rank has exited before it created its DistOpt"),
+        ("hangs_before_mpi_starts", "Waiting for every rank to create its DistOpt"),
         ("has_more_batches", "different numbers of batches"),
         ("trains_other_parameters", "not training the same parameters"),
     ],

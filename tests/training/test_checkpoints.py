@@ -201,7 +201,7 @@ def test_an_imported_model_resumes(path):
         (lambda a, h: a.update({"model/out.b": Y[:3]}), "'out.b' is int64"),
         (lambda a, h: a.pop("optimizer/v/out.b"), "'optimizer/v/out.b' is missing"),
         (lambda a, h: a.update({"optimizer/m/out.W": X}), r"'m' of 'out.W' has shape \(22, 4\)"),
-        (lambda a, h: h.update(version=2), "needs a newer singa_lite"),
+        (lambda a, h: h.update(version=99), "needs a newer singa_lite"),
         (lambda a, h: h.update(random={}), "header is damaged"),
     ],
 )

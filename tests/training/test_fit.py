@@ -220,8 +220,8 @@ def test_early_stopping_and_best_checkpoint_keep_the_best_epoch(tmp_path):
     watchers = [
         scripted(3, 1, 2, 0.95, 0, 0),
         lambda epoch, logs: weights.append(states(net)),
-        callbacks.EarlyStopping("score", patience=2, min_delta=0.1),
-        callbacks.ModelCheckpoint(tmp_path / "{best}-{epoch:1d}", "score", save_best_only=True),
+        callbacks.EarlyStopping("score", patience=2, min_delta=0.1, mode="min"),
+        callbacks.ModelCheckpoint(tmp_path / "{best}-{epoch:1d}", "score", True, mode="min"),
     ]
     options = {"loss": ENTROPY, "optimizer": opt.SGD(), "epochs": 6, **EAGER}
     assert net.fit(X, Y, callbacks=watchers, **options)["score"] == [3, 1, 2, 0.95]
