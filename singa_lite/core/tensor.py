@@ -16,7 +16,7 @@ from singa_lite import dtypes
 from singa_lite.backend import Array, NumpyArray, Shape, Size, cast, scalar
 from singa_lite.core import views
 from singa_lite.core.cell import Cell
-from singa_lite.core.context import Interpreter, context
+from singa_lite.core.context import Interpreter, context, no_grad
 from singa_lite.core.methods import TensorMethods
 from singa_lite.core.tape import Call, Edge, Handle, Leaf, Node
 from singa_lite.errors import ArgumentError, DTypeError, GradientError, ShapeError
@@ -181,7 +181,8 @@ class Tensor(Cell, TensorMethods):
 
     @data.setter
     def data(self, value: ArrayLike) -> None:
-        self.detach().assign(as_tensor(value).detach())
+        with no_grad():
+            self._overwrite(as_tensor(value))
 
     def register_hook(self, function: Callable[[Tensor], Tensor | None]) -> Handle:
         """Call `function(gradient)` on each backward pass. It may return a replacement."""
@@ -207,14 +208,18 @@ class Tensor(Cell, TensorMethods):
                 "An in-place write cannot be recorded for gradients. Write `y = y + ...` to make "
                 "a new tensor, or update it under autograd.no_grad()."
             )
-        if dtypes.is_float(source.dtype) and not dtypes.is_float(self.dtype):
-            raise DTypeError(f"Cannot write {source.dtype} values into a {self.dtype} tensor.")
-        source = source.astype(self.dtype)
+        self._overwrite(source)
+        return self
+
+    def _overwrite(self, source: Tensor) -> None:
+        if source.dtype != self.dtype:
+            if dtypes.is_float(source.dtype) and not dtypes.is_float(self.dtype):
+                raise DTypeError(f"Cannot write {source.dtype} values into a {self.dtype} tensor.")
+            source = source.astype(self.dtype)
         if source.shape != self.shape:
             source = source.broadcast_to(self.shape)
         self.array = source.array
         views.write_back(self)
-        return self
 
     __hash__ = Cell.__hash__
 

@@ -223,3 +223,9 @@ def test_a_pure_function_tells_its_argument_from_the_same_tensor_in_its_closure(
     assert [function(x).item() for x in [fixed] * 4 + [other] * 4 + [fixed]] == [11] * 4 + [
         51
     ] * 4 + [11]
+
+
+def test_a_pure_function_sees_plain_ints_in_shapes_that_vary():
+    factors = {n: float(n * n) for n in range(9)}
+    function = jit(lambda x: x.sum() * factors[x.shape[0]] * len(str(x.shape)), pure=True)
+    assert [function(np.ones(n)).item() for n in range(9)] == [4 * n**3 for n in range(9)]

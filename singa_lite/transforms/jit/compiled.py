@@ -58,8 +58,8 @@ class Compiled:
         mode = is_training(), context.evaluating
         if kwargs or not are_arrays(args):
             key, function, arrays = flattened(self.__wrapped__, args, kwargs)
-            return self.as_one_call((mode, key), function, *arrays)
-        return self.as_one_call(mode, self.__wrapped__, *args)
+            return self.as_one_call((mode, key), partial(_as_pure, function), *arrays)
+        return self.as_one_call(mode, partial(_as_pure, self.__wrapped__), *args)
 
     def as_one_call(self, key: object, function: Callable[..., T], *args: Tensor | NumpyArray) -> T:
         """`core.context.as_one_call` in graph mode, with this recording, from any mode."""
@@ -139,3 +139,9 @@ class Compiled:
                 f"{_PATIENCE} calls computed something new, starting at {line}."
             )
             warnings.warn_explicit(message, EagerFallbackWarning, line.file, line.number)
+
+
+def _as_pure(function: Callable[..., T], *tensors: Tensor) -> T:
+    """The user's code must see plain ints in shapes, where the library's can take Sizes."""
+    run = context.interpreter.tracer
+    return run.as_pure(True, function, *tensors) if isinstance(run, Run) else function(*tensors)

@@ -171,7 +171,7 @@ class Region:
             gradient_holders=[*self.gradients],
             gradients=[*self.gradients.values()],
             walked=self.walked,
-            writes={cell: run.writes[cell] for cell in self.cells if cell in self.written},
+            writes={cell: value for cell, value in run.writes.items() if cell in self.written},
             new_gradients={x: new for x, new in after.items() if new is not self.gradients[x]},
             released=run.released & ~self._released,
         )

@@ -17,7 +17,6 @@ and results that are differentiated later need no rules of their own.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -25,7 +24,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from singa_lite.backend import Array, NumpyArray, Shape, Spec, pinned, varies
-from singa_lite.callers import SourceLine, users_line
+from singa_lite.callers import SourceLine
 from singa_lite.core import tree
 from singa_lite.core.cell import Cell
 from singa_lite.core.context import context
@@ -54,6 +53,8 @@ class Run(Segments):
     first_miss: SourceLine | None = None
     turn = calls = host_calls = 0
     """How many operators, nodes on the tape and host calls there have been."""
+    in_pure_function = False
+    """Whether the code that is running is a `pure` function's own, and not a call that it made."""
     within: object = None
     """The place of the composite whose parts are being matched, if any."""
     released = hooked = taken_apart = 0
@@ -129,6 +130,8 @@ class Run(Segments):
     # Matching calls.
 
     def apply(self, op: Operator, inputs: Inputs) -> Outputs:
+        if self.in_pure_function:
+            return self.as_pure(False, self.apply, op, inputs)
         if self.region is not None or not op.cached:
             return self._unmatched(op, inputs)
         self.turn += 1
@@ -153,6 +156,8 @@ class Run(Segments):
         return self._replay(entry, edges)
 
     def call(self, key: object, function: Callable[..., T], tensors: Inputs) -> T:
+        if self.in_pure_function:
+            return self.as_pure(False, self.call, key, function, tensors)
         if self.region is not None or not self.knows_state:
             return function(*tensors)
         tokens, edges = self._tokens(tensors, True)
@@ -288,9 +293,12 @@ class Run(Segments):
     ) -> T:
         with Region(self, inputs) as region:
             result = function(*region.inputs)
-            entry = region.entry_for(op, result) if self.region is region else None
+            is_traced = self.region is region
+            entry = region.entry_for(op, result) if is_traced else None
         if entry is None:
             self.recording.add(key, region.opaque_entry())
+            if op and is_traced and not region.written:  # A view. Do now what later runs will do.
+                return function(*inputs)
             return region.undisguised(result)
         edges = [None if x is None else x.edge for x in inputs] + entry.parameter_edges
         self._place_on_tape(entry, edges, self._are_local(inputs))
@@ -309,6 +317,13 @@ class Run(Segments):
         """Whether their keys settle all of the tape behind them."""
         edges = [x.edge for x in tensors if x is not None and x.edge and not is_parameter(x)]
         return all(node.run is self and node.entry and node.entry.is_local for node, _ in edges)
+
+    def as_pure(self, is_pure: bool, function: Callable[..., T], *args: object) -> T:
+        outer, self.in_pure_function = self.in_pure_function, is_pure
+        try:
+            return function(*args)
+        finally:
+            self.in_pure_function = outer
 
     def leave_region(self) -> None:
         """The call that is being recorded, if any, has to run each time."""
@@ -352,7 +367,7 @@ class Run(Segments):
         if owner is None or (owner is self and not self.sizes):
             return tensor.held.shape
         if owner is self and self.region is not None:
-            if not (varies(tensor.held.shape) and _user_asks()):
+            if not (self.in_pure_function and varies(tensor.held.shape)):
                 return tensor.held.shape
             self.leave_region()  # A Size is not quite an int: it is a different key in a dict.
         return owner.real_shape(tensor.held)
@@ -390,14 +405,6 @@ class Run(Segments):
         else:
             pinned([value.settings for value in behind])  # The contents hold at these sizes alone.
         return super().evaluate(array)
-
-
-def _user_asks() -> bool:
-    """Whether the user's own code is reading a shape, as a `pure` function may."""
-    frame = sys._getframe(2)
-    while frame.f_back and frame.f_code.co_name in ("shape", "size", "nbytes", "length", "__len__"):
-        frame = frame.f_back
-    return users_line() == (frame.f_code.co_filename, frame.f_lineno)
 
 
 def finds_tensors_alike(state: StateUse) -> bool:
