@@ -105,7 +105,8 @@ def read_div(node: Node, a: Tensor, b: Tensor) -> Tensor:
     """ONNX's integer division rounds towards zero, and Python's down."""
     if dtypes.is_float(a.dtype):
         return guarded(node, ag.Div)()(a, b)
-    return a // b + (~ag.equal(a % b, 0) & ~ag.equal(a < 0, b < 0))
+    # With opposite signs, moving a almost a whole b towards zero cannot overflow.
+    return (a + ag.where(ag.equal(a < 0, b < 0), 0, ag.where(b < 0, b + 1, b - 1))) // b
 
 
 @reads("Mod")

@@ -1,8 +1,10 @@
 """Pooling to a given size. Of m windows over n cells, the i-th covers i n / m to (i + 1) n / m."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from singa_lite.core.composite import Composite
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.errors import ShapeError
 from singa_lite.ops.arithmetic import minimum
@@ -35,14 +37,23 @@ def _pooled(x: Tensor, output_size: OutputSize, is_max: bool) -> Tensor:
         )
     if all(m == 1 for m in sizes):
         return x.max(range(2, x.ndim), keepdims=True) if is_max else GlobalAveragePool()(x)
-    for axis, m in enumerate(sizes, 2):
-        x = x if m is None else _pooled_along(x, axis, m, is_max)
-    return x
+    return _AdaptivePool(tuple(sizes), is_max)(x)
+
+
+@dataclass(frozen=True)
+class _AdaptivePool(Composite, cached=True):
+    sizes: tuple[int | None, ...]
+    is_max: bool
+
+    def forward(self, x: Tensor) -> Tensor:
+        for axis, m in enumerate(self.sizes, 2):
+            x = x if m is None else _pooled_along(x, axis, m, self.is_max)
+        return x
 
 
 def _pooled_along(x: Tensor, axis: int, m: int, is_max: bool) -> Tensor:
     n = x.shape[axis]
-    if type(n) is int and n % m == 0:  # Not for a Size, which may differ when the file runs.
+    if type(n) is int and n % m == 0:  # Not for a Size, which next time may not divide.
         windows = x.reshape(*x.shape[:axis], m, n // m, *x.shape[axis + 1 :])
         return windows.max(axis + 1) if is_max else windows.mean(axis + 1)
     i = Arange(0, m)().unsqueeze(1)

@@ -9,15 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from singa_lite import backend
-from singa_lite.backend import Array, Shape, Span
+from singa_lite.backend import Array, Shape, hashing
 from singa_lite.core.cell import Cell
 from singa_lite.core.composite import Composite
 from singa_lite.core.context import context, is_training
 from singa_lite.core.operator import Builtin
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.core.tracer import untraced
-from singa_lite.dtypes import float32, int32, uint32
+from singa_lite.dtypes import uint32
 from singa_lite.errors import ArgumentError
 from singa_lite.ops.logic import where
 
@@ -62,13 +61,6 @@ def seed(seed: int) -> None:
     generator.seed(seed)
 
 
-def _mix(x: Array) -> Array:
-    """A bijection on 32 bits, with the multipliers of Chris Wellons's lowbias32."""
-    for shift, multiplier in (16, 0x7FEB352D), (15, 0x846CA68B):
-        x = backend.multiply(backend.bitwise_xor(x, backend.right_shift(x, shift)), multiplier)
-    return backend.bitwise_xor(x, backend.right_shift(x, 16))
-
-
 @dataclass(frozen=True)
 class _Hashed(Builtin):
     """The elements of one draw. Taking the state as an input lets eager mode replay its trace."""
@@ -76,19 +68,7 @@ class _Hashed(Builtin):
     shape: Shape
 
     def forward(self, state: Array) -> Array:
-        shape = self.shape
-        first, second, draw = (backend.slice(state, region=(Span(i, 1),)) for i in range(3))
-        offset = _mix(backend.add(_mix(draw), first))
-        key = _mix(backend.bitwise_xor(offset, second))
-        position = backend.broadcast_to(backend.reshape(offset, shape=()), shape=shape)
-        for axis, n in enumerate(shape):
-            later = shape[axis + 1 :]
-            steps = backend.iota(length=n, dtype=uint32)
-            steps = backend.multiply(steps, math.prod(later) % 2**32) if later else steps
-            position = backend.add(position, backend.reshape(steps, shape=(n, *[1] * len(later))))
-        bits = _mix(backend.bitwise_xor(_mix(position), backend.reshape(key, shape=())))
-        fraction = backend.cast(backend.right_shift(bits, 8), dtype=int32)
-        return backend.multiply(backend.cast(fraction, dtype=float32), 2.0**-24)
+        return hashing.uniform(state, self.shape)
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,15 @@
 
 import numpy as np
 
-from singa_lite.backend import Array
+from singa_lite.backend import Array, broadcast_to, varies
 from singa_lite.ir.value import Graph, Value, users_of
+
+
+def empty_like(value: Value) -> Array:
+    """A value with no elements, made of nothing. Its other sizes may vary."""
+    if not varies(value.shape):
+        return np.empty(value.shape, value.dtype)
+    return broadcast_to(np.zeros((), value.dtype), shape=value.shape)
 
 
 class Rewrite:
@@ -15,7 +22,7 @@ class Rewrite:
         self._users, self._ends = users_of(self.values), graph.ends()
 
     def inputs(self, value: Value) -> list[Array]:
-        return [self.new[x] if x.size else np.empty(x.shape, x.dtype) for x in value.inputs]
+        return [self.new[x] if x.size else empty_like(x) for x in value.inputs]
 
     def only_users(self, value: Value) -> list[Value]:
         """The values that read it; or none, if it is also one of the graph's results."""

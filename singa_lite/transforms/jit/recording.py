@@ -99,6 +99,8 @@ class Recording:
     def __init__(self) -> None:
         self.trace = SharedTrace()
         self.entries: dict[object, list[Entry]] = {}
+        self.entries_made = 0
+        """Dropped variants count too, since their values stay in the trace."""
         self.segments: dict[object, list[Segment]] = {}
         self.state: dict[Cell, Value] = {}
         self.state_cells: dict[Value, Cell] = {}
@@ -111,6 +113,7 @@ class Recording:
 
     def add(self, key: object, entry: Entry) -> None:
         entry.guards = strongest(entry.guards)
+        self.entries_made += 1
         self.entries[key] = [*self.entries.get(key, ())[1 - _MOST_VARIANTS :], entry]
 
     def add_segment(self, key: object, segment: Segment) -> None:

@@ -23,26 +23,26 @@ class Sizes(Bindings):
     record = staticmethod(_record)
 
 
-def _products(shapes: Sequence[Sequence[Dim]]) -> Iterator[Size]:
-    """What another integer is likely to be: a size, or the product of neighbouring ones."""
+def _runs(shapes: Sequence[Sequence[Dim]]) -> Iterator[Sequence[Dim]]:
+    """Each stretch of neighbouring axes, the shortest first."""
     for length in range(1, max(map(len, shapes), default=0) + 1):
         for shape in shapes:
             for start in range(len(shape) - length + 1):
-                if isinstance(size := math.prod(shape[start : start + length]), Size):  # type: ignore[type-var]
-                    yield size
+                yield shape[start : start + length]
 
 
 class Pattern:
     """The integers at one place in a function: an input's shape, or an operator's size fields.
 
     Each stays a constant until it has had two values. It then stands for a size of this call that
-    has its value, or else gets a symbol of its own. That choice is checked on every call, so it can
-    only affect how many plans are made.
+    has its value, or for a product of neighbouring ones, or else gets a symbol of its own. That
+    choice is checked on every call, so it can only affect how many plans are made.
     """
 
     def __init__(self, first: Sequence[int]) -> None:
         self.first = tuple(first)
         self._is_new = True
+        self._at_fixed_sizes: tuple[int, ...] | None = None
         self._varied: set[int] = set()
         self._choices: dict[int, list[Size]] = {}
         """The latest comes first, so that an earlier one that is right by chance makes no plan."""
@@ -54,6 +54,9 @@ class Pattern:
         """For an operator's fields, `operands` are its inputs."""
         # A place that is first met when sizes vary already need not wait for a second value.
         guesses_at_once, self._is_new = self._is_new and bool(sizes), False
+        if not sizes and self._at_fixed_sizes in (None, tuple(integers)):
+            self._at_fixed_sizes = tuple(integers)  # The first shapes keep a plan of their own.
+            return self._at_fixed_sizes
         dims: list[Dim] = []
         for position, n in enumerate(integers):
             if n != self.first[position]:
@@ -63,7 +66,7 @@ class Pattern:
             if abs(n) > 1 and position in self._choices:
                 size = self._earlier_choice(position, n, sizes)
             if abs(n) > 1 and size is None and (has_varied or guesses_at_once):
-                guesses = self._guesses(dims, sizes, operands)
+                guesses = self._guesses(dims, sizes, operands, has_varied)
                 size = next((x for x in guesses if isinstance(x, Size) and sizes[x] == n), None)
                 if size is None and has_varied:
                     size = self._own_symbol(position, n, sizes)
@@ -81,17 +84,24 @@ class Pattern:
         return None
 
     def _guesses(
-        self, earlier: Sequence[Dim], sizes: Sizes, operands: Sequence[Array] | None
+        self,
+        earlier: Sequence[Dim],
+        sizes: Sizes,
+        operands: Sequence[Array] | None,
+        has_varied: bool,
     ) -> Iterator[Dim]:
-        if operands is None:
-            yield from _products([*sizes.shapes, earlier])
-            return
-        yield from _products([x.shape for x in operands])
-        yield from _products(sizes.shapes)
+        """Few for an integer that may yet be a constant, since a wrong guess costs a plan."""
+        groups = [[*sizes.shapes, earlier]]
+        if operands is not None:
+            groups = [[x.shape for x in operands], [*sizes.shapes]]
+        for shapes in groups:
+            for run in _runs(shapes):
+                if has_varied or all(isinstance(n, Size) for n in run):
+                    yield math.prod(run)  # type: ignore[type-var]
         # The end of x[i : i + 4] keeps its distance from the start.
-        if (position := len(earlier)) in self._varied:
+        if has_varied and operands is not None:
             for size, first in zip(earlier, self.first):
-                yield size + (self.first[position] - first)
+                yield size + (self.first[len(earlier)] - first)
 
     def _own_symbol(self, position: int, n: int, sizes: Sizes) -> Size | None:
         own = self._own.setdefault(position, symbol())
