@@ -27,8 +27,12 @@ def read_constant_of_shape(node: Node, shape: Tensor) -> Tensor:
 
 @reads("Range")
 def read_range(node: Node, *inputs: Tensor) -> Tensor:
-    first, last, step = map(number, inputs)
-    count = -((first - last) // step) if type(step) is int else math.ceil((last - first) / step)
+    bounds = [*map(number, inputs)]
+    first, last, step = (int(n) if type(n) is float and n.is_integer() else n for n in bounds)
+    if any(isinstance(n, float) for n in (first, last, step)):
+        count = math.ceil((last - first) / step)
+    else:
+        count = -((first - last) // step)
     start, _, delta = (x.reshape(()) for x in inputs)
     if start.dtype.itemsize < 4 and dtypes.is_float(start.dtype):
         start, delta = start.astype(dtypes.float32), delta.astype(dtypes.float32)

@@ -24,6 +24,7 @@ Known = dict[Value, NumpyArray]
 """Each array has the value's own dtype, or dtype object if there are Sizes in it."""
 
 _MOST_ELEMENTS = 64
+_EXACT_IN_FLOAT32 = 2**24
 _DTYPES = (dtypes.int64, dtypes.int32, dtypes.bool_)
 
 
@@ -67,12 +68,24 @@ def unconditional_elements(
 
 def elements_of(value: Value, known: Known) -> NumpyArray | None:
     """Those of a value. A comparison on the way is settled for the current sizes, with a guard."""
+    if value.dtype in (dtypes.float32, dtypes.float64):
+        return _whole_floats(value, known)
     found = ChainMap({}, known)
     for y in ancestors([value], stop=lambda x: x in known or not _is_small_integer(spec_of(x))):
         if (elements := _elements(y.primitive, y.inputs, y.settings, spec_of(y), found)) is None:
             return None
         found[y] = elements
     return found.get(value)
+
+
+def _whole_floats(value: Value, known: Known) -> NumpyArray | None:
+    """Sizes that were only cast to floats, as for a Range of floats."""
+    if value.primitive not in (backend.cast, backend.reshape):
+        return None
+    elements = elements_of(value.inputs[0], known)
+    if elements is None or elements.dtype != object:
+        return None
+    return elements if all(abs(n) <= _EXACT_IN_FLOAT32 for n in elements.flat) else None
 
 
 def _is_small_integer(spec: Spec) -> bool:

@@ -61,6 +61,14 @@ BODIES = {
         root = Sqrt(n)
         y = Div(x, root)
     """,
+    "a range of floats": """
+        limit = Cast<to = 1>(count)
+        first = Cast<to = 1>(i0)
+        step = Cast<to = 1>(i1)
+        positions = Range(first, limit, step)
+        column = Unsqueeze(positions, one)
+        y = Mul(x, column)
+    """,
     "a choice between sizes": """
         is_long = Greater(length, three)
         kept = Where(is_long, length, three)
