@@ -11,7 +11,7 @@ from singa_lite.cpu.language.kernel import SCRATCH_BYTES
 from singa_lite.cpu.runtime.varying import typical
 from singa_lite.cpu.runtime.views import ALIGNMENT, Storage, aligned_bytes
 
-_MOST_SPARE = 4
+_MOST_SPARE = 8
 """A storage stays out of a bin that is more than this many times its size."""
 
 

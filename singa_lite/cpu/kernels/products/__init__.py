@@ -101,7 +101,7 @@ class _Contraction:
     def would_gather(self) -> bool:
         """Whether b is contiguous neither way, and is read often enough for that to matter."""
         scattered = _columns(self.b).strides != (1,) and self.b_depth.strides != (1,)
-        return scattered and typical(self.height) > 16
+        return scattered and (isinstance(self.height, Size) or self.height > 16)
 
     def launch(
         self,
