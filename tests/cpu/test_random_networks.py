@@ -1,5 +1,6 @@
 """Random image networks, large enough for every kernel and layout, against NumPy alone."""
 
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -60,9 +61,9 @@ PARTS = {
 }
 
 
-def train(parts, x, wrap):
+def train(parts, batches, wrap):
     singa_lite.seed(0)
-    net, y = [], Tensor(x)
+    net, y = [], Tensor(batches[0])
     for name, n in parts:
         net.append(PARTS[name](y, n))
         y = net[-1](y)
@@ -75,7 +76,7 @@ def train(parts, x, wrap):
         optimizer((y * np.random.default_rng(1).standard_normal(y.shape).astype(y.dtype)).sum())
         return y
 
-    step, inputs = wrap(step), [Tensor(x, requires_grad=True) for _ in range(2)]
+    step, inputs = wrap(step), [Tensor(x, requires_grad=True) for x in batches]
     outputs = [step(x) for x in inputs]
     parameters = sorted(optimizer.state.slots, key=lambda p: p.node.number)
     moments = [optimizer.state[p].tensors["moments"] for p in parameters]
@@ -84,18 +85,40 @@ def train(parts, x, wrap):
     )
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+def compare(parts, shapes, dtype, wraps):
+    rng, parts = np.random.default_rng(0), [("conv", 1), *parts]
+    batches = [rng.standard_normal(shape).astype(dtype) for shape in shapes]
+    with mock.patch.object(operator, "signature_of", lambda *_: Signature()):
+        want = train(parts, batches, lambda step: step)
+    for wrap in wraps:
+        for got, expected in zip(train(parts, batches, wrap), want):
+            assert_close(got, expected, 1e-4 if dtype is np.float32 else 1e-9)
+
+
+def networks(names):
+    return st.lists(
+        st.tuples(st.sampled_from(sorted(names)), st.integers(0, 139)), min_size=3, max_size=7
+    )
+
+
+seeded = partial(settings, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+DTYPES = st.sampled_from([np.float32, np.float64])
+
+
+@seeded(max_examples=25)
 @given(
-    parts=st.lists(
-        st.tuples(st.sampled_from(sorted(PARTS)), st.integers(0, 139)), min_size=3, max_size=7
-    ),
+    parts=networks(PARTS),
     shape=st.tuples(*map(st.sampled_from, [(1, 3, 9), (3, 17, 32), (9, 16, 23), (8, 13, 20)])),
-    dtype=st.sampled_from([np.float32, np.float64]),
+    dtype=DTYPES,
 )
 def test_kernels_match_numpy(parts, shape, dtype):
-    x, parts = np.random.default_rng(0).standard_normal(shape).astype(dtype), [("conv", 1), *parts]
-    with mock.patch.object(operator, "signature_of", lambda *_: Signature()):
-        want = train(parts, x, lambda step: step)
-    for wrap in jit, lambda step: step:
-        for got, expected in zip(train(parts, x, wrap), want):
-            assert_close(got, expected, 1e-4 if dtype is np.float32 else 1e-9)
+    compare(parts, [shape, shape], dtype, [jit, lambda step: step])
+
+
+@seeded(max_examples=4)
+@given(parts=networks(PARTS.keys() - {"linear"}), seed=st.integers(0, 999), dtype=DTYPES)
+def test_kernels_match_numpy_as_sizes_vary(parts, seed, dtype):
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers([1, 9, 8], [10, 34, 34], (5, 3))
+    sizes = np.where(rng.random(3) < 0.7, sizes, sizes[0])  # Some axes stay fixed.
+    compare(parts, [(n, 17, h, w) for n, h, w in sizes], dtype, [jit])
