@@ -5,6 +5,7 @@ were told apart otherwise. Every saved value is kept: a constant that has change
 that does not train, and tied copies that have drifted apart become separate parameters.
 """
 
+import copy
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from onnx_io.importing.copies import Tie
 from onnx_io.importing.roles import Role
 from onnx_io.importing.weights import Weights
 from onnx_io.stored import array_of, stored_values
-from singa_lite import Tensor
+from singa_lite import Parameter, Tensor, layer
 from singa_lite.backend import NumpyArray
 
 
@@ -87,8 +88,29 @@ def _names_in_format_1(saved: Collection[str], weights: Weights) -> dict[str, st
     for name, former in weights.former_names.items():
         if name not in saved and (old := next(filter(saved.__contains__, former), None)):
             renamed[name] = old
+            renamed |= {f"adapters.{name}.{part}": key for part, key in _adapter(saved, old).items()}
     gone = set(renamed.values()) - weights.decisions.keys()
     return {name: name for name in saved if name not in gone} | renamed
+
+
+def with_constants_adapted(
+    saved: Mapping[str, NumpyArray], weights: Weights, like: layer.Layer
+) -> dict[str, NumpyArray]:
+    """Merge the saved adapter of each matrix that is now a constant. `like` supplies the settings."""
+    result = dict(saved)
+    for name in weights.with_role(Role.CONSTANT):
+        if name in saved and (parts := _adapter(saved, name)):
+            adapter = copy.deepcopy(like)
+            for part, key in parts.items():
+                setattr(adapter, part, Parameter(result.pop(key)))
+            result[name] = adapter(Tensor(saved[name])).numpy()
+    return result
+
+
+def _adapter(saved: Collection[str], name: str) -> dict[str, str]:
+    """The keys of a weight's adapter, by the adapter's own names for them."""
+    prefix = f"adapters.{name}."
+    return {key.removeprefix(prefix): key for key in saved if key.startswith(prefix)}
 
 
 def _copy_in(values: Mapping[str, NumpyArray], tie: Tie) -> NumpyArray | None:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_io.graphs import Data
-from onnx_io.importing.checkpoints import Reconciled, match_checkpoint
+from onnx_io.importing.checkpoints import Reconciled, match_checkpoint, with_constants_adapted
 from onnx_io.importing.repeats import RepeatedCalls
 from onnx_io.importing.roles import Role
 from onnx_io.importing.variants import GraphVariants, ImportedGraph
@@ -150,6 +150,8 @@ class ImportedModel(model.Model):
         if context.journal is not None:
             before = {"states": dict(self.states), "_ties": dict(self._ties)}
             context.journal.on_undo((id(self), "states"), partial(vars(self).update, before))
+        if version == 1 and self.adapters:
+            saved = with_constants_adapted(saved, self._weights, next(iter(self.adapters.values())))
         match = match_checkpoint(
             saved,
             version,
