@@ -84,19 +84,20 @@ def match_checkpoint(
 
 def _names_in_format_1(saved: Collection[str], weights: Weights) -> dict[str, str]:
     """For each tensor that was saved, its name then."""
-    renamed = {}
+    renamed, gone = {}, set()
     for name, former in weights.former_names.items():
         if name not in saved and (old := next(filter(saved.__contains__, former), None)):
-            renamed[name] = old
-            renamed |= {f"adapters.{name}.{part}": key for part, key in _adapter(saved, old).items()}
-    gone = set(renamed.values()) - weights.decisions.keys()
+            parts = _adapter(saved, old)
+            renamed |= {name: old} | {f"adapters.{name}.{p}": key for p, key in parts.items()}
+            if old not in weights.decisions:
+                gone |= {old, *parts.values()}
     return {name: name for name in saved if name not in gone} | renamed
 
 
 def with_constants_adapted(
     saved: Mapping[str, NumpyArray], weights: Weights, like: layer.Layer
 ) -> dict[str, NumpyArray]:
-    """Merge the saved adapter of each matrix that is now a constant. `like` supplies the settings."""
+    """Merge the adapter of each matrix that is now a constant. `like` supplies the settings."""
     result = dict(saved)
     for name in weights.with_role(Role.CONSTANT):
         if name in saved and (parts := _adapter(saved, name)):

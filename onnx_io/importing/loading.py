@@ -1,7 +1,6 @@
 """`load`."""
 
-from collections.abc import Collection, Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Sequence
 
 from onnx_io.errors import ModelError
 from onnx_io.files.reading import Source, blamed_on, read
@@ -11,6 +10,7 @@ from onnx_io.importing.roles import Role
 from onnx_io.importing.weights import Weights, find_weights
 from onnx_io.rewrites import dequantizing
 from onnx_io.rewrites.cutting import cut
+from singa_lite.layer.patterns import matched_by
 
 Patterns = str | Sequence[str]
 
@@ -52,23 +52,14 @@ def _listed(names: str | Sequence[str]) -> list[str]:
 def _matching(weights: Weights, patterns: Patterns) -> set[str]:
     """The weights that each pattern matches or, failing that, the other floats."""
     aliases, matched = weights.aliases(weights.ties), set()
+    parameters = aliases.keys() - weights.ties.keys()
     others = [name for name, (role, _) in weights.decisions.items() if role is not Role.WEIGHT]
     for pattern in _listed(patterns):
-        found = _hits(pattern, aliases) or _hits(pattern, dict.fromkeys(others, ()))
+        found = matched_by(pattern, parameters, aliases) or matched_by(pattern, others, {})
         if not found:
             raise ModelError(
                 f"The pattern {pattern!r} matches no stored float tensor. Their names start with "
                 f"{list(weights.decisions)[:5]}."
             )
-        matched |= found
+        matched.update(found)
     return matched
-
-
-def _hits(pattern: str, aliases: Mapping[str, Collection[str]]) -> set[str]:
-    globs = pattern, f"{pattern}.*"
-    return {
-        name
-        for name, others in aliases.items()
-        for each in (name, *others)
-        if each == pattern or any(fnmatchcase(each, glob) for glob in globs)
-    }

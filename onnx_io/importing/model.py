@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnx_io.graphs import Data
 from onnx_io.importing.checkpoints import Reconciled, match_checkpoint, with_constants_adapted
+from onnx_io.importing.copies import Tie
 from onnx_io.importing.repeats import RepeatedCalls
 from onnx_io.importing.roles import Role
 from onnx_io.importing.variants import GraphVariants, ImportedGraph
@@ -19,6 +20,7 @@ from singa_lite import Parameter, Tensor, autograd, layer, model
 from singa_lite.backend import NumpyArray
 from singa_lite.core.context import as_one_call, context, switched
 from singa_lite.core.tracer import untraced
+from singa_lite.layer.ownership import revision
 from singa_lite.ops.probabilities import mark_as_probabilities
 from singa_lite.training.summary import Remark
 
@@ -37,7 +39,7 @@ class ImportedModel(model.Model):
         self._repeats: RepeatedCalls | None = RepeatedCalls()
         self._adapters: dict[str, layer.Layer] = {}
         self._weights = weights = weights.limited_to(self.runner.interpreter.stored)
-        self._ties = dict(weights.ties)
+        self._copies = dict(weights.ties)
         self._softmax_outputs = [i for i, y in enumerate(source.graph.outputs) if _is_softmax(y)]
         stored = stored_values(source.graph)
         self._dtypes = {name: tensor_of(stored[name]).dtype.numpy() for name in weights.decisions}
@@ -57,6 +59,7 @@ class ImportedModel(model.Model):
             array = array.astype(np.float32) if array.dtype == np.float16 else array
             state = self.states[name] = (Parameter if trains else Tensor).wrap(array)
         state.name, state.requires_grad = name, trains
+        revision.advance()
         return state
 
     @property
@@ -74,12 +77,12 @@ class ImportedModel(model.Model):
     @adapters.setter
     def adapters(self, adapters: dict[str, layer.Layer]) -> None:
         """An adapted weight parts from those that it is tied to, since merging changes it alone."""
-        for name, tie in list(self._ties.items()):
+        for name, tie in list(self._copies.items()):
             if name in adapters or tie.original in adapters:
                 original = self.states[tie.original]
                 copy = self._add_state(name, tie.copy_of(original.detach()).numpy(), trains=True)
                 copy.requires_grad = original.requires_grad
-                del self._ties[name]
+                del self._copies[name]
         self._adapters = adapters
 
     def members(self) -> Iterator[tuple[str, layer.Layer | Tensor]]:
@@ -88,11 +91,11 @@ class ImportedModel(model.Model):
 
     def aliases(self) -> dict[str, list[str]]:
         """The other names that patterns know a weight by: its path, and its tied copies."""
-        return self._weights.aliases(self._ties)
+        return self._weights.aliases(self._copies)
 
     def remarks(self) -> list[Remark]:
         """For each of the file's float tensors, why it trains or does not."""
-        return self._weights.remarks(self.runner.model, self._ties)
+        return self._weights.remarks(self.runner.model, self._copies)
 
     def adapt(self, value: Any) -> Any:
         """Arrays keep their dtype here, since each input is converted to its own."""
@@ -129,7 +132,7 @@ class ImportedModel(model.Model):
             name: weight
             for name, weight in self._with_copies().items()
             if name in self._weights.multiplied
-            if isinstance(weight, Parameter) or name in self._ties
+            if isinstance(weight, Parameter) or name in self._copies
         }
 
     def stored_tensors(self) -> dict[str, Tensor]:
@@ -148,8 +151,8 @@ class ImportedModel(model.Model):
     def reconcile(self, saved: Mapping[str, NumpyArray], version: int) -> Reconciled:
         """Take on the states of a checkpoint in which other tensors trained. See `load_states`."""
         if context.journal is not None:
-            before = {"states": dict(self.states), "_ties": dict(self._ties)}
-            context.journal.on_undo((id(self), "states"), partial(vars(self).update, before))
+            undo = partial(self._go_back_to, dict(self.states), dict(self._copies))
+            context.journal.on_undo((id(self), "states"), undo)
         if version == 1 and self.adapters:
             saved = with_constants_adapted(saved, self._weights, next(iter(self.adapters.values())))
         match = match_checkpoint(
@@ -158,12 +161,12 @@ class ImportedModel(model.Model):
             self.runner.model,
             self._weights,
             self.states,
-            self._ties,
+            self._copies,
             self._first_values,
         )
         added = {}
         for name in match.parted:
-            tie = self._ties.pop(name)
+            tie = self._copies.pop(name)
             original = (
                 self.states.pop(tie.original) if tie.repeated_axes else self.states[tie.original]
             )
@@ -175,14 +178,20 @@ class ImportedModel(model.Model):
         saved_as = {name: old for name, old in match.saved_as.items() if name in trained}
         return Reconciled(match.weights, saved_as, added)
 
+    def _go_back_to(self, states: dict[str, Tensor], copies: dict[str, Tie]) -> None:
+        self.states, self._copies = states, copies
+        revision.advance()
+
     def _with_copies(self) -> dict[str, Tensor]:
         """The states that the graph reads, and the copies that follow from them."""
-        copies = {name: tie.copy_of(self.states[tie.original]) for name, tie in self._ties.items()}
+        copies = {
+            name: tie.copy_of(self.states[tie.original]) for name, tie in self._copies.items()
+        }
         return {name: x for name, x in self.states.items() if name in self._dtypes} | copies
 
     def _as_stored(self, name: str) -> Tensor:
         """A tensor of its own in the file's dtype, which an export stores under `name`."""
-        tie = self._ties.get(name)
+        tie = self._copies.get(name)
         state = self.states[name if tie is None else tie.original]
         with autograd.no_grad(), untraced():
             value = state if tie is None else tie.copy_of(state)

@@ -64,8 +64,8 @@ class Weights:
         return replace(self, decisions=self.decisions | chosen)
 
     def aliases(self, ties: Mapping[str, Tie]) -> dict[str, list[str]]:
-        """For each parameter its paths, and the names and paths of the copies tied to it."""
-        found: dict[str, list[str]] = {}
+        """For each weight its paths. A parameter also has the names and paths of its copies."""
+        found = {name: self.paths[name] for name in ties}
         for name in self.with_role(Role.WEIGHT):
             parameter = ties[name].original if name in ties else name
             known = [*found.get(parameter, ()), name, *self.paths.get(name, ())]

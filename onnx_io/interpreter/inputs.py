@@ -11,6 +11,7 @@ from onnx_io.graphs import Data, Dims, dims_of, dtype_of, free_inputs, name_of, 
 from onnx_io.limits import check_size
 from singa_lite import Tensor, backend, dtypes
 from singa_lite.backend import NumpyArray, Shape, Size
+from singa_lite.core.context import context
 from singa_lite.errors import DTypeError, ShapeError
 
 _BATCH_AXES = 0, 1
@@ -89,7 +90,7 @@ class Inputs:
         tensors = {n: x for n, x in values.items() if isinstance(x, Tensor) and self.dims[n]}
         axes = {name: axis for name, x in tensors.items() for axis in self._wrong_axes(name, x)}
         leading = {name: (self.dims[name] or [])[0] for name in tensors}
-        if not axes:  # While exporting, a Size stands for any size.
+        if not axes and context.interpreter.exporting:  # There, a Size stands for any size.
             fixed = [name for name, n in leading.items() if isinstance(n, int) and n]
             free = [name for name in fixed if isinstance(tensors[name].shape[0], Size)]
             axes = {name: 0 for name in free if leading[name] == leading[free[0]]}

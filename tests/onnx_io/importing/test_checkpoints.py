@@ -42,7 +42,7 @@ def with_a_head():
 
 
 def step(net):
-    net.optimizer((net(TOKENS) ** 2).mean())
+    net.optimizer((net.train()(TOKENS) ** 2).mean())
 
 
 @pytest.mark.parametrize("bound", [False, True])
@@ -55,7 +55,9 @@ def test_format_1_opens_whole_and_trains_on(make, bound, tmp_path):
 
     net, aux = opened(FIXTURES / f"{make.__name__}-v1.safetensors")
     assert_close(net(TOKENS), aux["y"])
-    assert_close(run_in_onnxruntime(onnx_io.to_onnx(net, [TOKENS], dynamic_axes=False), [TOKENS]), aux["y"])
+    assert_close(
+        run_in_onnxruntime(onnx_io.to_onnx(net, [TOKENS], dynamic_axes=False), [TOKENS]), aux["y"]
+    )
     assert net.optimizer.step_counter.item() == 3
 
     before = {name: x.numpy() for name, x in net.get_states().items()}

@@ -177,7 +177,7 @@ class TestTiedCopies:
 
     def test_lora_on_the_head_leaves_the_embedding_alone(self):
         net = onnx_io.load(language_model())
-        layer.add_lora(net, "onnx::MatMul_9", rank=2)
+        assert layer.add_lora(net, "head", rank=2) == ["onnx::MatMul_9"]
         want = trained(net, IDS)(IDS)
         layer.merge_lora(net)
         assert_close(net(IDS), want)
@@ -196,6 +196,11 @@ class TestPatterns:
     )
     def test_at_load(self, pattern, wanted):
         assert training(onnx_io.load(language_model(), frozen="*", trainable=pattern)) == wanted
+
+    def test_inside_a_larger_model(self):
+        net = layer.Sequential(onnx_io.load(language_model())).freeze("0.body")
+        assert training(net) == {"0.table.weight"}
+        assert layer.add_lora(net, "*.dense") == ["0.onnx::MatMul_8"]
 
 
 def test_summary_and_inspect_give_reasons(tmp_path, capsys):
