@@ -49,4 +49,5 @@ from singa_lite.ops.subscripts import is_basic as is_basic
 from singa_lite.ops.tiling import *
 from singa_lite.ops.unary import *
 from singa_lite.transforms.checkpoint import *
+from singa_lite.transforms.control_flow import *
 from singa_lite.transforms.derivatives import *

@@ -1,4 +1,4 @@
-"""A compiled graph: native segments over one arena, with host steps between them.
+"""A compiled graph: a table of native launches over one arena, with host steps among them.
 
 Sizes that vary stay expressions through all of the planning. A run evaluates them under the
 caller's bindings, so one plan serves every size that passes the guards made while it was planned.
@@ -8,9 +8,9 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from itertools import chain, compress, groupby
+from itertools import accumulate, chain, compress, pairwise
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -61,13 +61,6 @@ def compile_plan(
     return Plan(graph, [*map(expected, graph.inputs, map(np.asarray, examples))], state_count)
 
 
-class Segment(NamedTuple):
-    """Consecutive launches, run by one native call. They start at row `first` of the table."""
-
-    first: int
-    launches: list[Launch]
-
-
 class _Sized:
     """What a run needs to know at certain sizes."""
 
@@ -105,11 +98,10 @@ class Plan:
         program = Program([*steps, *chain.from_iterable(restores)], slots, exposed)
         self._symbols, self.constants = program.symbols, program.constants
         self.nbytes = self.constants.nbytes
-        self.steps = _in_segments(steps)
-        self._restores, row = list[Segment](), len(program.launches)
-        for launches in reversed(restores):
-            row -= len(launches)
-            self._restores.insert(0, Segment(row, launches))
+        self.steps, self._rows = steps, program.steps
+        starts = [*accumulate(map(len, restores), initial=len(steps))]
+        self._restores = [*pairwise(starts)]
+        """The rows that undo each early write."""
 
         @lru_cache(maxsize=_INSTANCES_KEPT)
         def sized(*symbol_values: int) -> _Sized:
@@ -127,14 +119,10 @@ class Plan:
         arena = Arena.borrow(instance.arena_bytes)
         arrays = (arena.memory, self.constants, *inputs, *outputs, progress)
         try:
-            for step in self.steps:
-                if isinstance(step, Segment):
-                    self._run_segment(step, instance, arrays, arena)
-                else:
-                    self._run_on_host(step, instance, arrays)
+            self._run_rows(0, len(self.steps), instance, arrays, arena)
         except BaseException:
-            for segment in reversed(self._restores[: int(progress)]):
-                self._run_segment(segment, instance, arrays, arena)
+            for rows in reversed(self._restores[: int(progress)]):
+                self._run_rows(*rows, instance, arrays, arena)
             raise
         finally:
             Arena.idle.append(arena)
@@ -165,32 +153,40 @@ class Plan:
                 sized.forms[i] = _form_of(arrays[i])  # An axis of size 1 may have any stride.
         return arrays
 
-    def _run_segment(
-        self, segment: Segment, instance: Instance, arrays: Arrays, arena: Arena
-    ) -> None:
-        first, launches = segment
-        if kernel_timer.get() is None:
-            self._run_rows(first, launches, instance, arrays, arena)
-            return
-        for row, launch in enumerate(launches, first):
-            if instance.table[row * pool.ROW_WORDS + pool.ITEMS]:
-                with _timed(launch.label or launch.kernel.__name__):
-                    self._run_rows(row, [launch], instance, arrays, arena)
-
     def _run_rows(
-        self, first: int, launches: list[Launch], instance: Instance, arrays: Arrays, arena: Arena
+        self, row: int, end: int, instance: Instance, arrays: Arrays, arena: Arena
     ) -> None:
-        table = instance.address + first * 8 * pool.ROW_WORDS
-        failed = pool.run(table, len(launches), arrays, arena.scratch_address, instance.parallel)
-        if failed:
-            explain = launches[failed - 1].explain
-            assert explain is not None
-            self._run_on_host(explain, instance, arrays)
-            raise AssertionError(f"A kernel refused what {explain.label} accepts.")
+        """The native loop comes back for a host step, and now and then during a long loop."""
+        is_timed, scratch = kernel_timer.get() is not None, arena.scratch_address
+        while row < end:
+            if isinstance(step := self._rows[row], HostStep):
+                self._run_on_host(step, instance, arrays)
+                row += 1
+                continue
+            table = instance.address + row * 8 * pool.ROW_WORDS
+            if not is_timed:
+                result = pool.run(table, end - row, arrays, scratch, instance.parallel)
+            elif instance.table[row * pool.ROW_WORDS + pool.ITEMS]:
+                with _timed(step.label or step.kernel.__name__):
+                    result = pool.run(table, 1, arrays, scratch, instance.parallel)
+            else:
+                result = 2
+            row += result // 2
+            if result % 2:
+                self._explain(self._rows[row], instance, arrays)
+
+    def _explain(self, failed: Launch | HostStep, instance: Instance, arrays: Arrays) -> NoReturn:
+        assert isinstance(failed, Launch) and failed.explain is not None
+        self._run_on_host(failed.explain, instance, arrays)
+        raise AssertionError(f"A kernel refused what {failed.explain.label} accepts.")
 
     def _run_on_host(self, step: HostStep, instance: Instance, arrays: Arrays) -> None:
         def as_array(view: View) -> NumpyArray:
-            return _array_at(instance.places[self._exposed[view]], arrays)
+            place = instance.places[self._exposed[view]]
+            if view.storage.pointer is None:
+                return _array_at(place, arrays)
+            start = int(as_array(view.storage.pointer)) - arrays[place.slot].ctypes.data
+            return _reached_from(arrays[place.slot], place._replace(offset=start + place.offset))
 
         with _timed(step.label):
             results = step.function(*map(as_array, step.inputs))
@@ -201,22 +197,9 @@ class Plan:
 
 def _views_for_host(steps: Steps) -> Iterator[View]:
     for step in steps:
-        if isinstance(step, HostStep):
-            yield from step.views()
-        elif step.explain is not None:
-            yield from step.explain.inputs
-
-
-def _in_segments(steps: Steps) -> list[Segment | HostStep]:
-    result: list[Segment | HostStep] = []
-    row = 0
-    for _, run in groupby(steps, type):
-        alike = list(run)
-        if launches := [step for step in alike if isinstance(step, Launch)]:
-            result.append(Segment(row, launches))
-            row += len(launches)
-        result += [step for step in alike if isinstance(step, HostStep)]
-    return result
+        on_host = step if isinstance(step, HostStep) else step.explain
+        for view in on_host.views() if on_host else []:
+            yield from filter(None, (view, view.storage.pointer))
 
 
 @contextmanager
@@ -233,7 +216,11 @@ def _array_at(place: Place, arrays: Arrays) -> NumpyArray:
         return np.empty(place.shape, place.dtype)
     if whole.flags.c_contiguous:
         return np.ndarray(place.shape, place.dtype, whole, place.offset, place.strides)
-    # An input that has gaps, or runs backwards, is no buffer. Strides can still reach all of it.
+    return _reached_from(whole, place)  # An input that has gaps, or runs backwards, is no buffer.
+
+
+def _reached_from(whole: NumpyArray, place: Place) -> NumpyArray:
+    """Strides reach any address, whether or not `whole` covers it."""
     first_bytes = whole[(*[slice(1)] * whole.ndim, None)].view(np.uint8)
     start = as_strided(first_bytes, (2, place.dtype.itemsize), (place.offset, 1))[1]
     elements = as_strided(start, (*place.shape, place.dtype.itemsize), (*place.strides, 1))

@@ -1,18 +1,22 @@
 """Recurrent operators on whole sequences, with ONNX's layout of weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, TypeAlias
 
+from singa_lite.backend import Array, Spec
+from singa_lite.core.capture import Capture, Closure
 from singa_lite.core.composite import Composite
-from singa_lite.core.context import context
+from singa_lite.core.context import enable_grad
+from singa_lite.core.signature import Signature
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.ops import activations
 from singa_lite.ops.checks import CheckBounds
 from singa_lite.ops.logic import where
-from singa_lite.ops.shapes import cat, stack
+from singa_lite.ops.loops import Scan, remembered, scanned_by
+from singa_lite.ops.shapes import stack
 from singa_lite.ops.sizes import Arange
 
 __all__ = ["GRU", "LSTM", "RNN"]
@@ -20,8 +24,6 @@ __all__ = ["GRU", "LSTM", "RNN"]
 State: TypeAlias = tuple[Tensor, ...]
 Step: TypeAlias = Callable[[Tensor, State], State]
 Activation: TypeAlias = Callable[[Tensor], Tensor]
-
-_REPLAYED_STEPS = 32, 8, 2, 1
 
 # Each with the defaults of the alpha and beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
@@ -68,21 +70,30 @@ class Recurrence(Composite):
             active = (Arange(0, x.shape[0])().unsqueeze(1) < lengths).unsqueeze(2)
             x = where(active, x, 0)  # Padding may hold NaN, which would reach the gradients.
         zeros = as_tensor(0, like=x.dtype).broadcast_to(x.shape[1], R.shape[2])
-        (length, batch, features), stretches = x.shape, _stretches(len(x))
-        gates = None if active is None else active.reshape(length * batch, 1)
-        parts = _parts(x.reshape(length * batch, features), gates, [n * batch for n in stretches])
+        sequences = [x] if active is None else [x, active]
         for d in range(len(self.functions())):
-            weights, outputs = [t if t is None else t[d] for t in (W, R, B, P)], []
-            state = [zeros if s is None else s[d] for s in (h, c)[: self.states]]
-            for steps, part in [*zip(stretches, parts)][:: self.order(d)]:
-                output, *state = _Stretch(self, d, steps).apply(*part, *weights, *state)
-                outputs.append(output)
-            ys = cat(outputs[:: self.order(d)]).reshape(length, *zeros.shape)
-            results.append((ys if active is None else where(active, ys, 0), state))
-        finals = [stack(states) for states in zip(*[state for _, state in results])]
+            state = [zeros if s is None else self._part(s, d) for s in (h, c)[: self.states]]
+            given = [self._part(t, d) for t in (W, R, B, P) if t is not None]
+            specs = [
+                t if t is None else Spec(t.shape[1:], t.dtype) for t in (x, active, W, R, B, P)
+            ]
+            step = _one_step(self, d, *specs, *[Spec(s.shape, s.dtype) for s in state])
+            op = Scan(step.body, self.states, len(sequences), reverse=self.is_reversed(d))
+            *state, ys = scanned_by(op, [*state, *sequences, *given, *step.tensors()])
+            results.append([ys if active is None else where(active, ys, 0), *state])
+        outputs, *states = zip(*results)
+        finals = [_stacked(state, 0) for state in states]
         if lengths is not None:  # As in onnxruntime, an empty sequence ends in zeros.
             finals = [where(lengths.unsqueeze(1) > 0, state, 0) for state in finals]
-        return stack([ys for ys, _ in results], 1), *finals
+        return _stacked(outputs, 1), *finals
+
+    def trace_into(
+        self, signature: Signature, arrays: Sequence[Array | None], wanted: Sequence[bool]
+    ) -> None:
+        """Eager mode runs the parts, since a replay of the whole would serve only one length."""
+
+    def _part(self, x: Tensor, direction: int) -> Tensor:
+        return x[direction] if self.directions > 1 else x.squeeze(0)
 
     def clipped(self, x: Tensor) -> Tensor:
         return x if self.clip is None else activations.clip(x, -self.clip, self.clip)
@@ -93,9 +104,8 @@ class Recurrence(Composite):
             raise ArgumentError("needs a direction of 'forward', 'reverse' or 'bidirectional'.")
         return 2 if self.direction == "bidirectional" else 1
 
-    def order(self, index: int) -> int:
-        """1 if direction `index` goes forward in time, and else -1."""
-        return -1 if index == 1 or self.direction == "reverse" else 1
+    def is_reversed(self, direction: int) -> bool:
+        return direction == 1 or self.direction == "reverse"
 
     def functions(self) -> list[list[Activation]]:
         """Each direction's activations."""
@@ -133,40 +143,26 @@ class Recurrence(Composite):
                 raise ShapeError(f"needs {name} {shape} for input {x.shape}, but got {t.shape}.")
 
 
-@dataclass(frozen=True)
-class _Stretch(Composite, cached=True):
-    """Consecutive steps of one direction: their outputs, and the state after them.
+@remembered
+def _one_step(recurrence: Recurrence, direction: int, *specs: Spec | None) -> Closure:
+    """The body of one direction's scan. Where `active` is false, the state stays as it is.
 
-    Sequences are (steps * batch, ...). Where `active` is false, the state stays as it is.
+    It is written for one step, and the scan moves the products that need no state out of the loop.
     """
-
-    recurrence: Recurrence
-    index: int
-    steps: int
-
-    def forward(self, x: Tensor, active: Tensor | None, *weights_and_state: Any) -> State:
-        (W, R, B, P), state = weights_and_state[:4], weights_and_state[4:]
-        step, bias = self.recurrence.cell(self.recurrence.functions()[self.index], R.T, B, P)
-        projected, outputs = x @ W.T if bias is None else x @ W.T + bias, []
-        order = self.recurrence.order(self.index)
-        for row, gate in _parts(projected, active, [state[0].shape[0]] * self.steps)[::order]:
-            new = step(row, state)
-            state = new if gate is None else tuple(map(partial(where, gate), new, state))
-            outputs.append(state[0])
-        return cat(outputs[::order]), *state
+    with Capture() as capture, enable_grad():
+        tensors: list[Any] = [spec and capture.placeholder(spec) for spec in specs]
+        (x, active, W, R, B, P), state = tensors[:6], tuple(tensors[6:])
+        step, bias = recurrence.cell(recurrence.functions()[direction], R.T, B, P)
+        new = step(x @ W.T if bias is None else x @ W.T + bias, state)
+        if active is not None:
+            new = tuple(map(partial(where, active), new, state))
+        inputs = [t.held for t in (*state, *tensors[:6]) if t is not None]
+        return capture.closure(inputs, [*map(capture.operand, (*new, new[0]))])
 
 
-def _parts(x: Tensor, active: Tensor | None, rows: list[int]) -> list[tuple[Tensor, Tensor | None]]:
-    # One Split has one Concat for its gradient. Indexing would cost a whole sequence per part.
-    return [*zip(x.split(rows), [None] * len(rows) if active is None else active.split(rows))]
-
-
-def _stretches(length: int) -> list[int]:
-    """Eager mode makes every length out of a few, whose traces it can replay."""
-    found: list[int] = []
-    for steps in [length] if context.interpreter.sees_parts else _REPLAYED_STEPS:
-        found += [steps] * ((length - sum(found)) // steps)
-    return found
+def _stacked(xs: Sequence[Tensor], axis: int) -> Tensor:
+    """One direction needs no copy."""
+    return stack(xs, axis) if len(xs) > 1 else xs[0].unsqueeze(axis)
 
 
 def _bound(function: Callable[..., Tensor], *settings: float) -> Activation:
@@ -177,7 +173,7 @@ def _both_biases(B: Tensor | None) -> Tensor | None:
     return B if B is None else B.reshape(2, -1).sum(0)
 
 
-class RNN(Recurrence):
+class RNN(Recurrence, cached=True):
     """h = tanh(x W + h R + b). See LSTM for the shapes."""
 
     gates, default_activations = 1, ("Tanh",)
@@ -189,7 +185,7 @@ class RNN(Recurrence):
 
 
 @dataclass(frozen=True)
-class GRU(Recurrence):
+class GRU(Recurrence, cached=True):
     """The gates are update, reset and candidate. See LSTM for the shapes.
 
     With `linear_before_reset`, as in PyTorch, the reset gate scales h R + b, and otherwise h.
@@ -224,7 +220,7 @@ class GRU(Recurrence):
 
 
 @dataclass(frozen=True)
-class LSTM(Recurrence):
+class LSTM(Recurrence, cached=True):
     """The gates are input, output, forget and cell, and the states h and c. A last input
     (D, 3 * H) lets the first three gates see c, and `input_forget` sets forget to 1 - input.
 

@@ -7,7 +7,7 @@ import pytest
 
 from singa_lite import backend, dtypes
 from singa_lite.backend import Spec, spec_of
-from singa_lite.cpu.plan import Segment, compile_plan
+from singa_lite.cpu.plan import compile_plan
 from singa_lite.ir.trace import Trace
 from singa_lite.ir.value import Graph
 
@@ -25,7 +25,7 @@ def stateful(function, arguments, state):
 
 
 def labels(plan):
-    return [x.label for step in plan.steps if isinstance(step, Segment) for x in step.launches]
+    return [step.label for step in plan.steps]
 
 
 def put(cache, at, rows):

@@ -180,8 +180,7 @@ class TestAtEveryWidth:
         x, w = channels_last(floats(3, channels, 17, 15)), floats(channels, channels, size, size)
         arrays = x, w, floats(channels, 1, 1), floats(channels, 65)
         check(block, *arrays, tolerance=1e-5)
-        (segment,) = plan_of(block, arrays).steps
-        assert sum(map(has_epilogue, segment.launches)) == 2
+        assert sum(map(has_epilogue, plan_of(block, arrays).steps)) == 2
 
     @pytest.mark.parametrize("channels", SIZES)
     def test_pooling(self, channels):
@@ -367,9 +366,9 @@ def test_results_do_not_depend_on_the_number_of_threads():
 def test_kernels_compile_for_other_cpus(other):
     sized = replace(target.host(), vector_bytes=other.vector_bytes, registers=other.registers)
     with target.targeting(sized):
-        (segment,) = plan_of(mixed, (floats(8, 32, 24, 24), floats(32, 32, 3, 3))).steps
+        launches = plan_of(mixed, (floats(8, 32, 24, 24), floats(32, 32, 3, 3))).steps
     machine = {"a": 183, "x": 62}[other.triple[0]]  # ELF's numbers for the two architectures.
-    for each in segment.launches:
+    for each in launches:
         assert compiler.object_code(launch.generate(each, other))[18] == machine
 
 

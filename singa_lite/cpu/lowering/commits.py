@@ -57,7 +57,8 @@ def commit_state(
         for view in step.views():
             first_use.setdefault(view.storage, position)
             last_use[view.storage] = position
-    risky = [i for i, step in enumerate(steps) if isinstance(step, HostStep) or step.explain]
+    # Python runs between the steps of a long loop, and may raise there.
+    risky = [i for i, x in enumerate(steps) if isinstance(x, HostStep) or x.explain or x.block]
     taken = {view.storage for view in outputs} | {views[value].storage for value in graph.inputs}
     sources = {new.storage for new in updates.values()}
 

@@ -12,6 +12,7 @@ from singa_lite.cpu.lowering.layout import Layout
 from singa_lite.cpu.lowering.ordering import ordered
 from singa_lite.cpu.runtime.varying import typical
 from singa_lite.cpu.runtime.views import Axes, Storage, is_long
+from singa_lite.ir.control import may_raise
 from singa_lite.ir.value import CONSTANT, INPUT, Value
 
 _MOST_INLINED, _MOST_PER_GROUP, _MOST_REPEATED = 48, 160, 8
@@ -91,7 +92,7 @@ class Fusion:
             if value not in self.layout.aliases:
                 for x in value.inputs:
                     self.readers[self.layout.views[x].storage].add(len(self.steps))
-                self._last_check = len(self.steps) if value.primitive.can_fail else self._last_check
+                self._last_check = len(self.steps) if may_raise(value) else self._last_check
                 self.steps.append(value)
             alias = value in self.layout.aliases
             self.position[value] = self.position[value.inputs[0]] if alias else len(self.steps) - 1

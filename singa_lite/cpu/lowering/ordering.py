@@ -7,6 +7,7 @@ from singa_lite import backend
 from singa_lite.backend.sizes import same
 from singa_lite.cpu.lowering.layout import Layout
 from singa_lite.cpu.runtime.varying import typical
+from singa_lite.ir.control import may_raise
 from singa_lite.ir.value import Value
 
 _LARGE = 1 << 15
@@ -21,7 +22,7 @@ def ordered(
     could be one. A large weight is updated as early as is safe, while its gradient is in the cache.
     """
     values, views, updating = layout.values, layout.views, _only_for_state(layout, updated)
-    last_check = max((value.number for value in values if value.primitive.can_fail), default=-1)
+    last_check = max((value.number for value in values if may_raise(value)), default=-1)
     last_read = {views[x].storage: y.number for y in values if y not in updating for x in y.inputs}
     # A product that reads the weight may run as late as its epilogue. So an update goes only just
     # before a value that has a kernel of its own, where no product is still waiting.

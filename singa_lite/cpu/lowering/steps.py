@@ -1,6 +1,6 @@
 """From scheduled values to launches of kernels, or where there is none, to steps on the host."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -12,12 +12,14 @@ from singa_lite.backend.sizes import same
 from singa_lite.cpu.kernels import copies, loops, products
 from singa_lite.cpu.kernels.epilogues import Epilogue
 from singa_lite.cpu.kernels.formulas import Formula, Term
+from singa_lite.cpu.lowering import control
 from singa_lite.cpu.lowering.fusion import Fusion, FusionGroup
-from singa_lite.cpu.lowering.layout import unfolded
+from singa_lite.cpu.lowering.layout import Layout, unfolded
 from singa_lite.cpu.lowering.planners import planned
 from singa_lite.cpu.runtime.launch import HostStep, Launch, Steps
 from singa_lite.cpu.runtime.views import View
-from singa_lite.ir.value import HOST_CALL, HOST_RESULT, Value
+from singa_lite.ir.control import NODES, RESULT
+from singa_lite.ir.value import HOST_CALL, HOST_RESULT, Graph, Value
 
 _FURTHEST_EPILOGUE = 8
 """A product waits this many steps at most for its epilogue, since its inputs stay in memory."""
@@ -30,9 +32,13 @@ def _through_numpy(value: Value, *arrays: backend.NumpyArray) -> list[backend.Nu
 
 
 class Lowering:
-    """`steps` does what the fusion has laid down."""
+    """`steps` does what the fusion has laid down.
 
-    def __init__(self, fusion: Fusion) -> None:
+    In a loop's body, `packing` is what can be done once, since it reads only the `invariants`.
+    """
+
+    def __init__(self, fusion: Fusion, invariants: Collection[Value] = ()) -> None:
+        self.invariants, self.packing = invariants, Steps()
         self.fusion, self.views = fusion, fusion.layout.views
         self.steps: Steps = []
         self._packed: dict[tuple[Value, int], View] = {}
@@ -43,7 +49,9 @@ class Lowering:
                 self.steps += self._alone(*carried[step]) if step in carried else self._group(step)
             elif step.primitive is HOST_CALL:
                 self.steps.append(self._host_call(step))
-            elif step.primitive is not HOST_RESULT and step not in waiting:
+            elif step.primitive in NODES:
+                self.steps += self._control(step)
+            elif step.primitive not in (HOST_RESULT, RESULT) and step not in waiting:
                 self.steps += self._recurrent(step) if self._recurs(step) else self._alone(step)
 
     def _formula(self, group: FusionGroup, results: Sequence[Value]) -> tuple[Formula, list[Value]]:
@@ -133,11 +141,11 @@ class Lowering:
         return is_product and value.settings.get("groups", 1) == 1 and not self._recurs(value)
 
     def _recurs(self, value: Value) -> bool:
-        """Whether `value` is one of many products with one matrix, as in a recurrent layer."""
+        """Whether `value` is one of many products with one matrix: in a loop, or in Python's."""
         if value.primitive is not backend.matmul or value.ndim != 2 or value.dtype.char not in "fd":
             return False
         weight = value.inputs[1]
-        reused = len(self.fusion.layout.users[weight]) > 3
+        reused = weight in self.invariants or len(self.fusion.layout.users[weight]) > 3
         return reused and self.views[value].strides[1] == 1 and weight.size > 0
 
     def _recurrent(self, value: Value) -> Sequence[Launch]:
@@ -145,6 +153,9 @@ class Lowering:
         width = products.panel_width(y := self.views[value])
         if (weight, width) not in self._packed:
             self._packed[weight, width], packing = products.packed(self.views[weight], width)
+        if weight in self.invariants:
+            self.packing += [replace(launch, label="matmul") for launch in packing]
+            packing = []
         launches = products.matmul_packed(self.views[x], self._packed[weight, width], y)
         return [replace(launch, label="matmul") for launch in packing + launches]
 
@@ -162,8 +173,20 @@ class Lowering:
             if not same(launch.items, 0)
         ]
 
+    def _control(self, node: Value) -> Steps:
+        used = {y.settings["position"]: self.views[y] for y in self.fusion.layout.users[node]}
+        return control.lowered(node, self._places(node.inputs), used, _lower_body)
+
     def _host_call(self, call: Value) -> HostStep:
         function, specs = call.settings["function"], call.settings["specs"]
         used = {y.settings["position"]: self.views[y] for y in self.fusion.layout.users[call]}
         inputs, outputs = self._places(call.inputs), [*map(used.get, range(len(specs)))]
         return HostStep(function, inputs, outputs, "host call")
+
+
+def _lower_body(
+    graph: Graph, expected: Sequence[View], invariants: Collection[Value]
+) -> control.Lowered:
+    layout = Layout(graph, expected, ())
+    lowering = Lowering(Fusion(layout, graph.updates), invariants)
+    return control.Lowered(layout.views, lowering.packing, lowering.steps)

@@ -41,6 +41,14 @@ class HostStep:
         return []
 
 
+@dataclass(eq=False)
+class Block:
+    """The steps between two launches, which may run any number of times."""
+
+    held: Sequence[View]
+    """What must stay in memory from the first of those launches to the last."""
+
+
 @dataclass
 class Launch:
     """`kernel(k, *arguments, **settings)`.
@@ -68,13 +76,16 @@ class Launch:
     """Other settings, each for the sizes at which its flag is 1. The last that applies is used."""
     undo: "Undo | None" = None
     """For a copy that later launches change only a little: how to do without it."""
+    block: Block | None = None
+    """That of which it is one end. If its kernel gives 1, the run goes on after the other end."""
 
     @property
     def items(self) -> Dim:
         return math.prod(self.grid) * self.enabled
 
     def views(self) -> Iterator[View]:
-        return (x for x in _leaves(self.arguments) if isinstance(x, View))
+        held = self.block.held if self.block else ()
+        return (x for x in _leaves([self.arguments, held]) if isinstance(x, View))
 
     def overwrites(self) -> list[tuple[Storage, Storage]]:
         """Each (read, written) pair of storages that could be one and the same."""
@@ -94,8 +105,12 @@ class Launch:
         words: list[Dim] = []
         for x in _leaves([self.grid, *self.arguments]):
             if isinstance(x, View):
-                slot, start = locate(x.storage)
-                words += [slot, start + x.offset * x.dtype.itemsize, *x.shape, *x.strides]
+                offset = x.offset * x.dtype.itemsize
+                if x.storage.pointer is None:
+                    slot, start = locate(x.storage)
+                    words += [slot, start + offset, *x.shape, *x.strides]
+                else:
+                    words += [*locate(x.storage.pointer.storage), offset, *x.shape, *x.strides]
             elif x is not None:
                 words.append(x)
         return words
@@ -126,6 +141,7 @@ def either(
 class _ViewType(NamedTuple):
     dtype: DType
     strides: tuple[int | None, ...]
+    has_pointer: bool
 
 
 class _SequenceType(NamedTuple):
@@ -148,7 +164,7 @@ def _signature(x: Any) -> Any:
     """What is compiled in of an argument."""
     if isinstance(x, View):
         known = [None if isinstance(s, Size) or s not in (0, 1) else int(s) for s in x.strides]
-        return _ViewType(x.dtype, tuple(known))
+        return _ViewType(x.dtype, tuple(known), x.storage.pointer is not None)
     if isinstance(x, (list, tuple)):
         return _SequenceType(type(x) if hasattr(x, "_fields") else None, tuple(map(_signature, x)))
     return None if x is None else int
@@ -176,7 +192,10 @@ def _generate(target: Target, kernel: Callable[..., None], signature: Any, setti
             return kind.record(*parts) if kind.record else parts
         if not isinstance(kind, _ViewType):
             return None if kind is None else next(words)
-        start = k.pointer(_data_of(k, next(words)) + next(words), kind.dtype)
+        address = _data_of(k, next(words)) + next(words)
+        if kind.has_pointer:
+            address = k.pointer(address)[0] + next(words)
+        start = k.pointer(address, kind.dtype)
         shape = tuple(next(words) for _ in kind.strides)
         strides = tuple(w if known is None else known for known, w in zip(kind.strides, words))
         return Buffer(k, start.address, kind.dtype, shape, strides)

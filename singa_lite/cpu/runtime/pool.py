@@ -25,8 +25,13 @@ from singa_lite.dtypes import int64
 from singa_lite.errors import ArgumentError
 
 # A row of the table of launches. WORDS counts the words from the row to the launch's arguments.
-FUNCTION, WORDS, ITEMS, GRAIN, CYCLES = range(5)
-ROW_WORDS = 5
+# If its kernel gives 1, the run goes JUMP rows further on, or with a JUMP of 0 has failed.
+FUNCTION, WORDS, ITEMS, GRAIN, CYCLES, JUMP = range(6)
+ROW_WORDS = 6
+HOST_ROW = [0] * ROW_WORDS
+"""Stands for a step that Python has to run."""
+_JUMPS_PER_CALL = 256
+"""A long loop returns to Python now and then, so that Ctrl-C can stop it."""
 
 # The words that threads share, those of different writers on different cache lines.
 _LINE = 16
@@ -43,8 +48,8 @@ _IDLE_YIELDS = 200
 """After this many a worker with nothing to do goes to sleep, which is within a few ms."""
 
 
-def table_row(launch: Launch, function: Dim, words: int) -> list[Dim]:
-    return [function, words, launch.items, launch.grain, launch.cycles * launch.enabled]
+def table_row(launch: Launch, function: Dim, words: int, jump: int) -> list[Dim]:
+    return [function, words, launch.items, launch.grain, launch.cycles * launch.enabled, jump]
 
 
 def is_worth_sharing(rows: NumpyArray) -> bool:
@@ -133,19 +138,26 @@ def _share_out(k: Function, shared: _Shared, row: Expr, arrays: Expr, scratch: E
 
 
 def _run(k: Function, table: Expr, count: Expr, arrays: Expr, scratch: Expr, pool: Expr) -> None:
-    """Run `count` rows. The result is 0, or 1 + the number of the row that failed."""
-    shared = _Shared(k, pool)
-    for number in k.range(count):
-        row, failed = table + number * (8 * ROW_WORDS), k.variable(0)
+    """See `run`."""
+    shared, number, jumps = _Shared(k, pool), k.variable(0), k.variable(0)
+    with k.repeat() as go_on_while:
+        go_on_while((number.value >= 0) & (number.value < count) & (jumps.value < _JUMPS_PER_CALL))
+        row, result = table + number.value * (8 * ROW_WORDS), k.variable(0)
         words = k.pointer(row)
+        go_on_while(words[FUNCTION].differs(0))
         long = (words[CYCLES] >= 2 * _CYCLES_PER_CHUNK) & (words[ITEMS] > words[GRAIN])
         together = long & pool.differs(0)
         with k.when(together):
-            failed.value = _share_out(k, shared, row, arrays, scratch)
+            result.value = _share_out(k, shared, row, arrays, scratch)
         with k.when(~together & (words[ITEMS] > 0)):
-            failed.value = _call(k, row, arrays, scratch, 0, words[ITEMS])
-        with k.when(failed.value > 0):
-            k.leave(number + 1)
+            result.value = _call(k, row, arrays, scratch, 0, words[ITEMS])
+        with k.when(result.value > 0):
+            with k.when(words[JUMP].equals(0)):
+                k.leave(2 * number.value + 1)
+            number.value += words[JUMP]
+            jumps.value += 1
+        number.value += 1
+    k.leave(2 * number.value)
 
 
 def _work(k: Function, pool: Expr, thread: Expr, scratch: Expr) -> None:
@@ -235,7 +247,8 @@ def set_num_threads(count: int) -> None:
 def run(
     table: int, count: int, arrays: tuple[NumpyArray, ...], scratch: int, parallel: bool
 ) -> int:
-    """Run the rows at address `table`. The result is 0, or 1 + the number of one that failed."""
+    """Run some of the `count` rows at address `table`. Gives twice the number of the row to go on
+    with, which a jump may put outside them, plus 1 if that row has failed."""
     global _pool
     native = _native(_run)
     if parallel:

@@ -16,7 +16,7 @@ from singa_lite.cpu.runtime import pool
 from singa_lite.cpu.runtime.arena import padded, plan_offsets
 from singa_lite.cpu.runtime.compiler import Code
 from singa_lite.cpu.runtime.evaluator import Evaluator
-from singa_lite.cpu.runtime.launch import HostStep, Launch, Steps
+from singa_lite.cpu.runtime.launch import Block, HostStep, Launch, Steps
 from singa_lite.cpu.runtime.views import Storage, View, aligned_bytes
 from singa_lite.dtypes import DType, int64
 
@@ -49,10 +49,10 @@ class Instance(NamedTuple):
 
 class Program:
     """`slots` says which of the caller's arrays each external storage is. Row i of the table is
-    `launches[i]`. Python can find the `exposed` views, since each instance gives their places."""
+    `steps[i]`. Python can find the `exposed` views, since each instance gives their places."""
 
     def __init__(self, steps: Steps, slots: Mapping[Storage, int], exposed: Sequence[View]) -> None:
-        self.launches = [step for step in steps if isinstance(step, Launch)]
+        self.steps = steps
         self._locations: dict[Storage, tuple[int, Dim]] = {s: (i, 0) for s, i in slots.items()}
         uses = [[s for s in _storages(step) if s not in slots] for step in steps]
         offsets, self._arena_bytes = plan_offsets(
@@ -92,10 +92,14 @@ class Program:
         """The rows, and then the arguments of each launch."""
         rows: list[Dim] = []
         arguments: list[Dim] = []
-        for number, launch in enumerate(self.launches):
-            distance = (len(self.launches) - number) * pool.ROW_WORDS + len(arguments)
-            rows += pool.table_row(launch, self._function(launch), distance)
-            arguments += launch.words(self._locations.__getitem__)
+        jumps = _jumps(self.steps)
+        for number, step in enumerate(self.steps):
+            if isinstance(step, HostStep):
+                rows += pool.HOST_ROW
+                continue
+            distance = (len(self.steps) - number) * pool.ROW_WORDS + len(arguments)
+            rows += pool.table_row(step, self._function(step), distance, jumps.get(number, 0))
+            arguments += step.words(self._locations.__getitem__)
         return rows + arguments
 
     def _function(self, launch: Launch) -> Dim:
@@ -107,7 +111,8 @@ class Program:
         return address
 
     def _place(self, view: View) -> Place:
-        slot, start = self._locations[view.storage]
+        """A storage that has a pointer counts as lying at the start of the arena."""
+        slot, start = (ARENA, 0) if view.storage.pointer else self._locations[view.storage]
         itemsize = view.dtype.itemsize
         offset = 0 if view.is_empty else start + view.offset * itemsize
         strides = tuple([stride * itemsize for stride in view.strides])
@@ -127,13 +132,25 @@ class Program:
                 shape, strides = (tuple(map(value_of, ns, ns)) for ns in (shape, strides))
                 offset, nbytes = value_of(offset, offset), value_of(nbytes, nbytes)
                 places[i] = Place(shape, dtype, slot, offset, strides, nbytes)
-        parallel = pool.is_worth_sharing(table[: len(self.launches) * pool.ROW_WORDS])
+        parallel = pool.is_worth_sharing(table[: len(self.steps) * pool.ROW_WORDS])
         return Instance(table, table.ctypes.data, parallel, int(arena_bytes), places)
 
 
 def _storages(step: Launch | HostStep) -> list[Storage]:
     explain = step.explain if isinstance(step, Launch) else None
-    return [view.storage for view in (*step.views(), *(explain.inputs if explain else ()))]
+    views = (*step.views(), *(explain.inputs if explain else ()))
+    return [(view.storage.pointer or view).storage for view in views]
+
+
+def _jumps(steps: Steps) -> dict[int, int]:
+    """For the row at each end of a block, the distance to its other end."""
+    firsts: dict[Block, int] = {}
+    jumps = {}
+    for row, step in enumerate(steps):
+        if isinstance(step, Launch) and step.block:
+            first = firsts.setdefault(step.block, row)
+            jumps[first], jumps[row] = row - first, first - row
+    return jumps
 
 
 def _sizes_in(place: Place) -> list[Dim]:

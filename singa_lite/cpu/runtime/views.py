@@ -35,6 +35,8 @@ class Storage:
     contents: NumpyArray | None = None
     lattice: Lattice | None = None
     """For a table of offsets that depends on varying sizes: what each run must fill it with."""
+    pointer: View | None = None
+    """For one that moves with each step of a loop: the int64 that holds its address."""
 
 
 @dataclass(frozen=True, slots=True)

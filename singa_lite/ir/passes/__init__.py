@@ -6,6 +6,7 @@ import numpy as np
 
 from singa_lite.backend import Array, spec_of
 from singa_lite.backend.sizes import recorded_by
+from singa_lite.ir import control
 from singa_lite.ir.passes import shared_weights, simplify, slices
 from singa_lite.ir.passes.rewrite import Rewrite
 from singa_lite.ir.trace import Trace
@@ -40,7 +41,7 @@ def rewritten(graph: Graph, rules: Sequence[Rule]) -> Graph:
 def _replacement(trace: Trace, rewrite: Rewrite, value: Value, rules: Sequence[Rule]) -> Array:
     if value.primitive is CONSTANT:
         return value.compute([])
-    if value.primitive in (INPUT, HOST_CALL, HOST_RESULT):
+    if value.primitive in (INPUT, HOST_CALL, HOST_RESULT, *control.NODES):
         lifted = tuple(trace.lift(rewrite.new[x]) for x in value.inputs)
         return Value(trace, value.primitive, lifted, value.settings, spec_of(value))
     if not value.size:

@@ -1,7 +1,7 @@
-"""a1 @ b1 + a2 @ b2 + ... as one product: the gradient of a weight that every time step uses."""
+"""a1 @ b1 + a2 @ b2 + ... as one product: the gradient of a weight in a loop of Python's."""
 
 from singa_lite import backend
-from singa_lite.backend import Array
+from singa_lite.backend import Array, hint, same
 from singa_lite.ir.passes.rewrite import Rewrite
 from singa_lite.ir.value import Value
 
@@ -9,11 +9,13 @@ from singa_lite.ir.value import Value
 def rule(value: Value, rewrite: Rewrite) -> Array | None:
     def is_partial_sum(x: Value) -> bool:
         users = rewrite.only_users(x)
-        return len(users) == 1 and users[0].primitive is backend.add and users[0].shape == x.shape
+        is_added = len(users) == 1 and users[0].primitive is backend.add
+        return is_added and same(users[0].shape, x.shape)
 
     def is_thin_product(x: Value) -> bool:
         """Joining its operands must cost less than storing and adding its result."""
-        return x.primitive is backend.matmul and 0 < 2 * sum(y.size for y in x.inputs) < x.size
+        operands = sum(hint(y.size) for y in x.inputs)
+        return x.primitive is backend.matmul and 0 < 2 * operands < hint(x.size)
 
     if value.primitive is not backend.add or value.ndim != 2 or is_partial_sum(value):
         return None
