@@ -107,3 +107,15 @@ def test_whatever_else_needs_the_old_contents_gets_them(step):
     np.testing.assert_equal([got, [cell.held for cell in cells]], [want, new])
     plan.run([at + 9, rows], cells)
     np.testing.assert_equal(got, kept)
+
+
+def test_host_calls_keep_their_order():
+    calls = []
+
+    def step(x):
+        x.trace.host_call(lambda x: calls.append("first") or [], [x + 1], [], 0)
+        x.trace.host_call(lambda: calls.append("second") or [], [], [], 0)
+        return [], []
+
+    stateful(step, [np.ones(3)], [])[0].run([np.ones(3)])
+    assert calls == ["first", "second"]

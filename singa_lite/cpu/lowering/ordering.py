@@ -37,7 +37,8 @@ def ordered(
             soonest = max(soonest, last_check, last_read.get(views[updated[value]].storage, -1))
             soonest = pauses[bisect_left(pauses, soonest)]
         is_scalar = same(value.size, 1) and soonest < 0 and fusable(value)
-        moves = value in updating or is_scalar or not value.inputs
+        is_source = not value.inputs and not value.primitive.can_fail  # Effects keep their order.
+        moves = value in updating or is_scalar or is_source
         turn[value] = min(soonest, value.number) if moves else value.number
     return sorted(values, key=turn.__getitem__)
 
