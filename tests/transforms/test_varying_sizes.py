@@ -136,3 +136,10 @@ def test_errors_name_the_sizes_of_the_call_that_failed():
     with pytest.raises(ShapeError, match=re.escape("(6,) and (7,)")):
         join(floats(6), floats(7))
     assert join(floats(6), floats(1)).shape == (6,)
+
+
+def test_an_empty_axis_beside_one_that_varies(plans):
+    def function(past, new):
+        return autograd.cat([past, new], 1).sum(1) + past.sum(1) + past.prod(1)
+
+    plans_per_call(lambda: function, [(floats(n, 0), floats(n, m)) for n, m in SIZES[:3]], plans)

@@ -22,7 +22,8 @@ class Rewrite:
         self._users, self._ends = users_of(self.values), graph.ends()
 
     def inputs(self, value: Value) -> list[Array]:
-        return [self.new[x] if x.size else empty_like(x) for x in value.inputs]
+        """An empty one is a constant, which pins its sizes: no kernel takes empty inputs."""
+        return [self.new[x] if x.size else np.empty(x.shape, x.dtype) for x in value.inputs]
 
     def only_users(self, value: Value) -> list[Value]:
         """The values that read it; or none, if it is also one of the graph's results."""
