@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from contextvars import ContextVar
+from functools import partial
 from typing import NamedTuple
 
 from singa_lite import dtypes
 from singa_lite.autograd import Tensor, where
+from singa_lite.core.context import context
 from singa_lite.core.tracer import untraced
 from singa_lite.opt.norms import widened
 from singa_lite.opt.state import Memory
@@ -56,9 +58,7 @@ class Accumulator:
 
     def add(self, gradients: ByParameter, conditions: ByParameter, weight: Tensor | None) -> None:
         """`weight` is how many labels or examples the batch has. None counts as one share."""
-        if not gradients.keys() <= set(self.parameters):
-            self.parameters = tuple(dict.fromkeys([*self.parameters, *gradients]))
-            self.version += 1
+        self._set_parameters(tuple(dict.fromkeys([*self.parameters, *gradients])))
         share = Tensor(1, dtypes.float64)
         if weight is not None:
             self.unit.assign(where(self.unit > 0, self.unit, weight))
@@ -84,6 +84,16 @@ class Accumulator:
         for tensor in cleared:
             tensor.assign(where(due, 0, tensor))
         return Update(means, moves, counts)
+
+    def restore(self, parameters: tuple[Tensor, ...]) -> None:
+        """Take the list of a checkpoint, in a way that a transaction can undo."""
+        if (journal := context.journal) is not None:
+            journal.on_undo(self, partial(self._set_parameters, self.parameters))
+        self._set_parameters(parameters)
+
+    def _set_parameters(self, parameters: tuple[Tensor, ...]) -> None:
+        if [*map(id, parameters)] != [*map(id, self.parameters)]:
+            self.parameters, self.version = parameters, self.version + 1
 
     def _slots(self, parameter: Tensor) -> tuple[Tensor, Tensor]:
         slots = self.memory[parameter]

@@ -24,8 +24,9 @@ from singa_lite.layer import Layer
 from singa_lite.ops import label_counts
 from singa_lite.opt import norms
 from singa_lite.opt.accumulation import TOTAL, Accumulator, ByParameter, Update, rows_in_batch
-from singa_lite.opt.groups import Group, Params, Rate, Rated, names_of
-from singa_lite.opt.state import Memory, Slots
+from singa_lite.opt.groups import Group, Params, Rate, Rated
+from singa_lite.opt.listing import Listing, Names
+from singa_lite.opt.state import Memory, Slots, TentativeSlots
 from singa_lite.transforms.jit import Compiled
 
 __all__ = ["Optimizer"]
@@ -75,7 +76,9 @@ class Optimizer(Rated):
         self.clip_norm, self.accumulate = clip_norm, accumulate
         self.state = Memory()
         self.groups: tuple[Group, ...] = ()
-        self.params: tuple[Tensor, ...] | None = None
+        self._listings: tuple[Listing, ...] = ()
+        self._listed: list[Names] = []
+        self._params: tuple[Tensor, ...] | None = None
         self._accumulator = Accumulator(self.state)
         self.applied_by_hand = False
         self._in_graph_mode = Compiled(operator.call, warns=False)
@@ -85,9 +88,7 @@ class Optimizer(Rated):
     def _bind(self, given: Params) -> None:
         params: Any = given if isinstance(given, Layer | Tensor | Mapping) else list(given)
         if not (isinstance(params, list) and any(isinstance(item, Mapping) for item in params)):
-            names = names_of(params)
-            self.params = tuple(names)
-            self.state.names = {parameter: name for parameter, name in names.items() if name}
+            self._listings = (Listing(params),)
             return
         known = ["params", *self._setting_names()]
         for group in params:
@@ -97,9 +98,23 @@ class Optimizer(Rated):
                     f"{list(group) if isinstance(group, Mapping) else type(group).__name__}."
                 )
         self.groups = tuple(Group(self, **group) for group in params)
-        self.params = tuple(parameter for group in self.groups for parameter in group.params)
-        if len(set(self.params)) < len(self.params):
+        self._listings = tuple(group._listing for group in self.groups)
+        self._follow_layers()
+
+    @property
+    def params(self) -> tuple[Tensor, ...] | None:
+        """The tensors that it was given, or a given layer's present ones, or else None."""
+        self._follow_layers()
+        return self._params
+
+    def _follow_layers(self) -> None:
+        listed = [listing.names() for listing in self._listings]
+        if len(listed) == len(self._listed) and all(map(operator.is_, listed, self._listed)):
+            return
+        params = tuple(parameter for names in listed for parameter in names)
+        if len(set(params)) < len(params):
             raise ArgumentError("A parameter is in two groups, so its settings are ambiguous.")
+        self._listed, self._params = listed, params
 
     def _setting_names(self) -> list[str]:
         parameters = inspect.signature(type(self)).parameters.values()
@@ -161,6 +176,7 @@ class Optimizer(Rated):
 
     def _cache_key(self) -> list[Hashable | None]:
         """The Python state that an update reads. It has a None if a schedule may read more."""
+        self._follow_layers()
         key: list[Hashable | None] = [self, norms.is_checking(), self._accumulator.version]
         for rated in self, *self.groups:
             key.append(rated._version)
@@ -333,8 +349,8 @@ class Optimizer(Rated):
         rule_for = cache(partial(self._rule, scheduled))
         for parameter, gradient in gradients.items():
             slots, value, master = self.state[parameter], norms.widened(parameter), None
-            condition = conditions.get(parameter)
-            before = {} if condition is None else {n: Tensor(t) for n, t in slots.tensors.items()}
+            if parameter in conditions:
+                slots = TentativeSlots(slots)
             if value.dtype != parameter.dtype:
                 # Small steps would round away in half precision, so they add up in float32. The
                 # master copy gives way wherever someone has set the parameter since.
@@ -344,10 +360,9 @@ class Optimizer(Rated):
             value = rule.updated(value, gradient.astype(value.dtype), lr, slots)
             if master is not None:
                 master.assign(value)
-            if condition is not None:
-                value = autograd.where(condition, value, parameter)
-                for name, slot in slots.tensors.items():
-                    slot.assign(autograd.where(condition, slot, before.get(name, 0)))
+            if isinstance(slots, TentativeSlots):
+                value = autograd.where(conditions[parameter], value, parameter)
+                slots.keep_if(conditions[parameter])
             parameter.assign(value)
 
     def _rule(self, scheduled: Scheduled, group: Rated, dtype: dtypes.DType) -> tuple[Self, Tensor]:
@@ -373,18 +388,19 @@ class Optimizer(Rated):
 
     def train_alongside(self, new: Tensor, known: Tensor) -> None:
         """If it lists the parameter `known`, list `new` too, in the same group."""
-        for holder in self, *self.groups:
-            if holder.params is not None and any(p is known for p in holder.params):
-                _set_undoably(holder, "params", tuple(dict.fromkeys([*holder.params, new])))
+        for listing in self._listings:
+            if known in listing.names() and new not in listing.names():
+                listing.add(new)
 
     def named_parameters(self) -> dict[str, Tensor]:
         """All the parameters known so far. One that has no name goes by its position."""
         inside = self.state.model.walk() if self.state.model is not None else ()
         names: dict[Tensor, str] = {p: name for name, p in inside if isinstance(p, Parameter)}
         known = self.params or dict.fromkeys([*names, *self.state.slots])
+        given = self._listed[0] if self._listed and not self.groups else {}
         named: dict[str, Tensor] = {}
         for position, p in enumerate(known):
-            name = names.get(p) or self.state.names.get(p) or p.name
+            name = names.get(p) or given.get(p) or p.name
             named[name if name and name not in named else f"#{position}"] = p
         return named
 
@@ -438,8 +454,7 @@ class Optimizer(Rated):
                         accumulating = tuple(named[name] for name in value)
                 elif key in self._rated():
                     self._rated()[key].restore_rate(Tensor(value))
-            _set_undoably(self._accumulator, "parameters", accumulating)
-        self._accumulator.version += 1
+            self._accumulator.restore(accumulating)
 
     def _misfits(self, states: States, named: Mapping[str, Tensor]) -> Iterator[str]:
         shapes = dict.fromkeys(self._counters(), ()) | dict.fromkeys(self._rated(), (2,))
@@ -459,12 +474,6 @@ class Optimizer(Rated):
 
 def _is_tensor_or_none(x: object) -> bool:
     return x is None or isinstance(x, Tensor)
-
-
-def _set_undoably(holder: object, name: str, value: object) -> None:
-    if (journal := context.journal) is not None:
-        journal.on_undo((id(holder), name), partial(setattr, holder, name, getattr(holder, name)))
-    setattr(holder, name, value)
 
 
 def take_gradients(parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:

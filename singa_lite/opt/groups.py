@@ -8,13 +8,11 @@ from singa_lite.autograd import Tensor
 from singa_lite.core.context import context
 from singa_lite.core.tracer import untraced
 from singa_lite.errors import ArgumentError
-from singa_lite.layer import Layer
-from singa_lite.layer.first_call import adopt
+from singa_lite.opt.listing import Listing, Tensors
 from singa_lite.opt.schedules import DecayScheduler
 
 Schedule = Callable[[Tensor], Tensor | float]
 Rate = float | Tensor | Schedule
-Tensors = Layer | Tensor | Iterable[Tensor] | Mapping[str, Tensor]
 Params = Tensors | Iterable[Mapping[str, object]]
 
 
@@ -101,14 +99,17 @@ class Group(Rated):
 
     def __init__(self, optimizer: Rated, params: Tensors, **settings: object) -> None:
         super().__init__(_RateOf(optimizer), optimizer.step_counter)
-        self.params = tuple(names_of(params))
+        self._listing = Listing(params)
         for name, value in settings.items():
             setattr(self, name, value)
         self._first_rate = self._rate.item()
 
+    @property
+    def params(self) -> tuple[Tensor, ...]:
+        return tuple(self._listing.names())
+
     def __repr__(self) -> str:
-        names = [name for name in vars(self) if name[0] != "_"]
-        names = [name for name in names if name not in ("params", "step_counter")]
+        names = [name for name in vars(self) if name[0] != "_" and name != "step_counter"]
         has_own_rate = not isinstance(self._schedules.get("lr"), _RateOf)
         settings = map(self._shown, ["lr", *names] if has_own_rate else names)
         return f"Group({', '.join([f'{len(self.params)} tensors', *settings])})"
@@ -126,23 +127,3 @@ class _RateOf(DecayScheduler, pure=True):
     def cache_key(self) -> Hashable:
         """The optimizer has its own schedule in its key."""
         return _RateOf
-
-
-def names_of(params: Tensors) -> dict[Tensor, str | None]:
-    """Each tensor once, with its name if `params` gives one."""
-    if isinstance(params, Layer):
-        params = params.get_params()
-    if isinstance(params, Mapping):
-        pairs = [(tensor, name) for name, tensor in params.items()]
-    else:
-        pairs = [(tensor, None) for tensor in ([params] if isinstance(params, Tensor) else params)]
-    for tensor, _ in pairs:
-        if not isinstance(tensor, Tensor):
-            raise ArgumentError(
-                f"`params` needs Tensors, but holds a {type(tensor).__name__}. Give a layer, its "
-                "get_params(), or a list of groups such as {'params': layer, 'lr': 0.1}."
-            )
-        adopt(tensor)  # Graph mode then knows it by identity, even where it is an argument.
-    if not pairs:
-        raise ArgumentError("The optimizer was given no parameters to train.")
-    return dict(pairs)

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from singa_lite import autograd, dtypes
 from singa_lite.autograd import Tensor, no_grad
 from singa_lite.errors import NonFiniteError
-from singa_lite.opt.groups import Tensors, names_of
+from singa_lite.opt.listing import Listing, Tensors
 
 __all__ = ["clip_grad_norm"]
 
@@ -35,7 +35,7 @@ def clipped(gradients: Mapping[Tensor, Tensor], max_norm: float) -> dict[Tensor,
 
 def clip_grad_norm(params: Tensors, max_norm: float) -> Tensor:
     """Scale the `.grad` of `params` down to a joint norm of `max_norm`. Returns the norm before."""
-    gradients = {p: p.grad for p in names_of(params) if p.grad is not None}
+    gradients = {p: p.grad for p in Listing(params).names() if p.grad is not None}
     with no_grad():
         for parameter, gradient in clipped(gradients, max_norm).items():
             parameter.grad = gradient

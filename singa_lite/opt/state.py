@@ -3,7 +3,7 @@
 from functools import partial
 
 from singa_lite import dtypes, tensor
-from singa_lite.autograd import Tensor
+from singa_lite.autograd import Tensor, where
 from singa_lite.core.context import context
 from singa_lite.core.tracer import untraced
 from singa_lite.layer import Layer
@@ -34,20 +34,38 @@ class Slots:
 
     def counter(self, name: str) -> Tensor:
         """The 0-d float64 slot `name`."""
-        if name not in self.tensors:
-            return self.get(name, tensor.zeros((), dtypes.float64))
-        return self.tensors[name]
+        like = self.tensors.get(name)
+        return self.get(name, tensor.zeros((), dtypes.float64) if like is None else like)
+
+
+class TentativeSlots(Slots):
+    """A parameter's slots, for an update that may turn out not to be due."""
+
+    __slots__ = ("before",)
+
+    def __init__(self, slots: Slots) -> None:
+        self.tensors = slots.tensors
+        self.before: dict[str, Tensor] = {}
+
+    def get(self, name: str, like: Tensor) -> Tensor:
+        slot = super().get(name, like)
+        if name not in self.before:  # A new slot is read too: a plan also serves later steps.
+            self.before[name] = Tensor(slot)
+        return slot
+
+    def keep_if(self, condition: Tensor) -> None:
+        for name, before in self.before.items():
+            self.tensors[name].assign(where(condition, self.tensors[name], before))
 
 
 class Memory:
-    """Each parameter's slots, and where its name comes from."""
+    """Each parameter's slots, and the model that its name comes from."""
 
-    __slots__ = ("model", "names", "slots")
+    __slots__ = ("model", "slots")
 
     def __init__(self) -> None:
         self.slots: dict[Tensor, Slots] = {}
         self.model: Layer | None = None
-        self.names: dict[Tensor, str] = {}
 
     def __getitem__(self, parameter: Tensor) -> Slots:
         return self.slots.setdefault(parameter, Slots())

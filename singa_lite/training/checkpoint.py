@@ -18,8 +18,10 @@ from singa_lite.autograd import Tensor
 from singa_lite.backend import NumpyArray
 from singa_lite.core.transaction import transaction
 from singa_lite.errors import ArgumentError, CheckpointError
-from singa_lite.layer import first_call
+from singa_lite.layer.ownership import has_closure_members
+from singa_lite.layer.restoring import complete_format_1, create_parameters
 from singa_lite.ops.random import Generator, generator
+from singa_lite.opt import Optimizer
 from singa_lite.training.trainable import Path, SavedOptimizer, Trainable, layers_of, optimizers_of
 
 VERSION = 2
@@ -108,12 +110,13 @@ def load_states(model: Trainable, fpath: Path, *, weights_only: bool = False) ->
     with transaction() as journal:
         journal.on_undo(generator, partial(generator.set_state, random))
         found = [key for key in arrays if not key.startswith("model/")]
-        problems = [
-            *_create_parameters(model, header),
-            *_missing_and_extra(header["others"], found),
-        ]
+        is_format_1 = header["version"] == 1
+        problems = create_parameters(model, header["first_calls"], header["uncalled"], is_format_1)
+        problems += _missing_and_extra(header["others"], found)
         if not problems:
             weights = _reconciled(model, header, weights, slots.values())
+            if is_format_1:
+                weights = complete_format_1(model, weights, header["uncalled"])
             problems = list(_misfits(model.get_states(), weights))
         if problems:
             more = f"; and {len(problems) - 10} more" if len(problems) > 10 else ""
@@ -121,6 +124,8 @@ def load_states(model: Trainable, fpath: Path, *, weights_only: bool = False) ->
                 f"{fpath} does not fit this {type(model).__name__}, so nothing was loaded: "
                 f"{'; '.join(problems[:10])}{more}."
             )
+        if is_format_1 and has_closure_members(model):
+            _drop_unnamed(model, slots, optimizers)
         saved = {prefix: SavedOptimizer(rules[prefix], x, fpath) for prefix, x in slots.items()}
         for prefix, optimizer in optimizers.items():
             if prefix in saved:
@@ -158,6 +163,19 @@ def _reconciled(
             for new, known in found.added.items():
                 optimizer.train_alongside(new, known)
     return weights
+
+
+def _drop_unnamed(
+    model: Trainable, slots: dict[str, Slots], optimizers: Mapping[str, Optimizer]
+) -> None:
+    """Format 1 held the slots of a layer in a closure, but not the weights that they belong to."""
+    for prefix, states in slots.items():
+        known = (
+            optimizers[prefix].named_parameters() if prefix in optimizers else model.get_params()
+        )
+        for slot, by_name in states.items():
+            if isinstance(by_name, dict):
+                states[slot] = {name: x for name, x in by_name.items() if name in known}
 
 
 def _with_under(prefix: str, arrays: Arrays, new: Arrays) -> Arrays:
@@ -214,31 +232,6 @@ def _nested(arrays: Arrays) -> Slots:
         slot, slash, name = key.partition("/")
         states[slot] = states.get(slot, {}) | {name: array} if slash else array
     return states
-
-
-def _create_parameters(model: Trainable, header: Header) -> Iterator[str]:
-    """Initialize layers with the shapes that they saw in the saved run. Yields what goes wrong."""
-    calls, visited = header["first_calls"], set(header["uncalled"])
-    # A layer's `initialize` may make more layers.
-    while layers := {name: x for name, x in layers_of(model).items() if name not in visited}:
-        visited.update(layers)
-        for name, layer in layers.items():
-            description = calls.get(name)
-            if description and not layer._initialized:
-                try:
-                    arguments = first_call.arguments(description)
-                except (ValueError, TypeError, KeyError, AttributeError):
-                    yield f"its note of the first call of {name!r} is damaged"
-                else:
-                    first_call.initialize(layer, *arguments)
-            elif layer._awaits_first_call:
-                yield (
-                    f"the layer {name!r} can be loaded only after the model's first call"
-                    if name in calls
-                    else f"the layer {name!r} is missing"
-                )
-            elif name in calls:
-                layer._initialized, layer._grown = True, False
 
 
 def _missing_and_extra(wanted: Iterable[str], found: Iterable[str]) -> Iterator[str]:

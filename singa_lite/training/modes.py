@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
-from singa_lite.autograd import Parameter
 from singa_lite.core.context import evaluating
 from singa_lite.layer import Layer
 from singa_lite.layer.modes import evaluation_modes
@@ -22,7 +21,7 @@ def training(model: Layer) -> Iterator[None]:
     """Training mode, except in a part that is frozen and in eval mode. Then all is as it was."""
     layers = layers_of(model).values()
     before = {id(layer): layer.training for layer in layers}
-    resting = [layer for layer in layers if not layer.training and _is_frozen(layer)]
+    resting = [layer for layer in layers if not layer.training and layer.is_frozen()]
 
     def put_back(part: Layer) -> None:
         part.train(before[id(part)])  # For its override, and for layers that were made meanwhile.
@@ -36,11 +35,6 @@ def training(model: Layer) -> Iterator[None]:
         yield
     finally:
         put_back(model)
-
-
-def _is_frozen(layer: Layer) -> bool:
-    parameters = [x for _, x in layer.walk() if isinstance(x, Parameter)]
-    return bool(parameters) and not any(p.requires_grad for p in parameters)
 
 
 class Evaluation:
