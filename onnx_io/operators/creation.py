@@ -97,15 +97,23 @@ def read_multinomial(node: Node, logits: Tensor) -> Tensor:
     return (logits.unsqueeze(1) + noise).argmax(2).astype(dtype_of(node["dtype"]))
 
 
+def dropout_chance(
+    node: Node, ratio: Tensor | None = None, training: Tensor | None = None
+) -> float:
+    """That with which a Dropout node zeroes an element: 0 unless it is training."""
+    active = number(training, False) if node.training is None else node.training
+    chance = number(ratio, 0.5 if node["ratio"] is None else node["ratio"]) if active else 0
+    if not 0 <= chance < 1:
+        raise ModelError(f"It needs a ratio of at least 0 and below 1, but got {chance}.")
+    return float(chance)
+
+
 @reads("Dropout")
 def read_dropout(
     node: Node, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None
 ) -> Sequence[Tensor]:
     """The output, and the mask of what was kept."""
-    active = number(training, False) if node.training is None else node.training
-    chance = number(ratio, 0.5 if node["ratio"] is None else node["ratio"]) if active else 0
-    if not 0 <= chance < 1:
-        raise ModelError(f"It needs a ratio of at least 0 and below 1, but got {chance}.")
+    chance = dropout_chance(node, ratio, training)
     kept = uniform(node, x.shape) >= chance if chance else Tensor(True).broadcast_to(x.shape)
     y = ag.where(kept, x * (1 / (1 - chance)), 0) if chance else x
     return y, kept if node.opset >= 10 else kept.astype(x.dtype)
