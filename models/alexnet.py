@@ -1,7 +1,5 @@
 """AlexNet, in its one-tower form (Krizhevsky, 2014)."""
 
-from typing import Any
-
 from singa_lite import Tensor, layer
 
 from .classifier import Classifier
@@ -27,5 +25,6 @@ class AlexNet(Classifier):
             layer.Linear(num_classes),
         )
 
-    def forward(self, x: Tensor) -> Any:
-        return self.classifier(self.features(x))
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.classifier(self.features(x))
+        return logits

@@ -1,6 +1,8 @@
 """A BERT-style encoder (Devlin et al., 2018)."""
 
-from typing import Any, Self
+from typing import Self
+
+from numpy.typing import ArrayLike
 
 from singa_lite import Tensor, autograd, layer, model, tensor
 
@@ -57,7 +59,7 @@ class BERT(model.Model):
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
-    ) -> Any:
+    ) -> Tensor:
         types = self.types.W[0] if token_type_ids is None else self.types(token_type_ids)
         x = self.tokens(input_ids) + types + position_rows(self.positions, input_ids)
         x = self.dropout(self.norm(x))
@@ -66,9 +68,14 @@ class BERT(model.Model):
             x = block(x, key_padding_mask=padding)
         return x
 
-    def embed(self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None) -> Any:
+    def embed(
+        self,
+        input_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        token_type_ids: ArrayLike | None = None,
+    ) -> Tensor:
         """One vector for each text, (N, width): the mean over its tokens."""
-        x = self.forward(input_ids, attention_mask, token_type_ids)
+        x = self.forward(*self._adapted([input_ids, attention_mask, token_type_ids]))
         if attention_mask is None:
             return x.mean(1)
         real = (autograd.as_tensor(attention_mask) != 0).unsqueeze(2)
@@ -99,8 +106,8 @@ class BERTClassifier(Classifier):
     """The inputs of `encoder` to logits (N, num_classes), from the mean of its tokens' vectors."""
 
     def __init__(self, encoder: BERT, num_classes: int = 2) -> None:
-        self.encoder, self.head = encoder, layer.Linear(num_classes)
+        self.encoder, self.head = encoder, layer.Linear(encoder.tokens.output_dim, num_classes)
         self.train()
 
-    def forward(self, *inputs: Tensor, **named: Tensor) -> Any:
+    def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor:
         return self.head(self.encoder.embed(*inputs, **named))

@@ -1,6 +1,6 @@
 """Pieces that several architectures share."""
 
-from typing import Any
+from collections.abc import Callable
 
 from singa_lite import Tensor, autograd, initializer, layer
 from singa_lite.errors import ShapeError
@@ -27,7 +27,7 @@ def small_embedding(count: int, width: int) -> layer.Embedding:
     return embedding
 
 
-def position_rows(table: layer.Embedding, ids: Tensor) -> Any:
+def position_rows(table: layer.Embedding, ids: Tensor) -> Tensor:
     """The first L rows of `table`, for ids (N, L)."""
     if ids.ndim != 2 or ids.held.shape[1] > table.input_dim:
         raise ShapeError(
@@ -38,11 +38,20 @@ def position_rows(table: layer.Embedding, ids: Tensor) -> Any:
 
 
 def transformer(
-    depth: int, width: int, heads: int, hidden: int, dropout: float, **options: Any
+    depth: int,
+    width: int,
+    heads: int,
+    hidden: int,
+    dropout: float,
+    activation: str | Callable[[Tensor], Tensor],
+    epsilon: float,
+    norm_first: bool = False,
 ) -> list[layer.TransformerEncoderLayer]:
     """Blocks as BERT and GPT-2 have them, with no dropout inside the feed-forward network."""
     blocks = [
-        layer.TransformerEncoderLayer(width, heads, hidden, dropout, **options)
+        layer.TransformerEncoderLayer(
+            width, heads, hidden, dropout, activation, epsilon, norm_first
+        )
         for _ in range(depth)
     ]
     for block in blocks:

@@ -1,7 +1,5 @@
 """The small convolutional network of SINGA's MNIST example."""
 
-from typing import Any
-
 from singa_lite import Tensor, autograd, layer
 
 from .classifier import Classifier
@@ -17,6 +15,6 @@ class CNN(Classifier):
         self.linear1 = layer.Linear(500)
         self.linear2 = layer.Linear(num_classes)
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         x = self.pool(self.conv2(self.pool(self.conv1(x))))
         return self.linear2(autograd.relu(self.linear1(autograd.flatten(x))))

@@ -1,8 +1,9 @@
 """GPT-2 (Radford et al., 2019)."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from singa_lite import Tensor, autograd, layer, tensor
 
@@ -40,11 +41,13 @@ class GPT2(LanguageModel):
         self.max_length = max_length
         self.tokens, self.positions = (small_embedding(n, width) for n in (vocab_size, max_length))
         self.dropout = layer.Dropout(dropout)
-        style = {"activation": autograd.Gelu("tanh"), "epsilon": epsilon, "norm_first": True}
-        self.blocks = transformer(depth, width, heads, 4 * width, dropout, **style)
+        gelu = autograd.Gelu("tanh")
+        self.blocks = transformer(
+            depth, width, heads, 4 * width, dropout, gelu, epsilon, norm_first=True
+        )
         self.norm = layer.LayerNorm(width, epsilon)
 
-    def features(self, ids: Any) -> Any:
+    def features(self, ids: ArrayLike) -> Tensor:
         """One vector for each token, (N, L, width)."""
         ids = autograd.as_tensor(ids)
         x = self.dropout(self.tokens(ids) + position_rows(self.positions, ids))
@@ -52,10 +55,10 @@ class GPT2(LanguageModel):
             x = block(x, is_causal=True)
         return self.norm(x)
 
-    def forward(self, ids: Tensor) -> Any:
+    def forward(self, ids: Tensor) -> Tensor:
         return self.features(ids) @ self.tokens.W.T
 
-    def next_logits(self, ids: Tensor) -> Any:
+    def next_logits(self, ids: Tensor) -> Tensor:
         return self.features(ids)[:, -1] @ self.tokens.W.T
 
     @classmethod

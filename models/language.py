@@ -1,6 +1,6 @@
 """What language models share, and the one made of LSTMs."""
 
-from typing import Any
+from numpy.typing import ArrayLike
 
 from singa_lite import Tensor, autograd, layer, model, tensor
 from singa_lite.core.context import evaluating
@@ -22,12 +22,13 @@ class LanguageModel(model.Model):
         self.optimizer(loss)
         return logits, loss
 
-    def next_logits(self, ids: Tensor) -> Any:
+    def next_logits(self, ids: Tensor) -> Tensor:
         """The logits (N, vocab_size) of the token after ids (N, L)."""
-        return self.forward(ids)[:, -1]
+        logits: Tensor = self.forward(ids)
+        return logits[:, -1]
 
     def generate(
-        self, ids: Any, count: int, temperature: float = 1.0, top_k: int | None = None
+        self, ids: ArrayLike, count: int, temperature: float = 1.0, top_k: int | None = None
     ) -> Tensor:
         """ids (N, L) with `count` sampled tokens added. A temperature of 0 takes the likeliest."""
         tokens = Tensor(ids, tensor.int64)
@@ -63,8 +64,8 @@ class LSTMLanguageModel(LanguageModel):
         dropout: float = 0.0,
     ) -> None:
         self.embedding = layer.Embedding(vocab_size, width)
-        self.lstm = layer.LSTM(hidden, num_layers=depth, batch_first=True, dropout=dropout)
-        self.head = layer.Linear(vocab_size)
+        self.lstm = layer.LSTM(width, hidden, depth, batch_first=True, dropout=dropout)
+        self.head = layer.Linear(hidden, vocab_size)
 
-    def forward(self, ids: Tensor) -> Any:
+    def forward(self, ids: Tensor) -> Tensor:
         return self.head(self.lstm(self.embedding(ids))[0])

@@ -1,7 +1,6 @@
 """The multilayer perceptron."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from singa_lite import Tensor, autograd, layer
 
@@ -15,7 +14,7 @@ class MLP(Classifier):
         self.hidden = [layer.Linear(size) for size in hidden]
         self.fc = layer.Linear(num_classes)
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         x = autograd.flatten(x)
         for linear in self.hidden:
             x = autograd.relu(linear(x))

@@ -1,7 +1,5 @@
 """MobileNetV2 (Sandler et al., 2018)."""
 
-from typing import Any
-
 from singa_lite import Tensor, layer
 
 from .blocks import conv, pooled
@@ -31,8 +29,9 @@ class InvertedResidual(layer.Layer):
         )
         self.has_shortcut = stride == 1 and inputs == outputs
 
-    def forward(self, x: Tensor) -> Any:
-        return x + self.conv(x) if self.has_shortcut else self.conv(x)
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.conv(x)
+        return x + y if self.has_shortcut else y
 
 
 class MobileNetV2(Classifier):
@@ -47,5 +46,5 @@ class MobileNetV2(Classifier):
         self.features.append(_activated(conv(1280, 1)))
         self.dropout, self.fc = layer.Dropout(dropout), layer.Linear(num_classes)
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         return self.fc(self.dropout(pooled(self.features(x))))

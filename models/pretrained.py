@@ -44,7 +44,7 @@ def _file(source: Source, name: str) -> Path:
     return Path(source, name)
 
 
-def require(config: Config, **allowed: list[Any]) -> None:
+def require(config: Config, **allowed: list[object]) -> None:
     """Refuse a variant whose weights might fit, and would then give wrong results."""
     for key, values in allowed.items():
         if config.get(key) not in values:

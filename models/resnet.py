@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 from singa_lite import Tensor, autograd, layer, tensor
 
@@ -61,7 +61,7 @@ class ResNet(Classifier):
         x = self.maxpool(autograd.relu(self.bn1(self.conv1(x))))
         return pooled(self.layer4(self.layer3(self.layer2(self.layer1(x)))))
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         return self.fc(self.features(x))
 
     @classmethod

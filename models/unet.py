@@ -1,7 +1,6 @@
 """U-Net (Ronneberger et al., 2015), padded so that the output has the input's size."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from singa_lite import Tensor, autograd, layer
 
@@ -28,7 +27,7 @@ class UNet(Classifier):
         self.up = [_two_convolutions(width) for width in widths[-2::-1]]
         self.head = layer.Conv2d(num_classes, 1)
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         skips = []
         for block in self.down[:-1]:
             skips.append(block(x))

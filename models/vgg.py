@@ -1,7 +1,5 @@
 """VGG (Simonyan and Zisserman, 2014)."""
 
-from typing import Any
-
 from singa_lite import Tensor, layer
 from singa_lite.errors import ArgumentError
 
@@ -38,5 +36,6 @@ class VGG(Classifier):
             self.classifier.layers += [layer.Linear(4096), layer.ReLU(), layer.Dropout()]
         self.classifier.append(layer.Linear(num_classes))
 
-    def forward(self, x: Tensor) -> Any:
-        return self.classifier(self.pool(self.features(x)))
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.classifier(self.pool(self.features(x)))
+        return logits

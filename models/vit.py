@@ -1,7 +1,5 @@
 """The vision transformer (Dosovitskiy et al., 2020)."""
 
-from typing import Any
-
 from singa_lite import Parameter, Tensor, autograd, initializer, layer, tensor
 from singa_lite.errors import ShapeError
 
@@ -30,7 +28,7 @@ class ViT(Classifier):
             layer.TransformerEncoderLayer(width, heads, 4 * width, dropout, "gelu", 1e-6, True)
             for _ in range(depth)
         ]
-        self.norm, self.head = layer.LayerNorm(width, 1e-6), layer.Linear(num_classes)
+        self.norm, self.head = layer.LayerNorm(width, 1e-6), layer.Linear(width, num_classes)
 
     def initialize(self, x: Tensor) -> None:
         if x.ndim != 4 or x.shape[2] % self.patch_size or x.shape[3] % self.patch_size:
@@ -38,7 +36,7 @@ class ViT(Classifier):
         count = x.shape[2] * x.shape[3] // self.patch_size**2
         self.positions = Parameter(initializer.normal((1 + count, self.width), 0.02))
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         grid = self.patches(x)
         patches = grid.reshape(*grid.shape[:2], grid.shape[2] * grid.shape[3]).swapaxes(1, 2)
         first = self.class_token.broadcast_to(x.shape[0], 1, self.width)

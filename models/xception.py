@@ -1,7 +1,5 @@
 """Xception (Chollet, 2016)."""
 
-from typing import Any
-
 from singa_lite import Tensor, layer
 
 from .blocks import conv, pooled
@@ -23,8 +21,9 @@ class Block(layer.Layer):
             self.body.append(layer.MaxPool2d(3, 2, 1))
             self.shortcut = layer.Sequential(conv(widths[-1], 1, 2), layer.BatchNorm2d())
 
-    def forward(self, x: Tensor) -> Any:
-        return self.body(x) + self.shortcut(x)
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.body(x) + self.shortcut(x)
+        return y
 
 
 class Xception(Classifier):
@@ -44,5 +43,5 @@ class Xception(Classifier):
         )
         self.fc = layer.Linear(num_classes)
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         return self.fc(pooled(self.features(x)))

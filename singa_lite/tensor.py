@@ -33,7 +33,7 @@ __all__ = [
 ShapeLike = int | Sequence[int]
 
 
-class SupportsDLPack(Protocol):
+class _SupportsDLPack(Protocol):
     def __dlpack__(self, /, *, stream: None = None) -> Any: ...
 
 
@@ -112,7 +112,7 @@ def randn(*shape: ShapeLike) -> Tensor:
     return standard_normal(sizes_of(shape))
 
 
-def from_dlpack(source: SupportsDLPack) -> Tensor:
+def from_dlpack(source: _SupportsDLPack) -> Tensor:
     """A copy of another library's CPU tensor."""
     return Tensor(np.from_dlpack(source))
 

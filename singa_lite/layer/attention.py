@@ -72,8 +72,7 @@ class MultiHeadAttention(Layer):
                 )
             mask = restricted(mask, ~key_padding_mask.astype(bool).unsqueeze((1, 2)))
         op = autograd.Attention(is_causal, dropout=self.dropout if self.training else 0.0)
-        y: Tensor = self.output(autograd.merge_heads(op(q, k, v, mask)))
-        return y
+        return self.output(autograd.merge_heads(op(q, k, v, mask)))
 
 
 MultiheadAttention = MultiHeadAttention  # PyTorch's spelling.
@@ -104,16 +103,15 @@ class TransformerBlock(Layer):
         self.feedforward_norm = LayerNorm(d_model, epsilon)
 
     def _residual(
-        self, x: Tensor, norm: Layer, branch: Callable[..., Tensor], **inputs: object
+        self, x: Tensor, norm: LayerNorm, branch: Callable[..., Tensor], **inputs: object
     ) -> Tensor:
         change = branch(norm(x) if self.norm_first else x, **inputs)
-        y: Tensor = x + autograd.dropout(change, self.dropout)
+        y = x + autograd.dropout(change, self.dropout)
         return y if self.norm_first else norm(y)
 
     def _feedforward(self, x: Tensor) -> Tensor:
         hidden = self.activation(self.linear1(x))
-        y: Tensor = self.linear2(autograd.dropout(hidden, self.feedforward_dropout))
-        return y
+        return self.linear2(autograd.dropout(hidden, self.feedforward_dropout))
 
 
 class TransformerEncoderLayer(TransformerBlock):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import wraps
 from itertools import chain
-from typing import TYPE_CHECKING, Any, ClassVar, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, SupportsIndex, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +17,7 @@ from singa_lite.core.context import context, switched
 from singa_lite.core.tensor import SCALARS, FromArray
 from singa_lite.errors import ArgumentError, StateError
 from singa_lite.layer import (
+    copying,
     first_call,
     freezing,
     hooks,
@@ -32,6 +33,21 @@ from singa_lite.layer.ties import Tie, tie_behind
 
 __all__ = ["Layer"]
 
+Output = TypeVar("Output", covariant=True)
+
+
+class _Gives(Protocol[Output]):
+    """Tells a type checker that calling a layer gives what its `forward` does."""
+
+    @property
+    def forward(self) -> Callable[..., Output]: ...
+
+
+class _Cache(dict[str, Any]):
+    def __reduce__(self) -> tuple[type[Self], tuple[()]]:
+        """A copy starts empty."""
+        return type(self), ()
+
 
 class Layer:
     """A function with parameters. Subclass it and write `forward`.
@@ -41,10 +57,8 @@ class Layer:
     a list or a dict, is all that it takes to register it. Other Tensors count as state.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_cache")
-
-    _cache: dict[str, Any]
-    """What was derived from the attributes. Any assignment empties it, and copies leave it out."""
+    _derived: _Cache
+    """What was worked out from the attributes, since the last assignment to any of them."""
     _initialized = False
     """Whether it has had its first call."""
     _first_call: str | None = None
@@ -55,7 +69,7 @@ class Layer:
     _training = True
     _keeps_eval_mode: ClassVar[bool] = False
     """Whether a layer that has this one in a closure may not take it out of eval mode."""
-    _paused = False
+    _paused_by_owner = False
     """Whether it is in eval mode only because such a layer is."""
     _path = ""
     """What goes before the name of a member: "block.conv." for a layer at `net.block.conv`."""
@@ -63,13 +77,13 @@ class Layer:
     _ties: Mapping[str, Tie] = {}
     _hooks: tuple[hooks.ForwardHook, ...] = ()
     _freezing: tuple[freezing.Rule, ...] = ()
-    _seed: int | None = None
+    _weights_seed: int | None = None
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         if (args or kwargs) and cls.__init__ is object.__init__:
             raise TypeError(f"{cls.__name__}() takes no arguments.")
         layer = super().__new__(cls)
-        object.__setattr__(layer, "_cache", {})
+        vars(layer)["_derived"] = _Cache()
         ownership.all_layers[id(layer)] = layer
         if context.layer is not None:
             layer._made_in_forward = True
@@ -84,7 +98,7 @@ class Layer:
     def __setattr__(self, name: str, value: object) -> None:
         if name in ("adapt", "members", "walk"):
             raise ArgumentError(f"{name} is a method of every Layer. Choose another name.")
-        self._cache.clear()
+        vars(self)["_derived"] = _Cache()
         if name in _BOOKKEEPING:
             super().__setattr__(name, value)
             return
@@ -142,8 +156,8 @@ class Layer:
         first_call.fix_seed(self)
         return super().__reduce_ex__(max(int(protocol), 2))  # Older protocols skip `__new__`.
 
-    def __getstate__(self) -> dict[str, object]:
-        return dict(vars(self))
+    def __deepcopy__(self, memo: copying.Memo) -> Layer:
+        return copying.deep_copy(self, memo)
 
     def __repr__(self) -> str:
         return "\n".join(printing.lines(self, {}))
@@ -164,7 +178,7 @@ class Layer:
         """Compute the outputs. Arrays among the arguments arrive as Tensors."""
         raise NotImplementedError(f"{type(self).__name__} defines no forward.")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: _Gives[Output], *args: Any, **kwargs: Any) -> Output:
         return self.forward(*args, **kwargs)
 
     @property
@@ -178,7 +192,7 @@ class Layer:
     def training(self, training: bool) -> None:
         if (modes := evaluation_modes.get()) is None:
             self._training = bool(training)
-            vars(self).pop("_paused", None)
+            vars(self).pop("_paused_by_owner", None)
         else:
             modes[id(self)] = bool(training)
 
@@ -329,10 +343,10 @@ class Layer:
         """A float x in the parameters' dtype. Any other stays as it is."""
         if not dtypes.is_float(x.dtype):
             return x
-        found_at, first = self._cache.get("first parameter", (None, None))
+        found_at, first = self._derived.get("first parameter", (None, None))
         if found_at != revision.count:
             first = next((p for _, p in self.walk() if isinstance(p, Parameter)), None)
-            self._cache["first parameter"] = revision.count, first
+            self._derived["first parameter"] = revision.count, first
         return x.astype(dtypes.float32 if first is None else first.dtype)
 
 

@@ -93,7 +93,7 @@ class Conv(Weighted):
             )
         self.in_channels = _channels_of(x, self, self.in_channels)
 
-    def _weights(self) -> Weights:
+    def _declared_weights(self) -> Weights:
         channels = self.in_channels or 0
         fan_in = channels // self.group * math.prod(self.kernel_size)
         draw = partial(initializer.normal, std=math.sqrt(2 / max(fan_in + self.nb_kernels, 1)))
@@ -106,8 +106,8 @@ class Conv(Weighted):
         return self.nb_kernels, channels // self.group
 
     def forward(self, x: Tensor) -> Tensor:
-        if (op := self._cache.get("operator")) is None:
-            op = self._cache["operator"] = self.operator(**self.settings())
+        if (op := self._derived.get("operator")) is None:
+            op = self._derived["operator"] = self.operator(**self.settings())
         y: Tensor = op(x, self.W, self.b)
         return autograd.relu(y) if self.activation == "RELU" else y
 
@@ -216,5 +216,4 @@ class SeparableConv2d(Layer):
         self.depthwise_conv.nb_kernels = self.depthwise_conv.group = channels
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.point_conv(self.depthwise_conv(x))
-        return y
+        return self.point_conv(self.depthwise_conv(x))

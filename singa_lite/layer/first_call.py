@@ -58,7 +58,6 @@ def restore_on_failure(layer: Layer) -> None:
 
     def undo() -> None:
         object.__setattr__(layer, "__dict__", attributes)
-        layer._cache.clear()
         for x, array in tensors:
             if (x.held.shape, x.dtype) != (array.shape, array.dtype):
                 x.held, x.lent = array, True
@@ -69,17 +68,17 @@ def restore_on_failure(layer: Layer) -> None:
 
 def fix_seed(layer: Layer) -> None:
     """Settle which weights a lazy layer will draw, so that a copy of it draws the same."""
-    if layer._awaits_first_call and layer._seed is None:
-        layer._seed = int(generator.numpy.integers(2**63))
+    if layer._awaits_first_call and layer._weights_seed is None:
+        layer._weights_seed = int(generator.numpy.integers(2**63))
 
 
 @contextmanager
 def _own_random_stream(layer: Layer) -> Iterator[None]:
     """Draws come from the layer's seed, if it has one. So do the seeds of the layers it makes."""
-    if layer._seed is None:
+    if layer._weights_seed is None:
         yield
         return
-    shared, own = (generator.numpy, generator.state), Generator(layer._seed)
+    shared, own = (generator.numpy, generator.state), Generator(layer._weights_seed)
     try:
         generator.numpy, generator.state = own.numpy, own.state
         yield
@@ -92,7 +91,6 @@ def _own_random_stream(layer: Layer) -> Iterator[None]:
 def rehearse(layer: Layer, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
     """A traced call of `forward`, which creates parameters but writes to no tensor."""
     run = Run(Recording())
-    run.rehearsing = True
     with untraced(), switched(layer=layer):
         args = layer._adapted(args)
 

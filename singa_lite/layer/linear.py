@@ -36,7 +36,7 @@ class Linear(Weighted):
     ) -> None: ...
     @overload
     def __init__(self, in_features: int, out_features: int, /, bias: bool = True) -> None: ...
-    def __init__(  # type: ignore[misc]
+    def __init__(
         self, out_features: int, *more: int, in_features: int | None = None, bias: bool = True
     ) -> None:
         self.in_features = in_features
@@ -51,7 +51,7 @@ class Linear(Weighted):
             raise ShapeError("Linear needs (..., in_features), but got a 0-d tensor.")
         self.in_features = x.shape[-1]
 
-    def _weights(self) -> Weights:
+    def _declared_weights(self) -> Weights:
         shape = sizes_of([self.in_features or 0, self.out_features])
         return {
             "W": Weight(shape, initializer.glorot_normal),
@@ -100,7 +100,7 @@ class Gemm(Weighted):
             raise ShapeError(f"Gemm needs a matrix, but got {x.shape}.")
         self.in_features = x.shape[0 if self.transA else 1]
 
-    def _weights(self) -> Weights:
+    def _declared_weights(self) -> Weights:
         shape = (self.in_features or 0, self.nb_kernels)
         bias_shape = sizes_of([self.bias_shape or (1, self.nb_kernels)])
         return {

@@ -48,10 +48,10 @@ def set_mode(layer: Layer, training: bool) -> None:
 
 def _pause_or_resume(model: Layer, training: bool) -> None:
     """A model that its user has put in eval mode, as a teacher is, stays in it."""
-    if training and model._paused:
+    if training and model._paused_by_owner:
         model.train(True)
     elif not training:
-        was_training = model._training or model._paused
+        was_training = model._training or model._paused_by_owner
         model.train(False)
         if was_training and evaluation_modes.get() is None:
-            model._paused = True
+            model._paused_by_owner = True

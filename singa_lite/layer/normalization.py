@@ -31,7 +31,7 @@ class BatchNorm(Weighted):
     ) -> None:
         # SINGA's BatchNorm2d(0.99) gives the momentum alone.
         self.momentum = channels if isinstance(channels, float) else momentum
-        self.channels = None if isinstance(channels, float) else channels
+        self.channels: int | None = None if isinstance(channels, float) else channels
         self.epsilon = epsilon
         if self.momentum is None or not 0 <= self.momentum <= 1:
             raise ArgumentError(f"BatchNorm needs a momentum from 0 to 1, but got {self.momentum}.")
@@ -43,7 +43,7 @@ class BatchNorm(Weighted):
             raise ShapeError(f"BatchNorm needs (batch, channels, ...), but got {x.shape}.")
         self.channels = x.shape[1]
 
-    def _weights(self) -> Weights:
+    def _declared_weights(self) -> Weights:
         shape = (self.channels or 0,)
         return {
             "scale": Weight(shape, tensor.ones),
@@ -76,7 +76,7 @@ class Normalization(Weighted):
     def _settle_sizes(self, x: Tensor) -> None:
         self._shape = self.shape_for(x)
 
-    def _weights(self) -> Weights:
+    def _declared_weights(self) -> Weights:
         return {
             "scale": Weight(self._shape, tensor.ones) if self.affine else None,
             "bias": Weight(self._shape, tensor.zeros) if self.affine else None,
@@ -152,8 +152,8 @@ class RMSNorm(LayerNorm):
     ) -> None:
         super().__init__(normalized_shape, epsilon, affine)
 
-    def _weights(self) -> Weights:
-        return {**super()._weights(), "bias": None}
+    def _declared_weights(self) -> Weights:
+        return {**super()._declared_weights(), "bias": None}
 
     def forward(self, x: Tensor) -> Tensor:
         return autograd.RMSNorm(self.axis, self.epsilon)(x, self.scale_and_bias(x)[0])

@@ -89,7 +89,7 @@ def layers_in(layer: Layer, prefix: str = "") -> Iterator[tuple[str, Layer]]:
 def attributes_of(layer: Layer) -> Iterator[tuple[str, object]]:
     """Every value in its attributes, with containers taken apart."""
     own = {**layer._registered, **vars(layer)}
-    for name in "_registered", "_ties", "_freezing":
+    for name in "_registered", "_ties", "_freezing", "_derived":
         own.pop(name, None)
     for path, value in tree.leaves_with_paths(own, is_member):
         yield ".".join(map(str, path)), value

@@ -58,5 +58,5 @@ def aliases_in(layer: Layer, prefix: str = "") -> Aliases:
     return {
         start + name: [start + other for other in others]
         for start, inner in layers_in(layer, prefix)
-        for name, others in inner.aliases().items()
+        for name, others in type(inner).aliases(inner).items()
     }

@@ -47,8 +47,8 @@ class Pool(Layer):
         return self._pooled(x)
 
     def _pooled(self, x: Tensor) -> Tensor:
-        if (op := self._cache.get("operator")) is None:
-            op = self._cache["operator"] = self._operator()
+        if (op := self._derived.get("operator")) is None:
+            op = self._derived["operator"] = self._operator()
         y: Tensor = op(x)
         return y
 

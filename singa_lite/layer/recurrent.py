@@ -54,7 +54,7 @@ class Recurrent(Weighted):
     def _settle_sizes(self, x: Tensor) -> None:
         self.input_size = self._time_first(x).shape[2]
 
-    def _weights(self) -> Weights:
+    def _declared_weights(self) -> Weights:
         rows, bound = self.operator.gates * self.hidden_size, self.hidden_size**-0.5
         draw = partial(initializer.uniform, low=-bound, high=bound)
         later_widths = [self.directions * self.hidden_size] * (self.num_layers - 1)

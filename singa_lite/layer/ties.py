@@ -7,11 +7,12 @@ was taken, and takes it again each time that the attribute is read.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from singa_lite.autograd import Parameter, Reshape, Tensor, Transpose
+from singa_lite.autograd import Cast, Flatten, Parameter, Reshape, Slice, Tensor, Transpose
 from singa_lite.core import views
 from singa_lite.core.tape import Call, Leaf
 
 Step = Callable[[Tensor], Tensor]
+_REARRANGING = (Cast, Flatten, Reshape, Slice, Transpose)
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Tie:
 
 
 def tie_behind(value: object) -> Tie | None:
-    """How `value` comes from a parameter, if it is a transpose, a reshape or a slice of one."""
+    """How `value` comes from a parameter, if it is one transposed, reshaped, sliced or cast."""
     if not isinstance(value, Tensor) or isinstance(value, Parameter):
         return None
     source, steps = _undo_views(value)
@@ -39,18 +40,19 @@ def tie_behind(value: object) -> Tie | None:
 def _undo_views(x: Tensor) -> tuple[Tensor, tuple[Step, ...]]:
     """It stops at a `detach()`, which is how one keeps the values of a moment."""
     steps: tuple[Step, ...] = ()
-    while x.origin and x.origin.write is not views._overwrite:
-        if (base := x.origin.base()) is None:
+    while (origin := x.origin) and origin.write is not views._overwrite:
+        if (base := origin.base()) is None:
             break
-        x, steps = base, (x.origin.read, *steps)
+        x, steps = base, (origin.read, *steps)
     return x, steps
 
 
 def _undo_calls(x: Tensor) -> tuple[Tensor, tuple[Step, ...]]:
-    """`autograd.transpose` and `autograd.reshape` make no views, but the tape remembers them."""
+    """`autograd.transpose` and `astype` make no views, but the tape remembers such calls."""
     steps: tuple[Step, ...] = ()
     node = x.node
-    while isinstance(node, Call) and isinstance(node.op, Transpose | Reshape) and node.edges[0]:
-        node, steps = node.edges[0][0], (node.op, *steps)
+    while isinstance(node, Call) and isinstance(node.op, _REARRANGING) and node.edges[0]:
+        steps = (node.op, *steps)
+        node = node.edges[0][0]
     source = node.tensor() if isinstance(node, Leaf) else None
     return (x, ()) if source is None else (source, steps)

@@ -25,7 +25,7 @@ Weights = Mapping[str, Weight | list[Weight | None] | None]
 
 
 class Weighted(Layer):
-    """A subclass declares its `_weights`, and calls `_create_now` if it was given all its sizes.
+    """A subclass declares its `_declared_weights`, and calls `_create_now` if it was given all its sizes.
 
     As in SINGA, the first input still has the last word. If it has another size, weights that are
     still as they were drawn are drawn again. Any others, such as loaded or tied ones, must fit.
@@ -35,10 +35,10 @@ class Weighted(Layer):
     """From `_create_now` to the first call, the sum of each weight, which shows if it was set."""
 
     def _settle_sizes(self, x: Tensor) -> None:
-        """Check the first input, and keep its sizes in the attributes that `_weights` reads."""
+        """Check the first input, and keep its sizes in the attributes that `_declared_weights` reads."""
         raise NotImplementedError
 
-    def _weights(self) -> Weights:
+    def _declared_weights(self) -> Weights:
         """A size that is not known yet may be given as 0."""
         raise NotImplementedError
 
@@ -66,7 +66,7 @@ class Weighted(Layer):
         if not self._declares_all:
             return None
         by_name: dict[str, Weight | None] = {}
-        for name, wanted in self._weights().items():
+        for name, wanted in self._declared_weights().items():
             if isinstance(wanted, list):
                 by_name |= {f"{name}.{i}": weight for i, weight in enumerate(wanted)}
             else:
@@ -74,7 +74,7 @@ class Weighted(Layer):
         return [name for name, weight in by_name.items() if weight and weight.trains]
 
     def _create(self, dtype: dtypes.DType) -> None:
-        for name, wanted in self._weights().items():
+        for name, wanted in self._declared_weights().items():
             held = getattr(self, name, None)
             if isinstance(wanted, list):
                 given = dict(enumerate(held or ()))

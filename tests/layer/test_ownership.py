@@ -140,3 +140,22 @@ def test_a_layer_that_checkpoints_would_leave_out_gets_a_warning():
 
     with pytest.warns(UserWarning, match="calls a Linear that neither its attributes"):
         Caller()(X, layer.Linear(3))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_array_argument_keeps_its_gradient_through_a_layer(dtype):
+    net = layer.Sequential(layer.Linear(4, 3))
+
+    @singa_lite.jit
+    def slope(x):
+        x.requires_grad = True
+        return autograd.grad(net(x).sum(), x)[0]
+
+    assert_close(slope(X.astype(dtype)), np.tile(net[0].W.numpy().sum(1), (6, 1)))
+
+
+def test_arrays_follow_a_change_of_the_parameters_dtype():
+    net = layer.Sequential(layer.Linear(4, 3, bias=False))
+    assert net(X).dtype == np.float32
+    net[0].W = Parameter(net[0].W, np.float16)
+    assert net(X).dtype == np.float16
