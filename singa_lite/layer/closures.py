@@ -83,7 +83,7 @@ def _references(value: object, attributes: tuple[str, ...]) -> Iterator[_Referen
 def _variables(function: FunctionType) -> Iterator[_Reference]:
     if wrapped := vars(function).get("__wrapped__"):
         yield _Reference(None, wrapped)
-    if not _is_users(function):
+    if not _has_users_code(function):
         return
     code, names = function.__code__, _names_in(function.__code__)
     variables = {n: function.__globals__[n] for n in names.globals if n in function.__globals__}
@@ -114,14 +114,22 @@ def _attributes(holder: object, attributes: tuple[str, ...]) -> Iterator[_Refere
 
 
 def _attributes_read_by(function: object) -> tuple[str, ...]:
-    while isinstance(function, FunctionType) and "__wrapped__" in vars(function):
+    inner = _undecorated(function)
+    return _names_in(inner.__code__).attributes if inner and _has_users_code(inner) else ()
+
+
+def is_users(function: object) -> bool:
+    """Whether it is a function that the user wrote, with or without decorators."""
+    return (inner := _undecorated(function)) is not None and _has_users_code(inner)
+
+
+def _undecorated(function: object) -> FunctionType | None:
+    while hasattr(function, "__dict__") and "__wrapped__" in vars(function):
         function = vars(function)["__wrapped__"]
-    if isinstance(function, FunctionType) and _is_users(function):
-        return _names_in(function.__code__).attributes
-    return ()
+    return function if isinstance(function, FunctionType) else None
 
 
-def _is_users(function: FunctionType) -> bool:
+def _has_users_code(function: FunctionType) -> bool:
     package = str(function.__globals__.get("__name__")).partition(".")[0]
     is_library = function.__code__.co_filename.startswith(tuple(_library_paths))
     return not is_library and package not in sys.stdlib_module_names

@@ -13,7 +13,7 @@ Nothing is recorded on assignment. Each question is answered from the layers as 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from types import MethodType
+from types import MethodType, NoneType
 from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 from weakref import WeakValueDictionary
 
@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 
 Member: TypeAlias = "Layer | Tensor"
 Named: TypeAlias = "tuple[str, Layer | Tensor]"
+
+_SETTINGS = (int, float, str, NoneType)
+_BOOKKEEPING = {"_registered", "_ties", "_freezing", "_derived", "_drawn"}
 
 all_layers: WeakValueDictionary[int, Layer] = WeakValueDictionary()
 """Every layer that exists, by id."""
@@ -57,17 +60,22 @@ def members_in(value: object) -> list[Member]:
 
 
 def members_of(layer: Layer) -> Iterator[Named]:
-    yield from _held_by(layer)
-    yield from closure_members(layer)
+    attributes = list(attributes_of(layer))
+    yield from ((name, value) for name, value in attributes if is_member(value))
+    yield from _closure_members(layer, attributes)
 
 
 def closure_members(layer: Layer) -> list[Named]:
     """What the layer owns though it does not hold it."""
+    return _closure_members(layer, list(attributes_of(layer)))
+
+
+def _closure_members(layer: Layer, attributes: list[tuple[str, object]]) -> list[Named]:
     found: dict[int, Named] = {}
-    for name, member in _referred_to_by(layer):
+    for name, member in _referred_to_by(layer, attributes):
         found.setdefault(id(member), (name, member))
-    for _, member in _held_by(layer) if found else []:
-        found.pop(id(member), None)
+    for _, value in attributes:
+        found.pop(id(value), None)
     if not found:
         return []
     layers = [x for reference in all_layers.valuerefs() if (x := reference()) is not None]
@@ -87,26 +95,32 @@ def layers_in(layer: Layer, prefix: str = "") -> Iterator[tuple[str, Layer]]:
 
 
 def attributes_of(layer: Layer) -> Iterator[tuple[str, object]]:
-    """Every value in its attributes, with containers taken apart."""
-    own = {**layer._registered, **vars(layer)}
-    for name in "_registered", "_ties", "_freezing", "_derived":
-        own.pop(name, None)
-    for path, value in tree.leaves_with_paths(own, is_member):
-        yield ".".join(map(str, path)), value
+    """The layers, tensors and functions in its attributes, with containers taken apart."""
+    for name, held in {**layer._registered, **vars(layer)}.items():
+        if isinstance(held, _SETTINGS) or name in _BOOKKEEPING:
+            continue
+        if is_member(held):
+            yield name, held
+            continue
+        for path, value in tree.leaves_with_paths(held, is_member, (name,)):
+            if callable(value) or isinstance(value, Tensor):
+                yield ".".join(map(str, path)), value
 
 
 def _held_by(layer: Layer) -> Iterator[Named]:
     return ((name, value) for name, value in attributes_of(layer) if is_member(value))
 
 
-def _referred_to_by(layer: Layer) -> Iterator[Named]:
+def _referred_to_by(layer: Layer, attributes: list[tuple[str, object]]) -> Iterator[Named]:
     def is_wanted(value: object) -> bool:
         return isinstance(value, Parameter) or (is_layer(value) and value is not layer)
 
     for name, tie in layer._ties.items():
         yield f"{name}.base", tie.parameter
-    functions = [(n, x) for n, x in attributes_of(layer) if callable(x) and not is_layer(x)]
-    for name, function in [*functions, ("forward", MethodType(type(layer).forward, layer))]:
+    functions = [(n, x) for n, x in attributes if not is_member(x)]
+    if closures.is_users(forward := type(layer).forward):
+        functions.append(("forward", MethodType(forward, layer)))
+    for name, function in functions:
         for path, value in closures.referred_to(function, is_wanted):
             if is_member(value):
                 yield ".".join((name, *path)), value

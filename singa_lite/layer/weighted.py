@@ -25,7 +25,7 @@ Weights = Mapping[str, Weight | list[Weight | None] | None]
 
 
 class Weighted(Layer):
-    """A subclass declares its `_declared_weights`, and calls `_create_now` if it was given all its sizes.
+    """A subclass writes `_declared_weights`, and calls `_create_now` if it has all its sizes.
 
     As in SINGA, the first input still has the last word. If it has another size, weights that are
     still as they were drawn are drawn again. Any others, such as loaded or tied ones, must fit.
@@ -35,7 +35,7 @@ class Weighted(Layer):
     """From `_create_now` to the first call, the sum of each weight, which shows if it was set."""
 
     def _settle_sizes(self, x: Tensor) -> None:
-        """Check the first input, and keep its sizes in the attributes that `_declared_weights` reads."""
+        """Check the first input, and keep its sizes where `_declared_weights` reads them."""
         raise NotImplementedError
 
     def _declared_weights(self) -> Weights:
