@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from singa_lite.backend import Array
+from singa_lite.backend import Array, same
 from singa_lite.core import eager_replay
 from singa_lite.core.context import context
 from singa_lite.core.eager_cache import are_numpy, kept
@@ -117,14 +117,16 @@ def _zeros_like(y: Tensor) -> Tensor:
 def _fit(call: Call, gradient: Tensor, x: Tensor) -> Tensor:
     """Sum away the axes that broadcasting added or stretched, and return to x's dtype."""
     have, want = gradient.held.shape, x.held.shape
-    if have != want:
+    if not same(have, want):
         added = len(have) - len(want)
-        if added < 0 or any(n not in (1, m) for n, m in zip(want, have[added:])):
+        if added < 0 or not all(same(n, 1) or n in (m, 1) for n, m in zip(want, have[added:])):
             raise GradientError(
                 f"The backward of {call.op!r} gave a gradient of shape {have} for an input of "
                 f"shape {want}."
             )
-        stretched = [added + axis for axis, n in enumerate(want) if n != have[added + axis]]
-        gradient = gradient.sum([*range(added), *stretched], keepdims=True)
+        pairs = enumerate(zip(want, have[added:]), added)
+        stretched = [axis for axis, (n, m) in pairs if not same(n, m) and n == 1]
+        if summed := [*range(added), *stretched]:
+            gradient = gradient.sum(summed, keepdims=True)
         gradient = gradient.squeeze(range(added)) if added else gradient
     return gradient.astype(x.dtype)

@@ -13,3 +13,4 @@ from singa_lite.ir import devices
 __all__ = ["get_num_threads", "set_num_threads"]
 
 devices.register(np.ndarray, compile_plan)
+devices.thread_limiters.append(lambda count: set_num_threads(min(get_num_threads(), count)))

@@ -11,9 +11,9 @@ import numpy as np
 from mpi4py import MPI
 
 from singa_lite.backend import NumpyArray
-from singa_lite.cpu.runtime.pool import get_num_threads, set_num_threads
 from singa_lite.distributed.world import World
 from singa_lite.errors import DistributedError
+from singa_lite.ir import devices
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class MpiWorld(World):
         super().__init__(everyone.rank, everyone.size, host.rank)
         mine = _allowed_cores()
         sharers = sum(not mine.isdisjoint(theirs) for theirs in host.allgather(mine))
-        set_num_threads(min(get_num_threads(), max(len(mine) // sharers, 1)))
+        devices.limit_threads(max(len(mine) // sharers, 1))
         self._pending: list[MPI.Request] = []
         self._begun, self._left_after = 0, np.array([sys.maxsize])
         self._farewell = everyone.Irecv(self._left_after, (self.rank - 1) % self.size)

@@ -58,6 +58,16 @@ def compile_graph(
     return _COMPILERS[device](graph, examples, state_count, same_strides)
 
 
+thread_limiters: list[Callable[[int], None]] = []
+"""A device that computes on the host's cores adds a function that caps its threads."""
+
+
+def limit_threads(count: int) -> None:
+    """This process shares the host with others, and should use at most `count` cores."""
+    for limit in thread_limiters:
+        limit(count)
+
+
 kernel_timer: ContextVar[Callable[[str, float], None] | None] = ContextVar("timer", default=None)
 """While profiling, an executable tells this the name and the seconds of each of its steps."""
 

@@ -429,7 +429,6 @@ def test_a_function_that_never_settles_pauses_and_names_the_line(plans):
     assert function(x, -1.0).item() == 1 and plans.runs == runs + 1
 
 
-@pytest.mark.filterwarnings("ignore::singa_lite.errors.EagerFallbackWarning")
 def test_a_thousand_shapes_leave_memory_bounded():
     function = jit(lambda x: (x * 2).sum(1))
 

@@ -123,7 +123,7 @@ class Compiled:
 
     def _count_new_plan(self, run: Run) -> None:
         self._longest = max(self._longest, run.turn)
-        if len(self._recording.entries) > _SPARE_ENTRIES + _MOST_VERSIONS * self._longest:
+        if self._recording.entries_made > _SPARE_ENTRIES + _MOST_VERSIONS * self._longest:
             self._recording, self._shortcuts = Recording(), {}
         self._new_plans_in_a_row += 1
         if self._new_plans_in_a_row < _PATIENCE:

@@ -10,6 +10,7 @@ from singa_lite.core.context import context
 from singa_lite.core.tape import Call, nodes_behind
 from singa_lite.core.tensor import Tensor
 from singa_lite.ir import devices
+from singa_lite.ir.control import RESULT
 from singa_lite.ir.extraction import Recomputed, extracted
 from singa_lite.ir.value import CONSTANT, HOST_CALL, HOST_RESULT, INPUT, Graph, Value, ancestors
 from singa_lite.transforms.jit.inputs import RunInputs
@@ -58,7 +59,7 @@ class Segments(RunInputs):
                 pending += y.inputs
                 is_small &= len(values) <= _FEW and hint(y.size) <= _FEW
                 is_small &= not dtypes.is_float(y.dtype)  # NumPy would round them differently.
-            if y.primitive is HOST_RESULT and y not in given:
+            if y.primitive in (HOST_RESULT, RESULT) and y not in given:
                 return None
             if given and not is_small:
                 return None
