@@ -84,7 +84,7 @@ def match_checkpoint(
 
 def _names_in_format_1(saved: Collection[str], weights: Weights) -> dict[str, str]:
     """For each tensor that was saved, its name then."""
-    renamed, gone = {}, set()
+    renamed, gone = dict[str, str](), set[str]()
     for name, former in weights.former_names.items():
         if name not in saved and (old := next(filter(saved.__contains__, former), None)):
             parts = _adapter(saved, old)

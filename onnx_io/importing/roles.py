@@ -47,6 +47,7 @@ _ATTENTION_WEIGHTS = {
 }  # fmt: skip
 
 _WEIGHT_WORDS = re.compile(r"gamma|beta|lambda|layer_?scale|token|embed|weight|bias", re.IGNORECASE)
+_POSITION_EMBEDDING = re.compile(r"pos\w*\.weight$")
 _CONSTANT_WORDS = re.compile(
     r"(^|[._/])(mean|std|var|variance|mask|eps|epsilon|inv_freq|buffer|window|anchors|priors)$"
 )
@@ -79,9 +80,11 @@ def _as_recorded(value: ir.Value, values: NumpyArray, records: Records) -> Decis
         return _constant("a literal in the module's code") if records.is_literal(value) else None
     if not any(records.kinds[path] == "PARAMETER" for path in sources):
         return _constant("exported as a buffer" if sources else "a literal in the module's code")
-    # The record does not say which parameters were frozen, and detectors freeze this one.
+    # The record does not say which parameters were frozen. These two kinds are, by custom.
     if values.ndim > 2 and formulas.counts_bins(values):
         return _constant("a kernel that counts bins")
+    if _POSITION_EMBEDDING.search(sources[0]) and formulas.is_predictable(without_repeats(values)):
+        return _constant("an embedding layer that holds sinusoids")
     return _weight("exported as a parameter")
 
 

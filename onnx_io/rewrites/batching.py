@@ -17,7 +17,7 @@ from onnx_io.rewrites.axis_labels import Unprovable
 from onnx_io.rewrites.batch_tracking import Batch, Example, NoBatch
 from onnx_io.rewrites.editing import Editor
 from onnx_io.rewrites.rebatching import rebatch
-from singa_lite.backend import NumpyArray
+from singa_lite.backend import NumpyArray, Shape
 
 
 class Batched(NamedTuple):
@@ -76,7 +76,14 @@ def _dims(model: ir.Model, example: Example | None) -> list[Dims | None]:
             )
     if example is None:
         return [*map(dims_of, model.graph.outputs)]
-    return [[*example.shapes[name_of(y)]] for y in model.graph.outputs]
+    return [_as_declared(example.shapes[name_of(y)], dims_of(y)) for y in model.graph.outputs]
+
+
+def _as_declared(seen: Shape, declared: Dims | None) -> Dims:
+    """What the file declares goes first, since made-up inputs may have set the sizes seen."""
+    if declared is None or len(declared) != len(seen):
+        return [*seen]
+    return [want if isinstance(want, int) else n for want, n in zip(declared, seen)]
 
 
 def _output_axis(

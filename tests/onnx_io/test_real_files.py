@@ -107,6 +107,8 @@ def pytorch_gradients(module, x, seed):
     (folded(module).double()(x) * torch.from_numpy(seed)).sum().backward()
     groups = {}
     for name, parameter in module.named_parameters():
+        if name.endswith("embed_positions.weight"):  # Whisper's are sinusoids, which it freezes.
+            continue
         key = name.removesuffix("_reverse").replace("bias_hh", "bias_ih")
         groups.setdefault(key, []).append((parameter.detach().numpy(), parameter.grad.numpy()))
     return {

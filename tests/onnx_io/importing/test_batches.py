@@ -143,6 +143,14 @@ def test_sizes_may_be_inputs():
         assert_close(net(X, np.array(shape), lengths), want.astype(F))
 
 
+def test_a_file_for_two_may_take_sizes_that_count_its_own_batch():
+    text = """(float[{0}, 4, 6] x, int64[3] sizes) => (float[{0}, ?, ?] y) {{
+        y = Resize(x, "", "", sizes)
+    }}"""
+    want = run_in_onnxruntime(parse(text.format(5)), [X, np.array([5, 4, 12])])
+    assert_close(onnx_io.load(parse(text.format(2)))(X, np.array([2, 4, 12])), want)
+
+
 def test_a_classifier_from_scikit_learn_gives_a_row_for_each_sample():
     text = """(float[{}, 2] x) => (seq(map(int64, float)) rows) {{
         p = Softmax(x)  rows = ai.onnx.ml.ZipMap<classlabels_int64s = [3, 4]>(p)

@@ -198,6 +198,11 @@ MODULES = {
     "sinusoids": (
         lambda: Module(lambda m, x: m.fc(x + m.pe[: x.shape[1]]), fc=linear(), pe=sinusoids()),
         ROWS),
+    "frozen positions": (
+        lambda: Module(
+            lambda m, x: m.fc(x + m.positions(torch.arange(x.shape[1]))),
+            fc=linear(), positions=nn.Embedding.from_pretrained(sinusoids())),
+        ROWS),
     "class token": (
         lambda: Module(
             with_class_token, patch=nn.Conv2d(3, 8, 4, 4), cls_token=parameter(1, 1, 8),
