@@ -14,6 +14,7 @@ from singa_lite.ops.checks import CheckBounds
 from singa_lite.ops.indexing import Gather
 from singa_lite.ops.logic import where
 from singa_lite.ops.probabilities import warn_if_probabilities
+from singa_lite.ops.reductions import widened_half
 from singa_lite.ops.regression_losses import Loss, Reduction, log_of_probabilities, reduced
 from singa_lite.ops.sizes import Arange
 from singa_lite.ops.softmax import LogSoftmax
@@ -55,6 +56,8 @@ class NegativeLogLikelihood(Composite, cached=True):
 
     def forward(self, x: Tensor, labels: Tensor, weight: Tensor | None = None) -> Tensor:
         self._check(x, labels, weight)
+        # In half precision, each rounded step would store an array as large as the logits.
+        dtype, x = x.dtype, widened_half(x)
         counted = weights = None
         if self.ignore_index is not None:
             counted = labels.astype(dtypes.int64) != self.ignore_index
@@ -67,7 +70,7 @@ class NegativeLogLikelihood(Composite, cached=True):
             chosen = Gather()(weight.astype(x.dtype), labels)
             weights = chosen if weights is None else chosen * weights
         losses = losses if counted is None else where(counted, losses, 0)
-        return reduced(losses, self.reduction, weights)
+        return reduced(losses, self.reduction, weights).astype(dtype)
 
     def of_any_target(self, x: Any, t: Any, weight: Any) -> Tensor:
         """The loss for labels, (N, ...) or (N, 1, ...), or for rows of x's shape."""
