@@ -14,10 +14,10 @@ from singa_lite.backend import Array, Spec, spec_of
 from singa_lite.backend.sizes import recorded_by
 from singa_lite.core.composite import Composite
 from singa_lite.core.context import context, switched
-from singa_lite.core.operator import Operator
+from singa_lite.core.operator import Builtin, Grads, Operator
 from singa_lite.core.tensor import Tensor
 from singa_lite.core.tracer import Tracer
-from singa_lite.ir.control import digest
+from singa_lite.ir.control import Subgraph, digest
 from singa_lite.ir.value import CONSTANT, Graph, Value
 
 
@@ -116,3 +116,42 @@ class Body(Composite):
 def _at(use: Use, slots: Sequence[Tensor]) -> Tensor:
     x = slots[use.slot]
     return x if use.passes_gradient or x.edge is None else Tensor.wrap(x.array)
+
+
+@dataclass(frozen=True)
+class Primitives(Builtin):
+    """What was computed on arrays, outside any operator's call, as a random draw is."""
+
+    __slots__ = ("_subgraph",)  # No field, so that the operator's settings stay plain.
+    name: str
+
+    @classmethod
+    def of(cls, subgraph: Subgraph) -> Primitives:
+        op = cls(repr(subgraph))
+        object.__setattr__(op, "_subgraph", subgraph)
+        return op
+
+    def forward(self, *arrays: Array) -> Array:
+        return self._subgraph(arrays)[0]  # type: ignore[attr-defined, no-any-return]
+
+
+@dataclass(frozen=True)
+class AllOutputs(Builtin):
+    """`op`, which also shows its `saved_outputs`, since each value that is saved needs a slot."""
+
+    op: Operator
+    keeps = ("ys", "xs")
+
+    @property
+    def materializes_gradients(self) -> bool:  # type: ignore[override]
+        return self.op.materializes_gradients
+
+    def forward(self, *xs: Array | None) -> tuple[Array, ...]:
+        return tuple(self.op.compute(xs))
+
+    def backward(self, dys: Grads, ys: Sequence[Tensor], *xs: Tensor | None) -> Grads:
+        shown = len(ys) - self.op.saved_outputs
+        if all(dy is None for dy in dys[:shown]):
+            return [None] * len(xs)
+        ys = *ys[:shown], *[Tensor.wrap(y.array) for y in ys[shown:]]
+        return self.op.backward(dys[0] if shown == 1 else dys[:shown], ys, *xs)  # type: ignore[no-any-return]

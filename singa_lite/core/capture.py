@@ -16,18 +16,16 @@ become inputs of the body, so that changing them makes no new one.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeVar
 
 from singa_lite.backend import Array, NumpyArray, Shape, Spec, resolved, spec_of, varies
 from singa_lite.backend.sizes import recorded_by
 from singa_lite.callers import SourceLine, users_line
-from singa_lite.core.bodies import Body, Equation, Use
+from singa_lite.core.bodies import AllOutputs, Body, Equation, Primitives, Use
 from singa_lite.core.cell import Cell
 from singa_lite.core.context import context, switched
 from singa_lite.core.eager_cache import has_plain_settings
 from singa_lite.core.operator import (
-    Builtin,
     Inputs,
     Operator,
     Outputs,
@@ -119,8 +117,10 @@ class Capture(Tracer):
     def apply(self, op: Operator, inputs: Inputs) -> Outputs:
         if op.has_parts:
             return op.run(inputs)
-        if not op.cached or op.saved_outputs or not has_plain_settings(op):
+        if not op.cached or not has_plain_settings(op):
             raise _refusal(f"calls {op!r}, which is not built in")
+        if op.saved_outputs:
+            return self.apply(AllOutputs(op), inputs)[: -op.saved_outputs]
         arrays, edges = arrays_of(inputs), edges_of(inputs)
         is_constant = not any(edges) and not any(isinstance(x, Value) for x in arrays)
         # A file has to compute what may depend on its sizes.
@@ -155,7 +155,7 @@ class Capture(Tracer):
             raise _refusal("uses a value that was traced outside it")
         if array.primitive is not INPUT and array not in self._makers:
             inputs = [x for x in ancestors([array]) if x.primitive is INPUT]
-            op = _Primitives.of(Subgraph(Graph(inputs, [array], {}, [])))
+            op = Primitives.of(Subgraph(Graph(inputs, [array], {}, [])))
             self._note(_Noted(op, [(x, False) for x in inputs], [array]), False)
         return array
 
@@ -306,20 +306,3 @@ def _outline(op: Operator, arrays: Sequence[Array | None]) -> _Outline:
             _outlines.clear()
         _outlines[key] = found
     return found
-
-
-@dataclass(frozen=True)
-class _Primitives(Builtin):
-    """What was computed on arrays, outside any operator's call, as a random draw is."""
-
-    __slots__ = ("_subgraph",)  # No field, so that the operator's settings stay plain.
-    name: str
-
-    @classmethod
-    def of(cls, subgraph: Subgraph) -> _Primitives:
-        op = cls(repr(subgraph))
-        object.__setattr__(op, "_subgraph", subgraph)
-        return op
-
-    def forward(self, *arrays: Array) -> Array:
-        return self._subgraph(arrays)[0]  # type: ignore[attr-defined, no-any-return]

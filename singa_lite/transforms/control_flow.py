@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,16 +24,24 @@ from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.core.tracer import Impure
 from singa_lite.core.tree import Tree
 from singa_lite.dtypes import bool_
-from singa_lite.errors import ArgumentError, DTypeError, EagerFallbackWarning, ShapeError
+from singa_lite.errors import (
+    ArgumentError,
+    DTypeError,
+    EagerFallbackWarning,
+    GradientError,
+    ShapeError,
+)
 from singa_lite.ops.branches import either
 from singa_lite.ops.loops import Scan, While, scanned_by
 from singa_lite.ops.shapes import stack
 
 __all__ = ["cond", "scan", "while_loop"]
 
+StepFunction = Callable[[Tree, Tree], tuple[Tree, Tree]]
+
 
 def scan(
-    f: Callable[[Tree, Tree], tuple[Tree, Tree]],
+    f: StepFunction,
     init: Tree,
     xs: Tree = None,
     length: int | None = None,
@@ -58,7 +67,7 @@ def scan(
         step = capture_step(f, init, xs)
     except Impure as refusal:
         _warn("scan", refusal)
-        return scan_in_python(f, init, xs, lengths[0], reverse)
+        return _scan_in_python(f, init, xs, lengths[0], reverse)
     return step.scan(init, sequences, None if sequences else length, reverse)
 
 
@@ -101,16 +110,14 @@ def cond(
         return _as_tensors((true_fun if pred else false_fun)(*operands))
     holds = truth_of(pred)
     try:
-        arms = [_capture_arm(function, operands) for function in (true_fun, false_fun)]
+        arms = [capture_arm(function, operands) for function in (true_fun, false_fun)]
     except Impure:
         return _as_tensors((true_fun if holds else false_fun)(*operands))
-    if not _needs_node(*arms):
-        arm = arms[0] if holds else arms[1]
-        closure = arm.closure([*arm.capture.written])
-        return arm.finish(closure.body.forward(*closure.tensors()), [*arm.capture.written])
-    written = [*(arms[0].capture.written | arms[1].capture.written)]
-    then, otherwise = (arm.closure(written) for arm in arms)
-    return arms[0].finish(either(holds, then, otherwise, []) if then.body.outputs else [], written)
+    if need_one_node(*arms):
+        return in_one_node(holds, *arms)
+    arm = arms[0] if holds else arms[1]
+    closure = arm.closure(written := [*arm.capture.written])
+    return arm.finish(closure.body.forward(*closure.tensors()), written)
 
 
 def truth_of(condition: Tensor | bool) -> Tensor:
@@ -159,19 +166,34 @@ class Step(NamedTuple):
         return _with_tensors(init, results)
 
 
-def capture_step(f: Callable[[Tree, Tree], tuple[Tree, Tree]], init: Tree, xs: Tree) -> Step:
-    """`f` for a carry like `init` and a row of `xs`. It may raise `Impure`."""
+def capture_step(f: StepFunction, init: Tree, xs: Tree) -> Step:
+    """`f` for a carry like `init` and a row of `xs`. It may raise `Impure`.
+
+    A carry that needs no gradient at first may need one after a step, so all are taken to need one.
+    That forbids writes in place, and a function that makes some runs again to find which do.
+    """
+    carries = _tensors_in(init)
+    wanted = [context.recording and x.requires_grad for x in carries]
+    with suppress(GradientError):
+        return _capture_step(f, init, xs, [context.recording] * len(carries))
+    while True:
+        step = _capture_step(f, init, xs, wanted)
+        outputs = step.closure.body.outputs
+        grown = [was or use.passes_gradient for was, use in zip(wanted, outputs)]
+        if grown == wanted:
+            return step
+        wanted = grown
+
+
+def _capture_step(f: StepFunction, init: Tree, xs: Tree, wanted: Sequence[bool]) -> Step:
     specs = [Spec(x.shape, x.dtype) for x in _tensors_in(init)]
     row_specs = [Spec(x.shape[1:], x.dtype) for x in _tensors_in(xs)]
-    is_recording = context.recording
     with Capture() as capture:
-        old = [capture.placeholder(spec, is_recording) for spec in specs]
-        rows = [
-            capture.placeholder(s, x.edge is not None) for s, x in zip(row_specs, _tensors_in(xs))
-        ]
+        old = [*map(capture.placeholder, specs, wanted)]
+        rows = [*map(capture.placeholder, row_specs, [x.requires_grad for x in _tensors_in(xs)])]
         olds, row_values = ([capture.operand(x)[0] for x in group] for group in (old, rows))
         carry = _with_tensors(init, old)
-        carry, ys = _checked(carry, f(carry, _with_tensors(xs, rows)))
+        carry, ys = _checked(carry, f(_with_tensors(init, old), _with_tensors(xs, rows)))
         written = [*capture.written]
         states = [(capture.written[cell], False) for cell in written]
         news, outputs = ([*map(capture.operand, _tensors_in(group))] for group in (carry, ys))
@@ -179,8 +201,8 @@ def capture_step(f: Callable[[Tree, Tree], tuple[Tree, Tree]], init: Tree, xs: T
     return Step(capture.closure(inputs, [*news, *states, *outputs]), written, ys)
 
 
-def scan_in_python(
-    f: Callable[[Tree, Tree], tuple[Tree, Tree]], init: Tree, xs: Tree, length: int, reverse: bool
+def _scan_in_python(
+    f: StepFunction, init: Tree, xs: Tree, length: int, reverse: bool
 ) -> tuple[Tree, Tree]:
     if not length:
         raise ArgumentError("scan needs at least one step to find the outputs of such a function.")
@@ -194,7 +216,7 @@ def scan_in_python(
     return carry, _with_tensors(ys, [*map(stack, zip(*rows[::order]))])
 
 
-class _Arm(NamedTuple):
+class Arm(NamedTuple):
     """One side of a `cond`. It has no inputs of its own, and closes over the operands."""
 
     capture: Capture
@@ -222,13 +244,13 @@ class _Arm(NamedTuple):
         return {(i, x) for i, slot in outputs for x, slots in reached if slot in slots}
 
 
-def _capture_arm(function: Callable[..., Tree], operands: Sequence[Tree]) -> _Arm:
+def capture_arm(function: Callable[..., Tree], operands: Sequence[Tree]) -> Arm:
     with Capture() as capture:
         result = _as_tensors(function(*operands))
-        return _Arm(capture, result, [*map(capture.operand, _tensors_in(result))])
+        return Arm(capture, result, [*map(capture.operand, _tensors_in(result))])
 
 
-def _needs_node(then: _Arm, otherwise: _Arm) -> bool:
+def need_one_node(then: Arm, otherwise: Arm) -> bool:
     """Whether both arms go into one `Branch`. Otherwise the condition is read."""
     interpreter = context.interpreter
     if not (interpreter.tracer or interpreter.exporting) or then.form() != otherwise.form():
@@ -237,6 +259,14 @@ def _needs_node(then: _Arm, otherwise: _Arm) -> bool:
         return True
     # A branch would give zeros where Python gives no gradient, and optimizers tell those apart.
     return then.gradient_routes() == otherwise.gradient_routes()
+
+
+def in_one_node(holds: Tensor, then: Arm, otherwise: Arm) -> Tree:
+    written = [*(then.capture.written | otherwise.capture.written)]
+    if not (then.outputs or written):
+        return then.result
+    results = either(holds, then.closure(written), otherwise.closure(written), [])
+    return then.finish(results, written)
 
 
 def _checked(carry: Tree, result: object) -> tuple[Tree, Tree]:

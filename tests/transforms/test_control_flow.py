@@ -77,7 +77,15 @@ def learning(scan, cond, h, xs, W):
     return scan(step, W, xs)
 
 
-PROGRAMS = [recurrent, backwards, swapping, nested, branching, looking_up, learning]
+def attending(scan, cond, h, xs, W):
+    def step(h, x):
+        q, k = (t.reshape(1, 1, *t.shape) for t in (h @ W, x))
+        return ag.Attention(is_causal=True)(q, k, k * q).reshape(h.shape), h
+
+    return scan(step, h, xs)
+
+
+PROGRAMS = [recurrent, backwards, swapping, nested, branching, looking_up, learning, attending]
 
 
 def inputs(length=5, batch=2):
@@ -161,6 +169,19 @@ class TestScan:
         )
         assert_close([*ys, *states], [*wanted_ys, *wanted_states])
         assert len({(y.numpy() == 0).tobytes() for y in ys[0]}) == 4
+
+    @MODES
+    def test_a_carry_that_needs_no_gradient_may_be_written_in_place(self, mode):
+        def remember(carry, i):
+            carry["seen"][i] = 1.0
+            carry["total"] = carry["total"] + w * carry["seen"].sum()
+            return carry, None
+
+        w = Parameter(2.0)
+        run = mode(lambda ids: ag.scan(remember, {"seen": np.zeros(4, "f"), "total": 0.0}, ids)[0])
+        result = run(Tensor([2, 0, 2]))
+        assert result["seen"].tolist() == [1, 0, 1, 0] and result["total"].item() == 10
+        assert ag.grad(result["total"], w)[0].item() == 5
 
     @MODES
     def test_a_failed_step_changes_nothing(self, mode):

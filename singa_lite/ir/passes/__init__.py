@@ -8,7 +8,7 @@ from singa_lite.backend import Array, spec_of
 from singa_lite.backend.sizes import recorded_by
 from singa_lite.ir import control
 from singa_lite.ir.passes import shared_weights, simplify, slices
-from singa_lite.ir.passes.rewrite import Rewrite
+from singa_lite.ir.passes.rewrite import Rewrite, empty_like
 from singa_lite.ir.trace import Trace
 from singa_lite.ir.value import CONSTANT, HOST_CALL, HOST_RESULT, INPUT, Graph, Value
 
@@ -45,7 +45,7 @@ def _replacement(trace: Trace, rewrite: Rewrite, value: Value, rules: Sequence[R
         lifted = tuple(trace.lift(rewrite.new[x]) for x in value.inputs)
         return Value(trace, value.primitive, lifted, value.settings, spec_of(value))
     if not value.size:
-        return np.empty(value.shape, value.dtype)
+        return empty_like(value)
     for rule in rules:
         if (replacement := rule(value, rewrite)) is not None:
             return replacement
