@@ -17,7 +17,7 @@ from onnx_io.files.conversion import set_type
 from onnx_io.graphs import Dims, Names, at_opset, dims_of, dtype_of, name_of, values_read
 from onnx_io.stored import ROLE_KEY, array_of, is_large, store, tensor_of
 from singa_lite import Tensor, autograd
-from singa_lite.backend import Array, NumpyArray, Size, varies
+from singa_lite.backend import Array, NumpyArray, Size, resolved, varies
 from singa_lite.dtypes import DType, is_float
 
 Writer = Callable[..., str | Sequence[str] | None]
@@ -126,7 +126,7 @@ class Builder:
             return self._widened(schema, inputs, narrow, count, attributes)
         node = helper.make_node(op_type, inputs, [], domain=domain or None)
         for name, value in attributes.items():
-            node.attribute.extend(self._attribute(schema, name, value))
+            node.attribute.extend(self._attribute(schema, name, resolved(value)))
         key = (node.SerializeToString(), count)
         if key in self._made and schema and not is_random(op_type):
             return self._made[key]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from onnx_io.errors import ModelError
+from singa_lite.backend import Dim
 from singa_lite.dtypes import DType
 
 MAX_NESTING = 64
@@ -16,7 +17,7 @@ MAX_EXTERNAL_READS = 16
 """How many times over the tensors may read an external data file, since they can overlap."""
 
 
-def check_size(shape: Iterable[int], dtype: DType) -> None:
+def check_size(shape: Iterable[Dim], dtype: DType) -> None:
     sizes = tuple(shape)
     if any(n < 0 for n in sizes):
         raise ModelError(f"A tensor cannot have the shape {sizes}.")

@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from onnx_io.graphs import Dims
 from singa_lite import Tensor, autograd, backend
-from singa_lite.backend import Array, Bindings, Guard, Primitive, Size, Spec, same, sizes
+from singa_lite.backend import Array, Bindings, Dim, Guard, Primitive, Size, Spec, same, sizes
 from singa_lite.callers import SourceLine, users_line
 from singa_lite.core.operator import Inputs
 
@@ -115,7 +115,7 @@ class Axes(Bindings):
         if op.shape and type(op.shape[0]) is int:
             for size in candidates:
                 if size in self.given_to_len and self[size] == op.shape[0]:
-                    return replace(op, shape=(size, *op.shape[1:]))
+                    return replace(op, shape=(cast(int, size), *op.shape[1:]))
         return op
 
     def stated_dims(self, op: autograd.Operator, inputs: Inputs) -> Dims | None:
@@ -139,11 +139,11 @@ class Axes(Bindings):
             )
         return dims
 
-    def _only_named(self, lengths: Sequence[int | None]) -> int | str | None:
+    def _only_named(self, lengths: Sequence[int | Size | None]) -> int | str | None:
         """An input's axis that broadcasts against nameless ones, as in x + table[: x.shape[1]]."""
         varying = {self._names[n] for n in lengths if isinstance(n, Size) and self[n] > 1}
         named = [axis for axis in varying if not axis.startswith(NAMELESS)]
         return named[0] if len(named) == 1 else None
 
-    def _dim(self, size: int) -> int | str | None:
+    def _dim(self, size: Dim) -> int | str | None:
         return self._names.get(size) if isinstance(size, Size) else size

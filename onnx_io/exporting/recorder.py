@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from onnx_io.exporting.axes import NAMELESS, Axes
 from onnx_io.graphs import Dims, names_of, values_read
 from onnx_io.table import WRITERS
 from singa_lite import Parameter, Tensor, autograd, layer
-from singa_lite.backend import Shape, Size, resolved
+from singa_lite.backend import Dim, Shape, Size, resolved
 from singa_lite.callers import SourceLine, users_line
 from singa_lite.core.context import Stacked, context, evaluating
 from singa_lite.core.operator import Inputs, Outputs
@@ -104,9 +105,8 @@ class Recorder(Stacked):
     def shape(self, tensor: Tensor) -> Shape:
         if (name := self._names.get(id(tensor.held))) is None:
             return tensor.held.shape
-        return tuple(
-            n if isinstance(n, int) else self.axes.by_name[n or ""] for n in self.builder.dims(name)
-        )
+        sizes, dims = self.axes.by_name, self.builder.dims(name)
+        return cast(Shape, tuple(n if isinstance(n, int) else sizes[n or ""] for n in dims))
 
     def length(self, tensor: Tensor) -> int:
         if isinstance(size := self.shape(tensor)[0], Size):
@@ -118,7 +118,8 @@ class Recorder(Stacked):
         if tensor.dtype != np.int64 or self._names.get(id(tensor.held)) not in self._from_shapes:
             return values
         element = tensor.flatten().__getitem__
-        return tuple(self.axes.computed(n, partial(element, i)) for i, n in enumerate(values))
+        sizes = [self.axes.computed(n, partial(element, i)) for i, n in enumerate(values)]
+        return cast(Shape, tuple(sizes))
 
     def notice_read(self, tensor: Tensor) -> None:
         nodes = self.builder.graph_nodes
@@ -139,7 +140,7 @@ class Recorder(Stacked):
     def apply(self, op: autograd.Operator, inputs: Inputs) -> Outputs:
         apply = self.outer.apply
         if isinstance(op, autograd.Reshape) and (x := inputs[0]) is not None:
-            varying = [n for n in x.shape if isinstance(n, Size)]
+            varying = [n for n in cast(Sequence[Dim], x.shape) if isinstance(n, Size)]
             candidates = [*varying[:1], *self._input_sizes] if varying else []
             op = self.axes.with_length_restored(op, candidates)
         if not isinstance(op, autograd.Composite):

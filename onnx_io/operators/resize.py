@@ -23,9 +23,8 @@ _SETTINGS = [
 
 def _resized(op: ag.Resize, x: Tensor) -> Tensor:
     # Axes change one by one, so one may grow before another shrinks.
-    check_size(
-        [backend.larger(before, after) for before, after, _ in op.extents(x.shape)], dtypes.int64
-    )
+    longest = [backend.larger(before, after) for before, after, _ in op.extents(x.shape)]
+    check_size(longest, dtypes.int64)
     if dtypes.is_integer(x.dtype) and op.mode == "linear" and not op.antialias:
         # ONNX names no rounding, and onnxruntime drops the fraction. The nudge keeps a whole number
         # from falling to the next one through rounding error.

@@ -10,7 +10,6 @@ import numpy as np
 
 from singa_lite.backend.array import Array, NumpyArray
 from singa_lite.backend.primitive import (
-    Primitive,
     Shape,
     Spec,
     common_dtype,
@@ -91,16 +90,6 @@ def _lengths(region: Region) -> Shape:
     return tuple([span.length for span in region])
 
 
-class _OnRegion(Primitive):
-    """Fixed positions may be given as a `range`."""
-
-    def __call__(self, *arrays: Array, **settings: Any) -> Array:
-        settings["region"] = tuple(
-            [Span(r.start, len(r), r.step) if type(r) is range else r for r in settings["region"]]
-        )
-        return super().__call__(*arrays, **settings)
-
-
 @primitive(lambda x, shape: x.reshape(shape))
 def reshape(x: Array, *, shape: Shape) -> Spec:
     if math.prod(shape) != x.size or any(n < 0 for n in shape):
@@ -129,7 +118,8 @@ def broadcast_to(x: Array, *, shape: Shape) -> Spec:
     return Spec(shape, x.dtype)
 
 
-def _slice_rule(x: Array, *, region: Region) -> Spec:
+@primitive(lambda x, region: x[_index(region)])
+def slice(x: Array, *, region: Region) -> Spec:
     _check_region(region, x.shape)
     return Spec(_lengths(region), x.dtype)
 
@@ -140,16 +130,13 @@ def _embed(x: NumpyArray, *, shape: Shape, region: Region, fill: float) -> Numpy
     return y
 
 
-def _embed_rule(x: Array, *, shape: Shape, region: Region, fill: float) -> Spec:
+@primitive(_embed)
+def embed(x: Array, *, shape: Shape, region: Region, fill: float) -> Spec:
+    """An array of `fill` whose `region` holds x. With a fill of 0, the adjoint of `slice`."""
     _check_region(region, shape)
     if _lengths(region) != x.shape:
         raise ShapeError(f"needs {_lengths(region)} to fill the region, but got {x.shape}.")
     return Spec(shape, x.dtype)
-
-
-slice = _OnRegion("slice", _slice_rule, lambda x, region: x[_index(region)])
-embed = _OnRegion("embed", _embed_rule, _embed)
-"""An array of `fill` whose `region` holds x. With a fill of 0, the adjoint of `slice`."""
 
 
 def _check_region(region: Region, shape: Shape) -> None:

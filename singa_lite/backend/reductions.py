@@ -56,7 +56,7 @@ def _top_indices(x: NumpyArray, *, axis: int, count: int, largest: bool) -> Arra
         order = x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, stable=True), axis)
     else:
         order = np.argsort(x, axis, stable=True)
-    return order.take(np.arange(count), axis)
+    return np.asarray(order.take(np.arange(count), axis))
 
 
 @primitive(_top_indices)

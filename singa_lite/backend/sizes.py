@@ -11,7 +11,8 @@ noted as a `Guard`, and what it built is good for any other values that pass tho
         range(n)        # An int is needed, so a guard pins n to 8.
         hint(n)         # 8, with no guard: for choices that affect speed alone.
 
-Symbols are at least 2, because sizes of 0 and 1 broadcast and lie in memory differently.
+Graph mode's symbols are at least 2, because sizes of 0 and 1 broadcast and lie in memory
+differently. Export has symbols of its own, and reads the user's comparisons off the guards.
 A cache that is keyed by Sizes skips the guards that its function would have made. Do not use one.
 """
 
@@ -73,14 +74,14 @@ Terms: TypeAlias = Mapping[Product, int]
 """A sum of products of atoms, each with its coefficient. The constant's product is empty."""
 
 
-def _arithmetic(function: Callable[[Dim, Dim], Dim], on_floats: Callable[..., Any]) -> Any:
-    """The method and its reflected twin. A float or a NumPy array pins the size."""
+def _arithmetic(function: Callable[..., Any], on_floats: Callable[..., Any] | None = None) -> Any:
+    """The method and its reflected twin. With `on_floats`, a float or an array pins the size."""
 
     def apply(a: Any, b: Any) -> Any:
         if isinstance(a, _INTEGERS) and isinstance(b, _INTEGERS):
             return function(a, b)
         if isinstance(a, _NUMBERS) and isinstance(b, _NUMBERS):
-            return function(a, b) if on_floats is function else on_floats(pinned(a), pinned(b))
+            return on_floats(pinned(a), pinned(b)) if on_floats else function(a, b)
         return NotImplemented
 
     return apply, lambda a, b: apply(b, a)
@@ -194,9 +195,12 @@ class Size:
     __mul__, __rmul__ = _arithmetic(_multiply, operator.mul)
     __floordiv__, __rfloordiv__ = _arithmetic(_floor_divide, operator.floordiv)
     __mod__, __rmod__ = _arithmetic(lambda a, b: _remainder(a, b), operator.mod)
-    __divmod__, __rdivmod__ = _arithmetic(lambda a, b: (a // b, a % b), divmod)  # type: ignore[arg-type, return-value]
-    __truediv__, __rtruediv__ = _arithmetic(_true_divide, _true_divide)
-    __pow__, __rpow__ = _arithmetic(_power, _power)
+    __divmod__, __rdivmod__ = _arithmetic(lambda a, b: (a // b, a % b), divmod)
+    __truediv__, __rtruediv__ = _arithmetic(_true_divide)
+    __pow__, __rpow__ = _arithmetic(_power)
+    __and__, __rand__ = _arithmetic(lambda a, b: int(a) & int(b))
+    __lshift__, __rlshift__ = _arithmetic(lambda a, b: a * 2 ** int(b))
+    __rshift__, __rrshift__ = _arithmetic(lambda a, b: a // 2 ** int(b))
     __eq__ = _comparison(_is_zero, operator.eq)
     __ge__ = _comparison(_is_natural, operator.ge)
     __gt__ = _comparison(lambda difference: _is_natural(difference - 1), operator.gt)
@@ -379,7 +383,7 @@ def symbols_in(n: Dim) -> list[Size]:
     return [*dict.fromkeys(found)]
 
 
-def spelled(n: Dim, value_of: Callable[[Size], Any], extremes: Mapping[object, Any]) -> Any:
+def spelled(n: Dim, value_of: Callable[[Size], Any], extremes: Mapping[Any, Any]) -> Any:
     """`n` worked out in another kind of number, whose `max` and `min` are in `extremes`."""
 
     def factor(atom: Atom) -> Any:

@@ -21,7 +21,7 @@ class Trace:
 
     def __init__(self) -> None:
         self.next_number = itertools.count().__next__
-        self._recorded: dict[Hashable, Value] = {}
+        self._recorded: dict[object, Value] = {}
         self.effects: dict[Value, None] = {}
         """The values that must be computed even if nothing reads them, in order."""
         self.elements: Known = {}
@@ -82,7 +82,7 @@ class Trace:
             self._applied(HOST_RESULT, (call,), {"position": i}, s) for i, s in enumerate(specs)
         ]
 
-    def _noted(self, key: Hashable, *call: Any) -> Value:
+    def _noted(self, key: object, *call: Any) -> Value:
         if (value := self._recorded.get(key)) is None:
             value = self._recorded.setdefault(key, Value(self, *call))
         self.note(value)
@@ -97,7 +97,7 @@ class Trace:
         raise StateError("This value is only being traced, and has no contents.")
 
 
-def key_of(setting: Any) -> Hashable:
+def key_of(setting: Any) -> object:
     """Equal for settings that mean the same. Unlike `==`, it tells 1 from 1.0 and 0.0 from -0.0."""
     if type(setting) is int:
         return setting

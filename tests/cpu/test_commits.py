@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from singa_lite import backend, dtypes
-from singa_lite.backend import Spec, spec_of
+from singa_lite.backend import Span, Spec, spec_of
 from singa_lite.cpu.plan import compile_plan
 from singa_lite.ir.trace import Trace
 from singa_lite.ir.value import Graph
@@ -93,7 +93,7 @@ def test_an_interrupt_leaves_the_cache_alone():
         lambda at, rows, a, b: ([], [put(a, at + 1, backend.take(a, at, axis=1)), b]),
         lambda at, rows, a, b: (
             [],
-            [put(a, at, backend.slice(a, region=(range(3), range(3, 5), range(17)))), b],
+            [put(a, at, backend.slice(a, region=(Span(0, 3), Span(3, 2), Span(0, 17)))), b],
         ),
     ],
 )

@@ -9,7 +9,7 @@ import pytest
 
 import singa_lite
 from singa_lite import backend, dtypes
-from singa_lite.backend import Window, spec_of
+from singa_lite.backend import Span, Window, spec_of
 from singa_lite.cpu.language import functions, target
 from singa_lite.cpu.plan import Plan, exact_view
 from singa_lite.cpu.runtime import compiler, launch
@@ -76,7 +76,7 @@ class TestAtEveryWidth:
     def test_joining_parts_of_one_array(self, axis):
         def joined(x, other):
             spans = [(0, 2), (3, 5), (6, 8), (7, 9), (5, 7), (3, 5), (3, 5), (4, 4), (1, 4), (0, 3)]
-            parts = [backend.slice(x, region=(range(*s), range(19))) for s in spans]
+            parts = [backend.slice(x, region=(Span(a, b - a), Span(0, 19))) for a, b in spans]
             parts = [*parts[:2], other, *parts]
             if axis:
                 parts = [backend.transpose(part, axes=(1, 0)) for part in parts]
@@ -326,7 +326,7 @@ def test_half_precision_rounds_as_numpy_does(half):
 @pytest.mark.parametrize("dtype", [np.float32, dtypes.bfloat16], ids=str)
 def test_a_host_step_reads_inputs_however_they_lie(dtype):
     def on_host(x):
-        return backend.argmax(backend.slice(x, region=(range(1, 3), range(4, 0, -1))), axis=1)
+        return backend.argmax(backend.slice(x, region=(Span(1, 2), Span(4, 4, -1))), axis=1)
 
     x = floats(6, 10).astype(dtype)
     for view in x, x.T, x[::2, 1:], x[::-1, ::-2], np.broadcast_to(x[0], x.shape):

@@ -97,7 +97,7 @@ class Pattern:
         for shapes in groups:
             for run in _runs(shapes):
                 if has_varied or all(isinstance(n, Size) for n in run):
-                    yield math.prod(run)  # type: ignore[type-var]
+                    yield math.prod(run)
         # The end of x[i : i + 4] keeps its distance from the start.
         if has_varied and operands is not None:
             for size, first in zip(earlier, self.first):

@@ -206,6 +206,7 @@ class TestDynamicAxes:
             lambda x: x[:, x.shape[1] // 2 :] + tensor.ones((x.shape[0], 1, 4)),
             lambda x: x + Tensor(random(9, 4))[: x.shape[1]],
             lambda x: x[:, -1] * x.size,
+            lambda x: x[:, x.shape[1] >> 1] * (tensor.arange(4) == x.shape[1] % 4),
             lambda x: autograd.interpolate(x.swapaxes(1, 2), 2 * x.shape[1] + 1, mode="linear"),
         ],
     )
@@ -234,6 +235,8 @@ class TestDynamicAxes:
             lambda x: Tensor(np.tri(x.shape[1], dtype=np.float32)) @ x,
             lambda x: x if x.shape[1] <= 40 else x[:, -40:],
             lambda x: x * 2 if x.shape[1] == 1 else x,
+            lambda x: x * 2 if 2 * x.shape[1] + 1 > 90 else x,
+            lambda x: autograd.MaxPool((x.shape[1],))(x.swapaxes(1, 2)),
             lambda x: x[:, : min(x.shape[1], 12)],
         ],
     )
