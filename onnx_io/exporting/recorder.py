@@ -184,12 +184,14 @@ class Recorder(Stacked):
     def _named(
         self, op: autograd.Operator, inputs: Inputs, outputs: Outputs, names: Sequence[str]
     ) -> Outputs:
+        # An output that has no gradient, such as an index, is on the tape only through its call.
+        call = next((y.creator for y in outputs if y.creator and y.creator.op is op), None)
         results = []
         for position, (y, name) in enumerate(zip(outputs, names)):
             # An operator may return its input's array, which has a name already.
             fresh = Tensor.wrap(np.asarray(y.held).view(), y.edge)
-            if y.creator and y.creator.op is op:
-                y.creator.outputs[position] = fresh.held
+            if call is not None:
+                call.outputs[position] = fresh.held
             dims = self.builder.dims(name)
             dims = dims if len(dims) == y.ndim else [None] * y.ndim
             stated = zip(dims, self.axes.stated_dims(op, inputs) or dims)
