@@ -11,6 +11,7 @@ import numpy as np
 
 from singa_lite.autograd import Operator
 from singa_lite.core.methods import TensorMethods
+from singa_lite.model import Trainable
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
 SUBMODULES = (
@@ -19,12 +20,13 @@ SUBMODULES = (
 MODULES = ["singa_lite", *[f"singa_lite.{name}" for name in SUBMODULES.split()], "onnx_io"]
 WITH_METHODS = {
     "Tensor", "Layer", "Sequential", "Model", "Optimizer", "DistOpt", "ImportedModel",
-    "LanguageModel", "ResNet", "BERT", "GPT2", "Embedding", "Callback",
+    "LanguageModel", "ResNet", "BERT", "GPT2", "Embedding", "Callback", "Metric",
 }  # fmt: skip
 GENERIC = {
     "Operator", "Builtin", "Promoting", "Floating", "Composite", "Stepwise", "Layer", "Model",
-    "Optimizer", "Weighted", "Activation",
+    "Optimizer", "Weighted", "Trainable", "Activation",
 }  # fmt: skip
+MIXINS = (*TensorMethods.__mro__[:-1], Trainable)
 INTRODUCTION = """# API reference
 
 Every public name, with its docstring. An operator that has no settings is listed as a function, with its class beside it. `python -m tests.api_reference` writes this page.
@@ -112,7 +114,7 @@ def starred(package):
 
 
 def methods(cls):
-    owners = [c for c in cls.__mro__ if c is cls or c in TensorMethods.__mro__[:-1]]
+    owners = [c for c in cls.__mro__ if c is cls or c in MIXINS]
     for name in sorted({name for owner in owners for name in vars(owner) if name[0] != "_"}):
         member = getattr(cls, name)
         if (callable(member) or isinstance(member, property)) and member.__doc__:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
-from singa_lite.autograd import Tensor, no_grad
+from singa_lite.autograd import Parameter, Tensor, no_grad
 from singa_lite.backend import NumpyArray
 from singa_lite.layer import first_call
 from singa_lite.layer.base import Layer
@@ -59,26 +59,39 @@ def complete_format_1(
     """The `weights` of a format 1 file, under the names that the model's states have now.
 
     That format left out what only closures lead to, and the weights of a layer that had not been
-    called. Those keep their values. It also stored a view of a frozen parameter as a state.
+    called. Those keep their values.
     """
-    weights, unsaved = dict(weights), {id(x) for x in _behind_closures(model)}
-    names = {id(state): name for name, state in model.get_states().items()}
+    unsaved = {id(x) for x in _behind_closures(model)}
     for prefix, layer in layers_in(model):
         if isinstance(layer, Weighted) and prefix[:-1] in uncalled:
             unsaved.update(id(member) for _, member in layer.members())
+    states = model.get_states().items()
+    kept = {name: x.numpy() for name, x in states if id(x) in unsaved and name not in weights}
+    return {**kept, **weights}
+
+
+def settle_ties(model: Layer, weights: Mapping[str, NumpyArray]) -> dict[str, NumpyArray]:
+    """`weights` without those that only repeat a tie. Where the saved two differ, it unties them.
+
+    Format 1 stored a view of a frozen parameter as a state, and `merge_lora` unties a head.
+    """
+    weights = dict(weights)
+    names = {id(state): name for name, state in model.get_states().items()}
+    for prefix, layer in list(layers_in(model)):
         for name, tie in layer._ties.items():
             if (view := weights.get(prefix + name)) is None:
                 continue
             source = weights.get(names.get(id(tie.parameter), ""))
+            if source is None or source.shape != tie.parameter.shape:
+                continue  # The caller reports it.
             with no_grad():
-                is_tied = source is not None and np.array_equal(tie.view_of(Tensor(source)), view)
+                is_tied = np.array_equal(tie.view_of(Tensor(source)), view)
             if is_tied:
                 del weights[prefix + name]
-            else:  # The two have drifted apart, and the saved model computed with both.
+            elif view.shape == getattr(layer, name).shape:
                 first_call.restore_on_failure(layer)
-                setattr(layer, name, Tensor(view))
-    states = model.get_states().items()
-    return {n: x.numpy() for n, x in states if id(x) in unsaved and n not in weights} | weights
+                setattr(layer, name, Parameter(view, requires_grad=tie.parameter.requires_grad))
+    return weights
 
 
 def _behind_closures(model: Layer) -> Iterator[Layer | Tensor]:

@@ -19,7 +19,7 @@ from singa_lite.backend import NumpyArray
 from singa_lite.core.transaction import transaction
 from singa_lite.errors import ArgumentError, CheckpointError
 from singa_lite.layer.ownership import has_closure_members
-from singa_lite.layer.restoring import complete_format_1, create_parameters
+from singa_lite.layer.restoring import complete_format_1, create_parameters, settle_ties
 from singa_lite.ops.random import Generator, generator
 from singa_lite.opt import Optimizer
 from singa_lite.training.trainable import Path, SavedOptimizer, Trainable, layers_of, optimizers_of
@@ -117,6 +117,7 @@ def load_states(model: Trainable, fpath: Path, *, weights_only: bool = False) ->
             weights = _reconciled(model, header, weights, slots.values())
             if is_format_1:
                 weights = complete_format_1(model, weights, header["uncalled"])
+            weights = settle_ties(model, weights)
             problems = list(_misfits(model.get_states(), weights))
         if problems:
             more = f"; and {len(problems) - 10} more" if len(problems) > 10 else ""

@@ -2,10 +2,12 @@
 
 import copy
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import onnx_io
 import singa_lite
@@ -164,3 +166,24 @@ def test_two_layers_may_lead_to_each_other():
     second = layer.Sequential(layer.Linear(3, 2), lambda x: x if first.training else -x)
     first.eval()
     assert not second.training and len(first.get_params()) == 2
+
+
+def test_a_model_in_a_closure_is_not_taken_out_of_eval_mode():
+    teacher, backbone = (model.Sequential(layer.Dropout()) for _ in range(2))
+    net = layer.Sequential(lambda x: teacher(x) + backbone(x))
+    teacher.eval()
+    assert not net.eval().training and not backbone[0].training
+    assert net.train().training and backbone[0].training and not teacher[0].training
+
+
+def test_a_checkpoint_of_format_1_opens_without_what_it_never_held():
+    """The first release wrote the file for this model, after two steps of Adam."""
+    hidden = layer.Sequential(layer.Linear(3, 3), layer.BatchNorm())
+    net = model.Sequential(layer.Linear(3, 3), lambda x: hidden(x), layer.Linear(2))
+    net.spare, before = layer.Linear(3, 2), hidden[0].W.numpy()
+    net.set_optimizer(opt.Adam())
+    path = Path(__file__).parent / "fixtures" / "closure-v1.safetensors"
+    net.load_states(path)
+    saved = safetensors.numpy.load_file(path)
+    assert_close([net[2].W, hidden[0].W], [saved["model/2.W"], before])
+    assert_close(net.optimizer.get_states()["m"]["0.W"], saved["optimizer/m/0.W"])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import singa_lite
-from singa_lite import Parameter, Tensor, initializer, layer, models, tensor
+from singa_lite import Parameter, Tensor, initializer, layer, models, opt, tensor
 from singa_lite.errors import ArgumentError, ShapeError
 from tests.checks import assert_close
 
@@ -128,3 +128,13 @@ def test_patterns_know_aliases():
     net = layer.Sequential(Renamed(4, 2), layer.Linear(2, 2)).freeze("0.dense")
     assert [p.requires_grad for p in net.get_params().values()] == [False, True, True, True]
     assert layer.add_lora(net, "*.weight") == ["0.W"]
+
+
+@pytest.mark.parametrize("run", [lambda step: step, singa_lite.jit])
+def test_a_lazy_network_joins_params_except_for_what_is_frozen(run):
+    net = lazy().freeze("2")
+    start, optimizer = copy.deepcopy(net), opt.SGD(0.1, params=net)
+    run(lambda: optimizer((net(X) ** 2).mean()))()
+    start(X)
+    pairs = zip(net.get_params().items(), start.get_params().values())
+    assert [name for (name, p), old in pairs if np.array_equal(p, old)] == ["2.W", "2.b"]

@@ -8,7 +8,7 @@ import pytest
 
 import onnx_io
 import singa_lite
-from singa_lite import autograd, layer, model, opt
+from singa_lite import Parameter, autograd, layer, model, opt
 from tests.checks import assert_close, run_in_onnxruntime
 
 IDS = np.arange(5)
@@ -80,3 +80,12 @@ def test_a_detached_view_is_a_snapshot_and_a_lone_source_is_owned():
     head = net.head
     del net
     assert [p.shape for p in head.get_params().values()] == [(5, 3)]
+
+
+def test_a_checkpoint_of_a_head_that_was_untied_unties_it(tmp_path):
+    net, fresh = Tied(), Tied()
+    net.head.W = Parameter(net.head.W * 2)
+    net.save_states(tmp_path / "net")
+    fresh.load_states(tmp_path / "net")
+    assert_close(fresh(IDS), net(IDS))
+    assert list(fresh.get_params()) == ["head.W", "table.W"]
