@@ -20,6 +20,7 @@ from singa_lite.ops.attention import *
 from singa_lite.ops.checks import *
 from singa_lite.ops.classification_losses import *
 from singa_lite.ops.convolution import *
+from singa_lite.ops.draws import *
 from singa_lite.ops.einsum import *
 from singa_lite.ops.fourier import *
 from singa_lite.ops.indexing import *
@@ -44,10 +45,12 @@ from singa_lite.ops.shapes import swapped_axes as swapped_axes
 from singa_lite.ops.singa import *
 from singa_lite.ops.sizes import *
 from singa_lite.ops.softmax import *
+from singa_lite.ops.spectrogram import *
 from singa_lite.ops.subscripts import *
 from singa_lite.ops.subscripts import is_basic as is_basic
 from singa_lite.ops.tiling import *
 from singa_lite.ops.unary import *
+from singa_lite.ops.updates import *
 from singa_lite.transforms.checkpoint import *
 from singa_lite.transforms.control_flow import *
 from singa_lite.transforms.derivatives import *

@@ -22,12 +22,14 @@ from singa_lite.dtypes import (
     int64,
     uint8,
 )
+from singa_lite.ops.draws import rand_like, randint, randint_like, randn_like, randperm
 from singa_lite.ops.random import standard_normal
 
 __all__ = [
     "Parameter", "Tensor", "arange", "bool_", "eye", "float16", "float32", "float64", "from_dlpack",
-    "from_numpy", "full", "int8", "int16", "int32", "int64", "ones", "ones_like", "rand", "randn",
-    "to_numpy", "uint8", "zeros", "zeros_like",
+    "from_numpy", "full", "int8", "int16", "int32", "int64", "ones", "ones_like", "rand",
+    "rand_like", "randint", "randint_like", "randn", "randn_like", "randperm", "to_numpy", "uint8",
+    "zeros", "zeros_like",
 ]  # fmt: skip
 
 ShapeLike = int | Sequence[int]

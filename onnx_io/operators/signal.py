@@ -3,9 +3,9 @@
 from onnx_io.builder import Builder
 from onnx_io.errors import ModelError
 from onnx_io.table import Node, number, reads, writes
-from singa_lite import Tensor, backend, dtypes
+from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
-from singa_lite.ops.axes import moved_axis
+from singa_lite.ops.spectrogram import frame_spectra
 
 
 @reads("DFT")
@@ -36,6 +36,4 @@ def read_stft(
 ) -> Tensor:
     x = x.unsqueeze(2) if x.ndim == 2 else x  # PyTorch leaves that axis out for a real signal.
     n = number(length, x.shape[1] if window is None else window.size)
-    frames = ag.Unfold(backend.Window((n,), (number(step),), (1,), (0, 0)))(x.swapaxes(1, 2))
-    frames = frames if window is None else frames * window
-    return ag.dft(moved_axis(frames, 1, -1), onesided=bool(node["onesided"]))
+    return frame_spectra(x, n, number(step), window, bool(node["onesided"]))

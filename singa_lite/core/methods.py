@@ -321,6 +321,20 @@ class TensorMethods(SingaSpellings, NumPyProtocols):
         """The k largest or smallest values along `axis`, in order, and their positions."""
         return autograd.topk(self, k, axis, largest)
 
+    def masked_fill(self: Tensor, mask: ArrayLike, value: ArrayLike) -> Tensor:
+        """A copy with `value` where `mask` is true."""
+        return autograd.masked_fill(self, mask, value)
+
+    def index_add(
+        self: Tensor, axis: int, indices: ArrayLike, source: ArrayLike, alpha: float = 1
+    ) -> Tensor:
+        """A copy with alpha * source[i] added at indices[i] along `axis`."""
+        return autograd.index_add(self, axis, indices, source, alpha)
+
+    def multinomial(self: Tensor, num_samples: int, replacement: bool = False) -> Tensor:
+        """Positions along the last axis, drawn in proportion to these weights."""
+        return autograd.multinomial(self, num_samples, replacement)
+
     def softmax(self: Tensor, axis: int = -1) -> Tensor:
         """exp(x) / sum(exp(x)) along `axis`."""
         return autograd.softmax(self, axis)
