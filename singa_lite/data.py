@@ -5,7 +5,6 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from numbers import Number
 from typing import TypeAlias
 
@@ -92,10 +91,10 @@ class DataLoader:
         return self._ahead(load, starts) if self.prefetch and self.workers else map(load, starts)
 
     def _take(self, column: Tree, rows: NumpyArray) -> Tree:
+        if isinstance(column, np.ndarray) and column.ndim and self.collate is stacked:
+            return np.asarray(column[rows])
         if is_constant(column):
             return column
-        if isinstance(column, np.ndarray) and self.collate is stacked:
-            return np.asarray(column[rows])
         return self.collate([column[row] for row in rows.tolist()])
 
     def _ahead(self, load: Callable[[int], Share], starts: Iterable[int]) -> Iterator[Share]:
@@ -119,14 +118,20 @@ def _by_position(column: object) -> object:
 
 def _is_column(node: object) -> bool:
     """A list is a data set or an array, and so is a dataclass that can be indexed."""
-    if type(node) is np.ndarray:
-        return True
     is_record = dataclasses.is_dataclass(node) and not hasattr(node, "__getitem__")
     return not (is_record or isinstance(node, tuple | Mapping))
 
 
-map_columns = partial(tree.map_leaves, is_leaf=_is_column)
-columns_in = partial(tree.leaves, is_leaf=_is_column)
+def map_columns(function: Callable[..., object], data: Tree, *others: Tree) -> Tree:
+    if type(data) is np.ndarray:
+        return function(data, *others)
+    if type(data) is tuple and not others and {*map(type, data)} == {np.ndarray}:
+        return tuple(map(function, data))  # The usual case, in a tenth of the time.
+    return tree.map_leaves(function, data, *others, is_leaf=_is_column)
+
+
+def columns_in(data: Tree) -> list[Tree]:
+    return tree.leaves(data, is_leaf=_is_column)
 
 
 def is_constant(column: object) -> bool:

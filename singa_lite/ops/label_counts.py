@@ -31,17 +31,17 @@ _MOST_TERMS = 16
 
 
 class Ignored(NamedTuple):
-    """A loss was given `labels`, and left out those that equal `index`."""
+    """A loss was given `labels`, and left out those that equal `value`."""
 
-    index: int
+    value: int
     labels: Tensor
 
 
 class Term(NamedTuple):
-    """What a loss would be without one of its means, and the count which that mean divides by."""
+    """What a loss would be without one of its means, and how many labels that mean is over."""
 
     without: Tensor
-    count: Tensor
+    labels: Tensor
 
 
 def report(mean: Tensor, count: Tensor) -> None:

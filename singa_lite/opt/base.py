@@ -152,7 +152,7 @@ class Optimizer(Rated):
         self._take_step("step", self._step_from, loss)
 
     def _take_step(
-        self, name: Hashable, function: Callable[..., None], loss: Tensor, *others: Tensor | None
+        self, name: object, function: Callable[..., None], loss: Tensor, *others: Tensor | None
     ) -> None:
         """`function(loss, *others, weight)`, unless the step runs only for its loss."""
         if not steps_are_skipped():
@@ -165,7 +165,7 @@ class Optimizer(Rated):
         return rows_in_batch() if count is None and self.accumulate > 1 else count
 
     def _as_one_call(
-        self, name: Hashable, function: Callable[..., None], *tensors: Tensor | None
+        self, name: object, function: Callable[..., None], *tensors: Tensor | None
     ) -> None:
         """`function(*tensors)`, which graph mode may skip for as long as the settings stay."""
         if context.interpreter.tracer and self._is_pure and all(map(_is_tensor_or_none, tensors)):
@@ -444,15 +444,18 @@ class Optimizer(Rated):
             for slots in self.state.slots.values():
                 for slot in slots.tensors.values():
                     slot.assign(0)
-            for name, counter in self._counters().items():
-                counter.assign(states.get(name, 0))
+            counters = self._counters()
+            for counter in counters.values():
+                counter.assign(0)
             for key, value in states.items():
                 if isinstance(value, Mapping):
                     for name, given in value.items():
                         self.state[named[name]].restore(key, Tensor(given))
                     if key == TOTAL:
                         accumulating = tuple(named[name] for name in value)
-                elif key in self._rated():
+                elif key in counters:
+                    counters[key].assign(value)
+                else:
                     self._rated()[key].restore_rate(Tensor(value))
             self._accumulator.restore(accumulating)
 

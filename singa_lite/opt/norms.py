@@ -1,8 +1,7 @@
 """Clipping gradients by their norm, and refusing a step that is not finite."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 
 from singa_lite import autograd, dtypes
@@ -42,14 +41,14 @@ def clip_grad_norm(params: Tensors, max_norm: float) -> Tensor:
         return total_norm(gradients.values())
 
 
-@contextmanager
-def finite_steps_only() -> Iterator[None]:
-    """Make optimizers raise NotFiniteStep where a step would spoil the weights."""
-    token = _checking.set(True)
-    try:
-        yield
-    finally:
-        _checking.reset(token)
+class finite_steps_only:
+    """A context in which optimizers raise NotFiniteStep where a step would spoil the weights."""
+
+    def __enter__(self) -> None:
+        self._token = _checking.set(True)
+
+    def __exit__(self, *error: object) -> None:
+        _checking.reset(self._token)
 
 
 def is_checking() -> bool:

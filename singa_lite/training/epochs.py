@@ -122,12 +122,13 @@ class Epochs:
         run = self.run
         while True:
             share = None if run.stopped else next(shares, None)
-            stops, ends = zip(*self.world.gather((run.stopped, share is None)))
-            run.stopped = any(stops)
-            if run.stopped or all(ends):
+            if self.world.size > 1:
+                stops, ends = zip(*self.world.gather((run.stopped, share is None)))
+                run.stopped = any(stops)
+                if not run.stopped and len(set(ends)) > 1:
+                    raise DistributedError("The ranks have different numbers of batches.")
+            if run.stopped or share is None:
                 return
-            if share is None or any(ends):
-                raise DistributedError("The ranks have different numbers of batches.")
             yield share
 
     def _average_statistics(self) -> None:

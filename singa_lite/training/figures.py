@@ -17,6 +17,8 @@ from singa_lite.training.metrics import CLASS_OF, LabelMetric, Metric, name_of
 
 AnyMetric = str | Metric | Callable[[Tree, Tree], float]
 Metrics = str | Metric | Iterable[AnyMetric] | Mapping[str, AnyMetric]
+Losses = dict[int | None, tuple[float, float]]
+"""A total and a count for each term of the loss by position, and under None for the rest."""
 
 MOST_KEPT_BYTES = 2**29
 """How much of a set's predictions and targets is kept for plain functions."""
@@ -46,8 +48,7 @@ class Figures:
         self.metrics = metrics
         self.streaming = {name: x for name, x in metrics.items() if isinstance(x, Metric)}
         self.rows = 0
-        self.losses: dict[int | None, tuple[float, float]] = {}
-        """A total and a count for each term of the loss by position, and under None the rest."""
+        self.losses: Losses = {}
         self.tallies: dict[str, Tree] = {}
         self.kept: list[tuple[Tree, Tree]] = []
         self.kept_bytes = 0
@@ -62,23 +63,24 @@ class Figures:
             if wants_logs:
                 logs[name] = float(metric.score(tallies[name]))
         if rows:  # A rank that was left with no examples has only repeated another's.
-            losses = {i: (part * count, count) for i, (part, count) in enumerate(batch.terms)}
-            rest = batch.loss - sum(part for part, _ in batch.terms)
-            self._merge(rows, {None: (rest * rows, rows), **losses}, tallies)
+            losses: Losses = {}
+            rest = batch.loss
+            for position, (part, count) in enumerate(batch.terms):
+                losses[position], rest = (part * count, count), rest - part
+            losses[None] = rest * rows, rows
+            self._merge(rows, losses, tallies)
             if len(self.streaming) < len(self.metrics):
                 self._keep(batch)
         return logs
 
-    def _merge(
-        self, rows: int, losses: Mapping[int | None, tuple[float, float]], tallies: dict[str, Tree]
-    ) -> None:
+    def _merge(self, rows: int, losses: Losses, tallies: dict[str, Tree]) -> None:
         self.rows += rows
         for key, (total, count) in losses.items():
             earlier_total, earlier_count = self.losses.get(key, (0.0, 0.0))
             self.losses[key] = earlier_total + total, earlier_count + count
         for name, tally in tallies.items():
             if name in self.tallies:
-                tally = tree.map_leaves(_added, self.tallies[name], tally, is_leaf=_is_list)
+                tally = _added(self.tallies[name], tally)
             self.tallies[name] = tally
 
     def _keep(self, batch: Measured) -> None:
@@ -106,18 +108,19 @@ class Figures:
     def over(self, world: World) -> Logs:
         """The figures of all the ranks' batches together."""
         joint = Figures(self.metrics)
-        for *totals, kept in world.gather((self.rows, self.losses, self.tallies, self.kept)):
-            joint._merge(*totals)  # type: ignore[arg-type]
+        own = self.rows, self.losses, self.tallies, self.kept
+        for rows, losses, tallies, kept in world.gather(own):
+            joint._merge(rows, losses, tallies)
             joint.kept += kept
         if not joint.rows:
             raise ArgumentError("The data gave no examples.")
         whole = tree.map_leaves(_joined, *joint.kept, is_leaf=holds_rows) if joint.kept else ()
         logs = {"loss": joint.loss}
         for name, metric in self.metrics.items():
-            is_streaming = isinstance(metric, Metric)
-            logs[name] = float(
-                metric.score(joint.tallies[name]) if is_streaming else metric(*whole)
-            )  # type: ignore[union-attr]
+            if isinstance(metric, Metric):
+                logs[name] = float(metric.score(joint.tallies[name]))
+            else:
+                logs[name] = float(metric(*whole))
         return logs
 
 
@@ -133,15 +136,13 @@ def holds_rows(node: object) -> bool:
     return isinstance(node, list) and not any(hasattr(x, "shape") for x in tree.leaves(node))
 
 
-def _is_list(node: object) -> bool:
-    return isinstance(node, list)
-
-
 def _added(total: Tree, more: Tree) -> Tree:
     if isinstance(total, list):
         total += more
         return total
-    return np.add(total, more, dtype=np.result_type(np.asarray(total), np.asarray(more), np.int64))
+    if isinstance(total, np.ndarray | np.generic | int | float):
+        return total + np.int64(0) + more  # Widened first, since bools and bytes would not add up.
+    return tree.map_leaves(_added, total, more, is_leaf=lambda node: node is not total)
 
 
 def _copied(leaf: object) -> object:

@@ -133,15 +133,15 @@ def predict(model: Trainable, x: Data, *, batch_size: int = 32, use_graph: bool 
     are_inputs = isinstance(x, tuple | list) and columns is not None
 
     batches = batches_of(x, columns, batch_size)
-    use_graph = use_graph and _are_many(batches)
-    step = no_grad(partial(steps.forward, model))
+    run = steps.Runner(model, use_graph and _are_many(batches))
+    step = partial(steps.forward, model)
 
     with Evaluation(model) as evaluation:
 
         def outputs_of(batch: Tree) -> Tree:
             inputs = batch if are_inputs else without_target(model, batch)
-            with evaluation.active():
-                outputs = steps.run_step(model, "predict", step, inputs, use_graph)
+            with evaluation.active(), no_grad():
+                outputs = run("predict", step, inputs)
             return steps.map_tensors(Tensor.numpy, outputs)
 
         results = [(outputs_of(batch), rows) for batch, rows in shares_of(batches, ALONE)]

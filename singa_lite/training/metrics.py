@@ -92,6 +92,8 @@ class _OfOneOutput(Metric):
         return _ratio(total)
 
     def _chosen(self, given: Tree, subject: str) -> NumpyArray:
+        if isinstance(given, np.ndarray):
+            return given
         is_written_out = isinstance(given, list | tuple) and not any(
             getattr(leaf, "ndim", 0) for leaf in tree.leaves(given)
         )
@@ -128,7 +130,7 @@ class LabelMetric(_OfOneOutput):
             return False
         if scores.ndim < 2 or scores.shape != target.shape:
             return True
-        return scores.shape[1 if self.class_axis is None else self.class_axis] == 1
+        return bool(scores.shape[1 if self.class_axis is None else self.class_axis] == 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -224,7 +226,7 @@ class F1(_PerClass):
     """The harmonic mean of a class's precision and recall."""
 
     def _divisor(self, chosen: NumpyArray, labelled: NumpyArray) -> NumpyArray:
-        return (chosen + labelled) / 2
+        return np.asarray((chosen + labelled) / 2)
 
 
 @dataclass(frozen=True)

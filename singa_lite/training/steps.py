@@ -1,6 +1,7 @@
 """One batch of training, evaluation or prediction."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from singa_lite.core import tree
 from singa_lite.core.context import no_grad, steps_are_skipped, switched
 from singa_lite.core.transaction import transaction
 from singa_lite.core.tree import Tree
+from singa_lite.data import map_columns
+from singa_lite.dtypes import DType
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.layer import Layer
 from singa_lite.ops.label_counts import Ignored, LossTerms, Term
@@ -22,26 +25,38 @@ from singa_lite.transforms.jit import jit
 Step = Callable[[Tree], Tree]
 
 
-def run_step(model: Trainable, method: str, step: Step, batch: Tree, use_graph: bool) -> Tree:
-    """`step` on a batch of arrays. The model keeps each `method`'s plans from call to call."""
-    if not use_graph:
-        return _on_tensors(model, step, batch)
-    compiled = model._remembered.compiled
-    if method not in compiled:
+class Runner:
+    """Runs steps on batches of arrays. The model keeps each method's plans from call to call."""
 
-        def run(model: Trainable, step: Step, batch: Tree) -> Tree:
-            return _on_tensors(model, step, batch)
+    def __init__(self, model: Trainable, use_graph: bool) -> None:
+        self.model, self.use_graph = model, use_graph
+        self._dtypes: dict[DType, DType] = {}
+        """What the model converts arrays to. Asking it at every step would cost a walk."""
 
-        run.__name__ = type(model).__name__  # The subject of graph mode's warnings.
-        compiled.setdefault(method, jit(run))
-    return compiled[method](model, step, batch)
+    def __call__(self, method: str, step: Step, batch: Tree) -> Tree:
+        call = partial(step, map_columns(self._as_tensor, batch))
+        if not self.use_graph:
+            return call()
+        compiled = self.model._remembered.compiled
+        if method not in compiled:
+            compiled.setdefault(method, jit(_caller(type(self.model).__name__)))
+        return compiled[method](call)
+
+    def _as_tensor(self, value: object) -> object:
+        if not isinstance(value, np.ndarray):
+            return value
+        if value.dtype not in self._dtypes:
+            self._dtypes[value.dtype] = self.model.adapt(np.zeros(0, value.dtype)).dtype
+        dtype = self._dtypes[value.dtype]
+        return Tensor(value, None if dtype == value.dtype else dtype)
 
 
-def _on_tensors(model: Trainable, step: Step, batch: Tree) -> Tree:
-    def adapted(value: object) -> object:
-        return model.adapt(value) if isinstance(value, np.ndarray | Tensor) else value
+def _caller(name: str) -> Callable[[Callable[[], Tree]], Tree]:
+    def run(call: Callable[[], Tree]) -> Tree:
+        return call()
 
-    return step(tree.map_leaves(adapted, batch))
+    run.__name__ = name  # The subject of graph mode's warnings.
+    return run
 
 
 def forward(model: Trainable, inputs: Tree) -> Tree:
@@ -84,7 +99,7 @@ class Objective:
                 "The loss must be a function of (prediction, target), such as autograd.mse_loss "
                 f"or layer.MeanSquareError(), but got {loss!r}."
             )
-        self.model, self.loss, self.use_graph = model, loss, use_graph
+        self.model, self.loss, self._run = model, loss, Runner(model, use_graph)
         self.metrics = by_name(model._remembered.metrics if metrics is None else metrics)
 
     def train(self, batch: Tree) -> Measured:
@@ -96,13 +111,13 @@ class Objective:
 
     def _measured(self, method: str, step: Step, batch: Tree) -> Measured:
         """Metrics run outside the step, so that they can be any NumPy code."""
-        results: _Results = run_step(self.model, method, step, batch, self.use_graph)
+        results: _Results = self._run(method, step, batch)
         loss = results.loss.item()
-        terms = split_loss(loss, [(t.without.item(), t.count.item()) for t in results.terms])
+        terms = split_loss(loss, [(t.without.item(), t.labels.item()) for t in results.terms])
         if not self.metrics:
             return Measured(loss, terms)
         prediction = map_tensors(Tensor.numpy, results.prediction)
-        ignored = [(index, labels.numpy()) for index, labels in results.ignored]
+        ignored = [(label, labels.numpy()) for label, labels in results.ignored]
         return Measured(loss, terms, prediction, split_target(batch)[1], ignored)
 
     def _train(self, batch: Tree) -> _Results:
@@ -121,7 +136,7 @@ class Objective:
             self.model.optimizer(loss)
         if not self.metrics:
             return _Results(None, loss.detach(), terms, ())
-        ignored = [Ignored(index, labels.detach()) for index, labels in heard.ignored]
+        ignored = [Ignored(label, labels.detach()) for label, labels in heard.ignored]
         return _Results(map_tensors(Tensor.detach, prediction), loss.detach(), terms, ignored)
 
     def _loss_of(self, batch: Tree) -> tuple[Tree, Tensor]:

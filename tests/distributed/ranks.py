@@ -77,6 +77,18 @@ def fitted(use_graph, imported=False, ready_batches=False):
     return [*weights(net), *map(np.array, history.values())]
 
 
+def padded(use_graph):
+    """The ranks have different numbers of real labels, and sometimes none at all."""
+    net = fresh(Net, opt.SGD(0.2, 0.9, accumulate=2))
+    labels = np.where(np.isin(np.arange(19), [0, 1, 2, 4, 5, 6, 7, 10]), -100, Y)
+    history = net.fit(
+        X, labels, loss=layer.SoftMaxCrossEntropy(ignore_index=-100), epochs=2, batch_size=4,
+        shuffle=False, metrics={"f1": "f1", "whole": lambda scores, y: np.median(scores)},
+        use_graph=use_graph,
+    )  # fmt: skip
+    return [*weights(net), *map(np.array, history.values())]
+
+
 def own_backward():
     net = fresh(Net, opt.SGD())
     optimizer = opt.DistOpt(opt.SGD(params=net))
@@ -98,6 +110,7 @@ def as_in_one_process(folder):
             f"{mode} all above 0": by_hand(use_graph, sparse, spars=0),
             f"{mode} top 100%": by_hand(use_graph, sparse, spars=1, topK=True),
             f"{mode} fit": fitted(use_graph),
+            f"{mode} fit padded": padded(use_graph),
             f"{mode} fit on batches": fitted(use_graph, ready_batches=True),
             f"{mode} fit imported": fitted(use_graph, imported=True),
         }
@@ -164,6 +177,10 @@ def facts(folder):
     }
 
 
+def size(folder):
+    return opt.DistOpt().world_size
+
+
 def resumed(folder, *method):
     def fit(epochs, **options):
         def make():
@@ -206,7 +223,7 @@ def is_killed(folder):
     failing(folder, lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
-IS_SECOND = "1" in map(os.environ.get, ("PMI_RANK", "OMPI_COMM_WORLD_RANK"))
+IS_SECOND = "1" in map(os.environ.get, ("PMI_RANK", "PMI_ID", "OMPI_COMM_WORLD_RANK"))
 
 
 def raises_before_mpi_starts(folder):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from singa_lite import opt
+from singa_lite.distributed import launchers
 from singa_lite.errors import DistributedError
 from tests.checks import assert_close
 from tests.distributed import ranks
@@ -17,13 +18,17 @@ from tests.distributed import ranks
 MODES = pytest.mark.parametrize("mode", ["eager", "graph"])
 
 
-def launch(count, *arguments):
+def launch(count, *arguments, options=()):
     """The `mpich` wheel puts its mpiexec beside the interpreter."""
     mpiexec = Path(sys.executable).with_name("mpiexec")
-    command = [mpiexec if mpiexec.exists() else "mpiexec", "-n", str(count), sys.executable]
+    command = [mpiexec if mpiexec.exists() else "mpiexec", *options, "-n", str(count)]
     root = Path(__file__).parents[2]
     return subprocess.run(
-        [*command, *arguments], cwd=root, capture_output=True, text=True, timeout=600
+        [*command, sys.executable, *arguments],
+        cwd=root,
+        capture_output=True,
+        text=True,
+        timeout=600,
     )
 
 
@@ -115,6 +120,36 @@ def test_a_failure_on_one_rank_ends_the_job_and_leaves_a_whole_checkpoint(job, m
 def test_ranks_that_disagree_raise_rather_than_hang(job, message, tmp_path):
     finished = launch(2, "-m", "tests.distributed.ranks", tmp_path, job)
     assert finished.returncode != 0 and message in finished.stderr
+
+
+def test_ranks_that_reach_their_launcher_through_a_port_join(tmp_path):
+    finished = launch(2, "-m", "tests.distributed.ranks", tmp_path, "size", options=["-pmi-port"])
+    assert finished.returncode == 0, finished.stderr
+    assert pickle.loads((tmp_path / "1.pickle").read_bytes()) == {"size": 2}
+
+
+def test_a_task_that_cannot_see_the_others_raises():
+    step = {"SLURM_PROCID": "1", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
+    command = [sys.executable, "-c", "from singa_lite import opt; opt.DistOpt()"]
+    finished = subprocess.run(command, env=os.environ | step, capture_output=True, text=True)
+    assert finished.returncode != 0 and "srun started 2 ranks" in finished.stderr
+
+
+@pytest.mark.parametrize(
+    ("environment", "tasks"),
+    [
+        ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, None),  # A batch script.
+        ({"SLURM_NTASKS": "4", "SLURM_STEP_ID": "4294967290"}, None),  # An interactive shell.
+        ({"SLURM_NTASKS": "4", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "1"}, None),
+        ({"SLURM_NTASKS": "4", "SLURM_STEP_ID": "0"}, 4),
+        ({"SLURM_STEP_NUM_TASKS": "2", "PMI_RANK": "0", "PMI_SIZE": "8"}, 8),
+        ({"RANK": "1", "WORLD_SIZE": "2"}, 2),
+        ({"PMIX_RANK": "0"}, 1),
+    ],
+)
+def test_the_environment_says_how_many_tasks_were_started(environment, tasks, monkeypatch):
+    monkeypatch.setattr(os, "environ", environment)
+    assert getattr(launchers.launch(), "tasks", None) == tasks
 
 
 def test_without_mpiexec_it_is_a_world_of_one():

@@ -42,7 +42,7 @@ def test_a_loss_splits_into_its_terms_with_no_tape(compiled):
         with LossTerms() as terms:
             loss = 2 * entropy(x, first)
             loss += autograd.add(entropy(x, second), 7)
-        return [(loss - term.without, term.count) for term in terms.of(loss)]
+        return [(loss - term.without, term.labels) for term in terms.of(loss)]
 
     split, first, second = compiled(split), np.array([0, 9, 9, 9]), np.array([1, 1, 9, 2])
     want = [[2 * entropy(SCORES, first).item(), 1], [entropy(SCORES, second).item(), 3]]
