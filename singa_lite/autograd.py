@@ -25,9 +25,11 @@ from singa_lite.ops.einsum import *
 from singa_lite.ops.fourier import *
 from singa_lite.ops.indexing import *
 from singa_lite.ops.linalg import *
+from singa_lite.ops.linear import *
 from singa_lite.ops.logic import *
 from singa_lite.ops.matmul import *
 from singa_lite.ops.normalization import *
+from singa_lite.ops.normalization_functions import *
 from singa_lite.ops.numpy_functions import *
 from singa_lite.ops.padding import *
 from singa_lite.ops.pooling import *
@@ -51,6 +53,7 @@ from singa_lite.ops.subscripts import is_basic as is_basic
 from singa_lite.ops.tiling import *
 from singa_lite.ops.unary import *
 from singa_lite.ops.updates import *
+from singa_lite.ops.window_functions import *
 from singa_lite.transforms.checkpoint import *
 from singa_lite.transforms.control_flow import *
 from singa_lite.transforms.derivatives import *

@@ -10,7 +10,7 @@ from singa_lite.callers import warn
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.layer.base import Layer
 from singa_lite.layer.weighted import Weight, Weighted, Weights
-from singa_lite.layer.windows import Sizes, per_axis, window_settings
+from singa_lite.ops.window_arguments import Sizes, per_axis, window_settings
 
 __all__ = [
     "Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d",

@@ -6,7 +6,7 @@ from typing import ClassVar
 from singa_lite import autograd
 from singa_lite.autograd import Tensor
 from singa_lite.layer.base import Layer
-from singa_lite.layer.windows import Sizes, per_axis, window_settings
+from singa_lite.ops.window_arguments import Sizes, per_axis, window_settings
 
 __all__ = [
     "AdaptiveAvgPool", "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d",

@@ -1,4 +1,4 @@
-"""The constructor arguments that convolution and pooling layers share."""
+"""The arguments that convolution and pooling take, as layers and as functions."""
 
 from collections.abc import Sequence
 from typing import Any
