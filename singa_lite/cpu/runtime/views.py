@@ -151,6 +151,8 @@ class View:
         """Whether each element has the same offset in both."""
         if not same((self.shape, self.offset), (other.shape, other.offset)):
             return False
+        if same(self.strides, other.strides):
+            return True
         moving = zip(self.shape, self.strides, other.strides)
         return all(same(a, b) for n, a, b in moving if is_long(n))
 

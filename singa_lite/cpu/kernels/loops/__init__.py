@@ -29,8 +29,10 @@ def sweeps_at_once(like: View, axes: Sequence[int]) -> bool:
     if not isinstance(length, Size):
         return length <= (LONGEST_ROW if along_rows else LONGEST_COLUMN)
     # Rows, as of a softmax, gain much and are seldom too long. Other guards would often fail.
-    many_rows = along_rows and not same(length, like.size)
-    return many_rows and typical(length) <= LONGEST_ROW and length <= LONGEST_ROW
+    if not along_rows or same(length, like.size) or typical(length) > LONGEST_ROW:
+        return False
+    # The room for spills counts on at least two elements in each vector.
+    return bool(length <= LONGEST_ROW and like.shape[like.order[-1]] > 1)
 
 
 class _Cut(NamedTuple):
