@@ -119,3 +119,20 @@ def test_host_calls_keep_their_order():
 
     stateful(step, [np.ones(3)], [])[0].run([np.ones(3)])
     assert calls == ["first", "second"]
+
+
+def test_weights_are_overwritten_ahead_of_an_embeddings_gradient():
+    def step(ids, table, weight):
+        rows = backend.take(table, backend.check_bounds(ids, low=0, high=5, subject="a"), axis=0)
+        new_weight = weight * backend.sum(rows, axes=(0, 1))
+        ids = backend.check_bounds(ids, low=0, high=5, subject="b")
+        return [], [backend.scatter(table, ids, backend.tanh(rows), axis=0, add=True), new_weight]
+
+    ids, state = np.array([1, 3, 1]), [rng.random((5, 17)), rng.random((40, 40))]
+    plan, cells = stateful(step, [ids], state)
+    assert [x.shape for step in plan.steps if step.label == "copy" for x in step.views()] == [
+        (1, 1)
+    ] * 4
+    plan.run([ids], cells)
+    for cell, want in zip(cells, step(ids, *state)[1]):
+        np.testing.assert_allclose(cell.held, want)

@@ -92,7 +92,7 @@ def commit_state(
             early += [first_use[storage] for storage in chain]
             late = first_use.get(new.storage, -1) > max(risky, default=-1)
             free = new.storage not in taken and new.storage.contents is None
-            if late and free and overwrites(old.storage, new.storage):
+            if not chain and late and free and overwrites(old.storage, new.storage):
                 chain = [new.storage]
         merged |= dict.fromkeys(chain, old.storage)
         taken.update(chain)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from singa_lite import backend
 from singa_lite.backend import Primitive, Shape
@@ -23,13 +23,18 @@ from singa_lite.dtypes import DType
 Planned = list[Launch] | None
 """None if only NumPy will do."""
 Planner = Callable[..., Planned]
+PlannerT = TypeVar("PlannerT", bound=Planner)
 _PLANNERS: dict[Primitive, tuple[Callable[[DType], bool], Planner]] = {}
 
 
 def _plans(
     primitive: Primitive, accepts: Callable[[DType], bool] = lambda dtype: True
-) -> Callable[[Planner], Planner]:
-    return lambda planner: _PLANNERS.setdefault(primitive, (accepts, planner))[1]
+) -> Callable[[PlannerT], PlannerT]:
+    def register(planner: PlannerT) -> PlannerT:
+        _PLANNERS[primitive] = accepts, planner
+        return planner
+
+    return register
 
 
 def planned(primitive: Primitive, y: View, xs: Sequence[View], settings: dict[str, Any]) -> Planned:

@@ -42,6 +42,7 @@ class Lowering:
         self.fusion, self.views = fusion, fusion.layout.views
         self.steps: Steps = []
         self._packed: dict[tuple[Value, int], View] = {}
+        self._indices_in_range: set[tuple[Value, int]] = set()
         carried = dict(filter(None, map(self._epilogue_at, range(len(fusion.steps)))))
         waiting = {product for product, _ in carried.values()}
         for step in fusion.steps:
@@ -165,13 +166,25 @@ class Lowering:
         on_host = HostStep(partial(_through_numpy, value), xs, [y], f"{name} (NumPy)")
         if (launches := planned(value.primitive, y, xs, value.settings | extra)) is None:
             return [on_host]
-        can_fail = value.primitive in (backend.check, backend.take, backend.scatter)
-        explain = replace(on_host, outputs=[]) if can_fail else None
+        explain = replace(on_host, outputs=[]) if self._can_fail(value) else None
         return [
             replace(launch, label=launch.label or name, explain=explain)
             for launch in launches
             if not same(launch.items, 0)
         ]
+
+    def _can_fail(self, value: Value) -> bool:
+        """Indices that have passed once pass again, as in the gradient of an embedding.
+
+        That is the last of a backward pass, and no weight could be overwritten before it.
+        """
+        if value.primitive not in (backend.take, backend.scatter):
+            return value.primitive is backend.check
+        x, indices = value.inputs[:2]
+        use = indices, x.shape[value.settings["axis"]]
+        is_new = use not in self._indices_in_range
+        self._indices_in_range.add(use)
+        return is_new
 
     def _control(self, node: Value) -> Steps:
         used = {y.settings["position"]: self.views[y] for y in self.fusion.layout.users[node]}
