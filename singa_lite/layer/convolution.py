@@ -1,7 +1,6 @@
 """Convolution layers, on (batch, channels, *size)."""
 
 import math
-from functools import partial
 from typing import Any, ClassVar
 
 from singa_lite import autograd, initializer, tensor
@@ -96,9 +95,10 @@ class Conv(Weighted):
     def _declared_weights(self) -> Weights:
         channels = self.in_channels or 0
         fan_in = channels // self.group * math.prod(self.kernel_size)
-        draw = partial(initializer.normal, std=math.sqrt(2 / max(fan_in + self.nb_kernels, 1)))
+        std = math.sqrt(2 / max(fan_in + self.nb_kernels, 1))
+        shape = (*self.channels_of_weights(channels), *self.kernel_size)
         return {
-            "W": Weight((*self.channels_of_weights(channels), *self.kernel_size), draw),
+            "W": Weight(shape, lambda shape: initializer.normal(shape, std)),
             "b": Weight((self.nb_kernels,), tensor.zeros) if self.bias else None,
         }
 
