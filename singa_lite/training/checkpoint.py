@@ -39,8 +39,8 @@ def save_states(
     `aux_states` holds your own arrays, Tensors and JSON values, which `load_states` returns.
     """
     tensors: dict[str, Any] = {f"model/{name}": t for name, t in model.get_states().items()}
-    optimizer, notes = model._optimizer, {}
-    optimizers = optimizers_of(model)
+    optimizers, notes = optimizers_of(model), {}
+    optimizer = optimizers.get("optimizer")
     for prefix, each in optimizers.items():
         for key, value in each.get_states().items():
             by_name = value if isinstance(value, dict) else {None: value}

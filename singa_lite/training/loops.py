@@ -166,6 +166,8 @@ def _joined(counts: Sequence[int], *parts: Tree) -> Tree:
         return [row for part in parts for row in part]
     for count, part in zip(counts, parts):
         if np.shape(part) != (wanted := (count, *np.shape(parts[0])[1:])):
+            if all(np.array_equal(other, parts[0]) for other in parts):
+                return parts[0]  # It does not depend on the examples, as a sample rate does not.
             raise ShapeError(
                 f"predict joins outputs by rows, so a batch of {count} must give {wanted}, but "
                 f"gave {np.shape(part)}. Call the model on each batch instead. A list counts as "

@@ -7,7 +7,7 @@ and its name stands for the class's defaults in `metrics=[...]`.
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -100,7 +100,7 @@ class _OfOneOutput(Metric):
         if is_written_out or (parts := tree.children(given)) is None:
             return np.asarray(given)
         if len(parts) == 1:
-            return np.asarray(*parts.values())
+            return self._chosen(next(iter(parts.values())), subject)
         if isinstance(self.output, int) and self.output not in parts:
             parts |= dict(enumerate(parts.values()))
         if self.output not in parts:
@@ -109,7 +109,7 @@ class _OfOneOutput(Metric):
                 f"one, as in metrics.{type(self).__name__}(output={list(parts)[-1]!r}), or give a "
                 "function of (prediction, target)."
             )
-        return np.asarray(parts[self.output])
+        return self._chosen(parts[self.output], subject)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -239,7 +239,9 @@ class AUC(LabelMetric):
 
     from_logits: bool = True
 
-    def _tally(self, prediction: NumpyArray, target: NumpyArray) -> list[Any]:
+    def _tally(
+        self, prediction: NumpyArray, target: NumpyArray
+    ) -> list[tuple[NumpyArray, NumpyArray]]:
         """Scores (count, curves), and bools of that shape that mark the positives."""
         if self._are_single(prediction, target):
             scores, answers = scores_and_answers(prediction, target, self.ignore_index)
@@ -251,7 +253,7 @@ class AUC(LabelMetric):
         is_label = labels[:, None] == np.arange(rows.shape[1])
         return [(rows - _log_sum_exp(rows)[:, None] if self.from_logits else rows, is_label)]
 
-    def score(self, total: list[Any]) -> float:
+    def score(self, total: list[tuple[NumpyArray, NumpyArray]]) -> float:
         scores, are_positive = map(np.concatenate, zip(*total))
         areas = [
             _area(column[positive], column[~positive])

@@ -131,7 +131,7 @@ class Trainable(Layer):
 
 def optimizers_of(model: Trainable) -> dict[str, Optimizer]:
     """Its own as "optimizer", and any that it holds as a GAN does as "optimizer.ATTRIBUTE"."""
-    found = {} if model._optimizer is None else {"optimizer": model._optimizer}
+    found = {"optimizer": model._optimizer} if isinstance(model._optimizer, Optimizer) else {}
     for path, held in tree.leaves_with_paths(vars(model)):
         if isinstance(held, Optimizer) and held not in found.values():
             found[".".join(map(str, ("optimizer", *path)))] = held

@@ -99,12 +99,15 @@ def test_a_last_batch_of_one_trains(use_graph):
 def test_a_scalar_input_goes_to_every_batch(rate, use_graph):
     class Scaled(model.Sequential):
         def forward(self, x, rate, mask):
-            return super().forward(x / rate)
+            return super().forward(x / rate), rate
 
     net, options = Scaled(layer.Linear(3)), {"batch_size": 2, "use_graph": use_graph}
     inputs = {"rate": rate, "x": X, "mask": None}
-    net.fit(inputs, Y, loss=ENTROPY, optimizer=opt.SGD(), validation_split=0.2, **options)
-    assert_close(net.predict((X, rate, None), **options), net[0](X / 4))
+    loss = lambda out, y: ENTROPY(out[0], y)  # noqa: E731
+    net.fit(inputs, Y, loss=loss, optimizer=opt.SGD(), validation_split=0.2, **options)
+    scores, same_rate = net.predict((X, rate, None), **options)
+    assert_close(scores, net[0](X / 4))
+    assert same_rate == 4
 
 
 @dataclasses.dataclass(frozen=True)
