@@ -6,7 +6,8 @@ from typing import ClassVar
 from singa_lite import autograd
 from singa_lite.autograd import Tensor
 from singa_lite.layer.base import Layer
-from singa_lite.ops.window_arguments import Sizes, per_axis, window_settings
+from singa_lite.ops.window_arguments import Sizes, per_axis
+from singa_lite.ops.window_functions import pooling
 
 __all__ = [
     "AdaptiveAvgPool", "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d",
@@ -53,11 +54,8 @@ class Pool(Layer):
         return y
 
     def _operator(self) -> autograd.Operator:
-        window = window_settings(self.rank, self.stride, self.padding, self.dilation, self.pad_mode)
-        sizes = self.kernel_size, self.ceil_mode
-        if self.is_max:
-            return autograd.MaxPool(*sizes, **window)
-        return autograd.AveragePool(*sizes, self.count_include_pad, **window)
+        window = self.kernel_size, self.stride, self.padding, self.ceil_mode, self.dilation
+        return pooling(self.rank, self.is_max, *window, self.count_include_pad, self.pad_mode)
 
 
 class MaxPool1d(Pool):
