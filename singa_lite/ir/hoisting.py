@@ -36,8 +36,13 @@ def scan(
     body = extracted(body)  # Values are added to its trace.
     split, stacked = _Split(body, arrays, scanned, length), len(body.outputs) - summed
     results = [*map(split.stack, body.outputs[:stacked]), *map(split.total, body.outputs[stacked:])]
-    finals = split.run(reverse)
+    finals = split.run(length, reverse)
     return [*finals, *[result() for result in results]]
+
+
+def repeat(body: Graph, arrays: Sequence[Array]) -> list[Array]:
+    """As `control.loop` with no length."""
+    return _Split(body, arrays, 0, 0).run(None, False)
 
 
 class _Split:
@@ -182,7 +187,7 @@ class _Split:
             self._once(zeros), *[part() for part in parts], **scatter.settings
         )
 
-    def run(self, reverse: bool) -> list[Array]:
+    def run(self, length: int | None, reverse: bool) -> list[Array]:
         """The body's own carries after the last step."""
         # What comes from constants alone stays, where it can be folded.
         from_outside = set(self.body.inputs)
@@ -198,7 +203,7 @@ class _Split:
         rows = {x: self.sequences[x] for x in read if x not in self.fixed}
         given = self.initial | rows | {x: self._once(x) for x in read if x in self.fixed}
         body = Graph([*given], self.outputs, self.updates, self.body.effects)
-        results = control.loop(body, [*given.values()], len(rows), self.length, reverse)
+        results = control.loop(body, [*given.values()], len(rows), length, reverse)
         self.finals = dict(zip(self.updates, results))
         self.stacks = dict(zip(self.outputs, results[len(self.updates) :]))
         return [self.finals[x] for x in self.body.updates]

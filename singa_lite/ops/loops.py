@@ -28,7 +28,7 @@ from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.core.tracer import Tracer
 from singa_lite.dtypes import int64, is_float
 from singa_lite.errors import ShapeError
-from singa_lite.ir import control, hoisting
+from singa_lite.ir import hoisting
 from singa_lite.ir.devices import Executable, compile_graph
 from singa_lite.ir.extraction import extracted
 from singa_lite.ir.value import Graph
@@ -286,7 +286,7 @@ class While(Looping):
         trace = graph.inputs[0].trace
         graph.inputs.insert(self.carried, count := trace.input(Spec((), int64)))
         graph.updates[count] = trace.lift(count + 1)
-        return tuple(control.loop(graph, [*carries, np.zeros((), int64), *others]))
+        return tuple(hoisting.repeat(graph, [*carries, np.zeros((), int64), *others]))
 
     def __repr__(self) -> str:
         return "While"

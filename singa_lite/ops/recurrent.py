@@ -55,6 +55,10 @@ class Recurrence(Composite):
     states: ClassVar[int] = 1
     default_activations: ClassVar[tuple[str, ...]]
 
+    def __post_init__(self) -> None:
+        lists = {name: tuple(x) for name, x in vars(self).items() if isinstance(x, list)}
+        vars(self).update(lists)  # It serves as a cache key.
+
     def cell(
         self, functions: list[Activation], R: Tensor, B: Tensor | None, P: Tensor | None
     ) -> tuple[Step, Tensor | None]:

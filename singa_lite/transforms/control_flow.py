@@ -23,7 +23,7 @@ from singa_lite.core.context import context, no_grad
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.core.tracer import Impure
 from singa_lite.core.tree import Tree
-from singa_lite.dtypes import bool_
+from singa_lite.dtypes import bool_, is_float
 from singa_lite.errors import (
     ArgumentError,
     DTypeError,
@@ -170,12 +170,14 @@ def capture_step(f: StepFunction, init: Tree, xs: Tree) -> Step:
     """`f` for a carry like `init` and a row of `xs`. It may raise `Impure`.
 
     A carry that needs no gradient at first may need one after a step, so all are taken to need one.
-    That forbids writes in place, and a function that makes some runs again to find which do.
+    That forbids writing to it in place, or a `while_loop` on it. If `f` does either, it runs again
+    until it is known which carries really need one.
     """
     carries = _tensors_in(init)
     wanted = [context.recording and x.requires_grad for x in carries]
-    with suppress(GradientError):
-        return _capture_step(f, init, xs, [context.recording] * len(carries))
+    if (possible := [context.recording and is_float(x.dtype) for x in carries]) != wanted:
+        with suppress(GradientError, Impure):
+            return _capture_step(f, init, xs, possible)
     while True:
         step = _capture_step(f, init, xs, wanted)
         outputs = step.closure.body.outputs

@@ -277,6 +277,11 @@ class TestWhileLoop:
             root, slope = run(Tensor(np.float64(a), requires_grad=True))
             assert np.allclose([root.item(), slope.item()], [a**0.5, 0.5 * a**-0.5])
 
+    @MODES
+    def test_inside_a_scan(self, mode):
+        run = mode(lambda xs: ag.scan(lambda a, x: (square_root(a + x), a), np.float64(0), xs)[0])
+        assert np.isclose(run(Tensor(np.array([4.0, 7.0, 13.0]))).item(), 4)
+
     def test_ctrl_c_stops_it_and_changes_nothing(self):
         calls = Tensor(0)
 
