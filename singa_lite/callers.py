@@ -31,10 +31,14 @@ declare_library(np.__file__)
 declare_library(contextlib.__file__)
 
 
+def is_library(file: str) -> bool:
+    return file.startswith(tuple(_library_paths))
+
+
 def users_line() -> SourceLine:
     """The innermost line on the stack that is the user's."""
     for frame, number in traceback.walk_stack(sys._getframe()):
-        if not frame.f_code.co_filename.startswith(tuple(_library_paths)):
+        if not is_library(frame.f_code.co_filename):
             return SourceLine(frame.f_code.co_filename, number)
     return SourceLine("<unknown>", 0)
 

@@ -89,10 +89,7 @@ class Capture(Tracer):
         self._evaluated: set[Cell] = set()
 
     def __enter__(self) -> Self:
-        self.exporting, self.rehearsing = (
-            context.interpreter.exporting,
-            context.interpreter.rehearsing,
-        )
+        self.exporting = context.interpreter.exporting
         self._observers, context.observers = context.observers, ()
         return super().__enter__()
 

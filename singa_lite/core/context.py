@@ -52,8 +52,6 @@ class Interpreter:
     sees_parts = False
     """Whether a composite must reach it as the operators that it is made of."""
     exporting = False
-    rehearsing = False
-    """Whether the call only creates parameters, so that its batch may be of any size."""
     keeps_all_values = False
     """Whether the tape holds on to every value, and not just to those that gradients need."""
 

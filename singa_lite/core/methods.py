@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from singa_lite import autograd
+from singa_lite import device as devices
 from singa_lite.backend import Size
 from singa_lite.core import views
 from singa_lite.core.cell import Cell
@@ -62,6 +63,11 @@ class SingaSpellings:
     def as_type(self: Tensor, dtype: DTypeLike) -> Tensor:
         """SINGA's spelling of `astype`."""
         return self.astype(dtype)
+
+    def to_device(self: Tensor, device: devices.Device | str) -> Tensor:
+        """This tensor, if `device` is the CPU."""
+        devices.require(device)
+        return self
 
     def set_value(self: Tensor, value: ArrayLike) -> Tensor:
         """Overwrite the values, outside the tape. `value` broadcasts."""

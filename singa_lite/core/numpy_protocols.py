@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from singa_lite.backend import NumpyArray
 from singa_lite.core import tree
@@ -30,6 +31,7 @@ _WITHOUT_GRADIENT = {np.zeros_like, np.ones_like, np.empty_like, np.round, np.ar
 
 class NumPyProtocols:
     __slots__ = ()
+    __array_ufunc__ = None  # Makes `array + tensor` reach `__radd__`.
 
     @property
     def requires_grad(self) -> bool:
@@ -37,6 +39,19 @@ class NumPyProtocols:
 
     def numpy(self) -> NumpyArray:
         raise NotImplementedError
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NumpyArray:
+        if copy is False:
+            raise ValueError("A tensor never shares its memory. Leave out copy=False.")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        if copy is False:
+            raise BufferError("A tensor never shares its memory. Leave out copy=False.")
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
 
     def __array_function__(
         self,

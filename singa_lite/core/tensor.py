@@ -33,7 +33,6 @@ class Tensor(Cell, TensorMethods):
     """
 
     __slots__ = ("_grad", "_requires_grad", "edge", "name", "node", "origin")
-    __array_ufunc__ = None  # Makes `array + tensor` reach `__radd__`.
 
     def __init__(
         self,
@@ -95,11 +94,6 @@ class Tensor(Cell, TensorMethods):
     def device(self) -> devices.Device:
         """The CPU."""
         return devices.CPU
-
-    def to_device(self, device: devices.Device | str) -> Self:
-        """This tensor, if `device` is the CPU."""
-        devices.require(device)
-        return self
 
     def numpy(self) -> NumpyArray:
         """A copy of the values, which later training leaves alone."""
@@ -248,19 +242,6 @@ class Tensor(Cell, TensorMethods):
 
     def __index__(self) -> int:
         return self.numpy().__index__()
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NumpyArray:
-        if copy is False:
-            raise ValueError("A tensor never shares its memory. Leave out copy=False.")
-        return np.asarray(self.numpy(), dtype)
-
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        if copy is False:
-            raise BufferError("A tensor never shares its memory. Leave out copy=False.")
-        return self.numpy().__dlpack__(**options)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return np.empty(0).__dlpack_device__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = (self.numpy(), None, None, self._requires_grad)

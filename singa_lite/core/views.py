@@ -22,6 +22,10 @@ class Origin(NamedTuple):
     read: Read
     write: Write
 
+    @property
+    def detaches(self) -> bool:
+        return self.write is _overwrite
+
 
 def view(base: Tensor, read: Read, write: Write, weakly: bool = False) -> Tensor:
     """`read(base)`. As in NumPy, writing to that changes `base` too."""

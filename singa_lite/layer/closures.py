@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from singa_lite.autograd import Tensor
-from singa_lite.callers import _library_paths
+from singa_lite.callers import is_library
 from singa_lite.core import tree
 
 _DATA = (int, float, str, bytes, NoneType, np.ndarray, np.generic, Tensor)
@@ -131,8 +131,7 @@ def _undecorated(function: object) -> FunctionType | None:
 
 def _has_users_code(function: FunctionType) -> bool:
     package = str(function.__globals__.get("__name__")).partition(".")[0]
-    is_library = function.__code__.co_filename.startswith(tuple(_library_paths))
-    return not is_library and package not in sys.stdlib_module_names
+    return not is_library(function.__code__.co_filename) and package not in sys.stdlib_module_names
 
 
 @lru_cache(maxsize=4096)

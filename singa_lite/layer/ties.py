@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from singa_lite.autograd import Cast, Flatten, Parameter, Reshape, Slice, Tensor, Transpose
-from singa_lite.core import views
 from singa_lite.core.tape import Call, Leaf
 
 Step = Callable[[Tensor], Tensor]
@@ -40,7 +39,7 @@ def tie_behind(value: object) -> Tie | None:
 def _undo_views(x: Tensor) -> tuple[Tensor, tuple[Step, ...]]:
     """It stops at a `detach()`, which is how one keeps the values of a moment."""
     steps: tuple[Step, ...] = ()
-    while (origin := x.origin) and origin.write is not views._overwrite:
+    while (origin := x.origin) and not origin.detaches:
         if (base := origin.base()) is None:
             break
         x, steps = base, (origin.read, *steps)
