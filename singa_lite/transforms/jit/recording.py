@@ -1,14 +1,13 @@
 """What all calls of one compiled function share. Threads may race: they only repeat work."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from singa_lite.backend import Array, Guard, Size, Spec, resolved, spec_of
+from singa_lite.backend import Array, Guard, Size, Spec, spec_of
 from singa_lite.backend.sizes import strongest
 from singa_lite.core import tree
 from singa_lite.core.cell import Cell
@@ -157,26 +156,26 @@ class Recording:
             self._floats[place] = None
         return self._floats[place] is None
 
-    def generalised(
-        self, place: object, op: Operator, operands: Sequence[Array], sizes: Sizes
-    ) -> Operator:
-        """`op`, with a Size for each of its sizes that has differed at this `place`."""
-        if sizes:
-            op = resolved(op)
-        fields = {name: x for name in op.size_fields if (x := getattr(op, name)) is not None}
-        integers = [n for x in fields.values() for n in (x if isinstance(x, tuple) else [x])]
-        if not integers or not all(type(n) is int for n in integers):
-            return op
+    def general_settings(
+        self, place: object, op: Operator, operands: Iterable[Array], sizes: Sizes
+    ) -> dict[str, object]:
+        """Its size fields, with a Size for each number that has differed at this `place`.
+
+        Empty if none has.
+        """
+        fields = [getattr(op, name) for name in op.size_fields]
+        integers = [n for x in fields for n in (x if type(x) is tuple else [x])]
+        if {*map(type, integers)} != {int}:
+            return {}
         key = (place, len(integers))
         pattern = self._operators.get(key) or self._operators.setdefault(key, Pattern(integers))
         dims = pattern.match(integers, sizes, operands)
         if Size not in map(type, dims):
-            return op
+            return {}
         self.varying_operators.add(place)
         sizes.shapes += (dims,)
-        general, remaining = copy.copy(op), iter(dims)
-        for name, x in fields.items():
-            vars(general)[name] = (
-                (*islice(remaining, len(x)),) if isinstance(x, tuple) else next(remaining)
-            )
-        return general
+        remaining = iter(dims)
+        return {
+            name: (*islice(remaining, len(x)),) if type(x) is tuple else next(remaining)
+            for name, x in zip(op.size_fields, fields)
+        }

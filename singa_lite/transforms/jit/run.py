@@ -17,13 +17,13 @@ and results that are differentiated later need no rules of their own.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from singa_lite.backend import Array, NumpyArray, Shape, Spec, pinned, varies
+from singa_lite.backend import Array, NumpyArray, Shape, Spec, pinned, resolved, varies
 from singa_lite.callers import SourceLine
 from singa_lite.core import tree
 from singa_lite.core.cell import Cell
@@ -35,7 +35,6 @@ from singa_lite.core.tensor import Parameter, Tensor
 from singa_lite.core.tracer import untraced
 from singa_lite.core.transaction import Journal
 from singa_lite.ir.size_arithmetic import elements_of
-from singa_lite.ir.trace import key_of
 from singa_lite.ir.value import HOST_CALL, INPUT, HostFunction, Value, ancestors
 from singa_lite.transforms.jit.calls import RecordedCall
 from singa_lite.transforms.jit.inputs import is_parameter
@@ -136,24 +135,33 @@ class Run(Segments):
             return self._unmatched(op, inputs)
         self.turn += 1
         tokens, edges = self._tokens(inputs, context.recording)
-        key: object = (self.calls, type(op), repr(op.__dict__) if op.__dict__ else "", *tokens)
-        place = (self.within, self.turn, type(op))
-        may_vary = self.sizes and place in self.recording.varying_operators
-        if may_vary or (entry := self._find(key)) is None:
-            # Among its parts, a composite's float is a number, which can become an input.
-            in_parts = op.has_parts and self.recording.has_varying_floats(place, op)
-            if in_parts or not has_plain_settings(op):
-                return self._unmatched(op, inputs)
-            operands = [self.value_of(x) for x in inputs if x is not None]
-            general = self.recording.generalised(place, op, operands, self.sizes)
-            if general is not op:
-                key = (self.calls, type(op), key_of(vars(general)), *tokens)
+        place, fields = (self.within, self.turn, type(op)), op.__dict__
+        entry = None
+        if not (self.sizes and place in self.recording.varying_operators):
+            entry = self._find((self.calls, type(op), repr(fields) if fields else "", *tokens))
+        if entry is None:
+            operands = (self.value_of(x) for x in inputs if x is not None)
+            free = self.recording.general_settings(place, op, operands, self.sizes)
+            fixed = {name: x for name, x in fields.items() if name not in free}
+            key = (self.calls, type(op), repr(fixed) if fixed else "", *free.values(), *tokens)
             if (entry := self._find(key)) is None:
-                run = partial(self._unmatched, general)
-                return tuple(self._record(key, lambda *xs: run(xs), inputs, general))
+                return self._missed(key, place, op, free, inputs)
         if entry.is_opaque:
             return self._unmatched(op, inputs)
         return self._replay(entry, edges)
+
+    def _missed(
+        self, key: object, place: object, op: Operator, free: dict[str, object], inputs: Inputs
+    ) -> Outputs:
+        """Record it, with Sizes in the `free` fields."""
+        # Among its parts, a composite's float is a number, which can become an input.
+        in_parts = op.has_parts and self.recording.has_varying_floats(place, op)
+        if in_parts or not has_plain_settings(op):
+            return self._unmatched(op, inputs)
+        general = copy.copy(op)
+        # The key holds the other fields' present values, so no Size may stay in those.
+        vars(general).update(resolved(vars(op)) | free)
+        return tuple(self._record(key, lambda *xs: self._unmatched(general, xs), inputs, general))
 
     def call(self, key: object, function: Callable[..., T], tensors: Inputs) -> T:
         if self.in_pure_function:

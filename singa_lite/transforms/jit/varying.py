@@ -1,7 +1,7 @@
 """Finding the integers that differ from call to call, and giving each a symbolic size."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 from singa_lite.backend import Array, Bindings, Dim, Primitive, Size, Spec, pinned, symbol
@@ -49,7 +49,7 @@ class Pattern:
         self._own: dict[int, Size] = {}
 
     def match(
-        self, integers: Sequence[int], sizes: Sizes, operands: Sequence[Array] | None = None
+        self, integers: Sequence[int], sizes: Sizes, operands: Iterable[Array] | None = None
     ) -> tuple[Dim, ...]:
         """For an operator's fields, `operands` are its inputs."""
         # A place that is first met when sizes vary already need not wait for a second value.
@@ -66,6 +66,7 @@ class Pattern:
             if abs(n) > 1 and position in self._choices:
                 size = self._earlier_choice(position, n, sizes)
             if abs(n) > 1 and size is None and (has_varied or guesses_at_once):
+                operands = None if operands is None else [*operands]
                 guesses = self._guesses(dims, sizes, operands, has_varied)
                 size = next((x for x in guesses if isinstance(x, Size) and sizes[x] == n), None)
                 if size is None and has_varied:
