@@ -39,7 +39,11 @@ class Bucket:
         self.dtype = dtypes.promote(dtypes.float32, *{p.dtype for p in parameters})
         self.specs = [Spec(shape, self.dtype) for shape in self.shapes]
         self.ends = np.cumsum([p.size for p in parameters])
-        self._memory = np.empty(0, self.dtype)
+        self.release()
+
+    def release(self) -> None:
+        """Give up the memory that it keeps for packing."""
+        self._memory: NumpyArray = np.empty(0, self.dtype)
 
     def parts(self, flat: NumpyArray) -> list[NumpyArray]:
         return [x.reshape(shape) for x, shape in zip(np.split(flat, self.ends[:-1]), self.shapes)]

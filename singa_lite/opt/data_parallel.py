@@ -254,6 +254,9 @@ class DistOpt(Optimizer):
         parameters = [p for p in known if p.requires_grad]
         if (key := (kind, threshold, *map(id, parameters))) not in self._exchanges:
             self._synchronize(parameters, random_state=False)
+            for earlier in self._exchanges.values():  # Thawing layer by layer makes many.
+                for bucket in earlier.buckets:
+                    bucket.release()
             self._exchanges[key] = kind(self.world, list(buckets_of(parameters, threshold)))
         exchange: AnyExchange = self._exchanges[key]
         return exchange

@@ -141,7 +141,7 @@ def _added(total: Tree, more: Tree) -> Tree:
         total += more
         return total
     if isinstance(total, np.ndarray | np.generic | int | float):
-        return total + np.int64(0) + more  # Widened first, since bools and bytes would not add up.
+        return np.add(total, np.int64(0)) + more  # Widened, since bools and bytes would not add up.
     return tree.map_leaves(_added, total, more, is_leaf=lambda node: node is not total)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import singa_lite
 from singa_lite import Parameter, Tensor, autograd, layer, model, opt
 from singa_lite.data import DataLoader
+from singa_lite.ir import devices
 
 X = np.random.default_rng(0).standard_normal((19, 4), np.float32)
 Y = X[:, :3].argmax(1)
@@ -175,6 +176,34 @@ def facts(folder):
         "mask": mask,
         "exchanges before the last gradient": events[0] - before,
     }
+
+
+class Plain(opt.Optimizer):
+    def updated(self, value, gradient, lr, slots):
+        return value - lr * gradient
+
+
+def late_plans(folder):
+    """How many plans are still made once the steps have settled, with all the user's Python."""
+    w, plans, make = Parameter(X[0]), [], devices.compile_graph
+    optimizer = opt.DistOpt(Plain(lambda step: 0.1 / (1 + step), params=w))
+    w.register_hook(lambda gradient: 2 * gradient)
+
+    @singa_lite.jit
+    def step(x):
+        optimizer((x @ w).mean())
+        (loss := (x @ w).mean()).backward()
+        optimizer.step()
+        optimizer.all_reduce(loss := loss.detach())
+        return loss
+
+    for _ in range(3):
+        step(X)
+    devices.compile_graph = lambda *given: plans.append(1) or make(*given)
+    for _ in range(5):
+        step(X)
+    devices.compile_graph = make
+    return len(plans), optimizer.step_counter.item()
 
 
 def size(folder):

@@ -35,7 +35,7 @@ def launch(count, *arguments, options=()):
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
-    jobs = "as_in_one_process", "variants", "facts", "resumed", "resumed_sparse"
+    jobs = "as_in_one_process", "variants", "facts", "resumed", "resumed_sparse", "late_plans"
     finished = launch(2, "-W", "error", "-m", "tests.distributed.ranks", folder, *jobs)
     assert finished.returncode == 0, finished.stderr
     first, second = (pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in (0, 1))
@@ -83,6 +83,10 @@ def test_ranks_know_their_place_and_draw_their_own_masks(two):
     assert first["total"] == second["total"] == 3
     assert first["threads"] == second["threads"] <= max(os.cpu_count() // 2, 1)
     assert 16 < (first["mask"] != second["mask"]).sum() < 48
+
+
+def test_host_calls_stay_the_same_from_call_to_call(two):
+    assert two["late_plans"] == ((0, 16), (0, 16))
 
 
 def test_buckets_leave_while_backward_goes_on(two):
