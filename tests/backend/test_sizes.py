@@ -1,11 +1,13 @@
 """Symbolic sizes against plain ints."""
 
+import itertools
 import operator
 import random
 
 import pytest
 
-from singa_lite.backend.sizes import Bindings, hint, larger, smaller, symbol
+from singa_lite.backend import Span, resolved
+from singa_lite.backend.sizes import Bindings, hint, larger, smaller, strongest, symbol
 
 FUNCTIONS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
 RELATIONS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
@@ -46,3 +48,23 @@ def test_exact_arithmetic_needs_no_guard_and_an_int_pins():
     assert not Bindings({n: 9, m: 3}).satisfy(bindings.guards)
     with pytest.raises(RuntimeError, match="no value"):
         int(n)
+
+
+def test_dropping_implied_guards_changes_no_answer():
+    with Bindings({(n := symbol()): 6}) as bindings:
+        assert n < 16 and n < 8 and 2 * n < 30 and n >= 3 and n >= 5 and n != 7
+    kept = strongest(bindings.guards)
+    assert len(kept) < len(bindings.guards)
+    assert [i for i in range(2, 20) if Bindings({n: i}).satisfy(kept)] == [5, 6]
+
+
+@pytest.mark.parametrize("step", [1, 2, -1, -3])
+def test_a_span_slices_as_python_does_wherever_its_guards_hold(step):
+    n = symbol()
+    for start, end in itertools.product([-(2**63), -7, -1, 0, 2, 7, 2**63], repeat=2):
+        with Bindings({n: 5}) as learnt:
+            span = Span.sliced(n, start, end, step)
+        for size in range(2, 10):
+            with Bindings({n: size}) as bindings:
+                if bindings.satisfy(learnt.guards):
+                    assert range(size)[resolved(span).as_slice()] == range(size)[start:end:step]

@@ -24,13 +24,8 @@ NEED_MORE_GRAPHS = {
     "long inverse dft": "has a table for each length",
     "irfft": "has a table for each length",
     "Einsum(equation='iij,k->ki')": "takes the diagonal with a step that depends on the size",
-    "DepthToSpace": "is matched in parts, which settle one call later",
-    "SpaceToDepth": "is matched in parts, which settle one call later",
     "x[(slice(5, None, None), slice(None, -9, None))]": "stops being clamped as it grows",
-    "Attention": "needs the counts of heads",
-    "RNN": "is unrolled",
-    "GRU": "is unrolled",
-    "LSTM": "is unrolled",
+    "Attention": "takes its default scale from the width of a head",
 }
 
 
