@@ -74,6 +74,11 @@ def test_long_sequences_have_the_same_bits_on_any_number_of_threads():
     assert_close(results[0], function(*arrays), 1e-5)
 
 
+def test_the_largest_heads_that_the_kernels_take():
+    arrays = [x * 0.1 for x in operands(5, 9, 1024, 1023, batch=1)]
+    check(both_ways(Weighting()), *arrays)
+
+
 def test_operands_that_lie_any_way():
     dy, q, k, v = operands(9, 21)
     dy, q, k = np.broadcast_to(dy[..., :1], dy.shape), q[:, :, ::-1], np.asfortranarray(k)

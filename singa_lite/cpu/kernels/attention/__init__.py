@@ -28,9 +28,9 @@ from singa_lite.cpu.runtime.launch import Launch
 from singa_lite.cpu.runtime.varying import at_least, ceil_div
 from singa_lite.cpu.runtime.views import View
 
-_LARGEST_HEAD = 512
-"""The blocks of a larger one, in float64, would not fit a thread's scratch memory."""
-_ENOUGH_ITEMS, _MOST_PARTS, _BLOCKS_PER_PART = 32, 8, 2
+_MOST_HEAD_BYTES = 4096
+"""The blocks of a larger head would not fit a thread's scratch memory."""
+_FEWEST_ITEMS, _ENOUGH_ITEMS, _MOST_PARTS = 4, 32, 8
 
 
 def forward(
@@ -67,16 +67,11 @@ def gradient(
         launches += copies.fill(d.mask, 0)
         d = d._replace(mask=d.mask.broadcast_to(scores_shape(x)))
     x, dy = _for_kernels(x, launches), _in_rows(dy, launches)
-    batch, kv_heads, key_count, _ = x.k.shape
-    # The parts decide the order of the additions, so the number of threads has no say in them.
-    blocks = smaller(x.q.shape[2] // QUERIES, key_count // KEYS)
-    wanted = smaller(ceil_div(_ENOUGH_ITEMS, larger(batch * kv_heads, 1)), _MOST_PARTS)
-    parts = larger(smaller(wanted, blocks // _BLOCKS_PER_PART), 1)
-    variant = _variant(x, weighting)
+    variant, parts = _variant(x, weighting), _parts(x)
     return launches + [
         Launch(
             differentiate,
-            (batch, kv_heads, parts),
+            (*x.k.shape[:2], parts),
             [x, dy, statistics, expected, d, turn],
             {"variant": variant},
             _cycles(x, variant, products=5) // parts,
@@ -86,8 +81,20 @@ def gradient(
     ]
 
 
+def _parts(x: Operands[View]) -> Dim:
+    """They decide the order of the additions, so the number of threads has no say in them."""
+    batch, kv_heads, key_count, _ = x.k.shape
+    query_blocks = x.q.shape[1] // kv_heads * ceil_div(x.q.shape[2], QUERIES)
+    blocks = smaller(smaller(query_blocks, ceil_div(key_count, KEYS)), 2 * _MOST_PARTS)
+    needed, wanted = (
+        ceil_div(items, larger(batch * kv_heads, 1)) for items in (_FEWEST_ITEMS, _ENOUGH_ITEMS)
+    )
+    # Keys are loaded again in each turn, so a part should have several blocks of queries.
+    return larger(larger(smaller(needed, blocks), smaller(wanted, blocks // 2)), 1)
+
+
 def _suits_kernels(x: Operands[View]) -> bool:
-    return all(0 < z.shape[3] <= _LARGEST_HEAD for z in (x.k, x.v))
+    return all(0 < z.shape[3] * z.dtype.itemsize <= _MOST_HEAD_BYTES for z in (x.k, x.v))
 
 
 def _unpacked(flat: View, shapes: Sequence[Shape]) -> list[View]:
@@ -132,7 +139,9 @@ def _variant(x: Operands[View], weighting: Weighting) -> Variant:
     """The tile depends on the lengths as little as it can, since each variant is compiled."""
     target, length = targets.current(), x.q.shape[2]
     key_size, value_size, lanes = int(x.k.shape[3]), int(x.v.shape[3]), target.lanes(x.q.dtype)
-    if target.registers < 32:
+    if max(key_size, value_size) <= lanes:
+        rows, vectors = 8, 1
+    elif target.registers < 32:
         rows, vectors = 6, 2
     elif key_size % (4 * lanes) or value_size % (4 * lanes):
         rows, vectors = 8, 2

@@ -202,9 +202,14 @@ def differentiate(
     group, parts, length = x.q.shape[1] // x.k.shape[1], k.grid[2], x.q.shape[2]
 
     def queries_of(kv_head: Expr, part: Expr) -> Iterator[tuple[Expr, Interval]]:
-        for head in k.range(kv_head * group, (kv_head + 1) * group):
-            for queries in _blocks_of(k, length, QUERIES, (part + turn) % parts, parts):
-                yield head, queries
+        """The blocks of all the heads in a group are dealt out as one series."""
+        per_head = (length + (QUERIES - 1)) // QUERIES
+        for number in k.range((part + turn) % parts, group * per_head, parts):
+            start = number % per_head * QUERIES
+            yield (
+                kv_head * group + number // per_head,
+                Interval(start, k.min(start + QUERIES, length)),
+            )
 
     def through_softmax(query: Query, i: Expr, keys: Interval) -> None:
         """Row i of the blocks holds q @ k.T and dy @ v.T. Make it what their names say."""
