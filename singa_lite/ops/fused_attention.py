@@ -8,7 +8,7 @@ from singa_lite.backend.hashing import uniform
 from singa_lite.core.backward import Pass
 from singa_lite.core.context import context
 from singa_lite.core.operator import Builtin, Grads
-from singa_lite.core.tensor import Tensor
+from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.dtypes import bool_, float32, promote
 from singa_lite.errors import ArgumentError
 from singa_lite.ops import attention_formula as formula
@@ -17,12 +17,14 @@ from singa_lite.ops.random import Generator, generator
 
 
 def fused_attention(x: Operands[Tensor], weighting: Weighting, seed: int | None = None) -> Tensor:
-    """y in float32 or wider. Batches of 1 broadcast, and `scale` gets no gradient.
+    """y in float32 or wider. Batches of 1 broadcast.
 
     With dropout, it takes the draw that `Dropout(ratio, seed)` would.
     """
     if not 0 <= weighting.dropout <= 1:
         raise ArgumentError(f"needs a dropout ratio from 0 to 1, but got {weighting.dropout}.")
+    if x.scale.requires_grad:  # The primitive gives it none.
+        x = x._replace(q=x.q * x.scale, scale=as_tensor(1.0))
     dtype, heads = promote(x.q.dtype, x.k.dtype, x.v.dtype, float32), x.k.shape[1]
     (batch,) = broadcast_shapes(x.q.shape[:1], x.k.shape[:1], x.v.shape[:1])
     if x.v.shape[1] != heads:

@@ -81,6 +81,27 @@ def test_first_and_second_derivatives_match_finite_differences():
     check_gradient(lambda x: ag.Attention()(x, x, x), one, order=2)
 
 
+def test_a_scale_may_train():
+    inputs = [*weights((1, 2, 4, 3), dtype=np.float64), Parameter(np.array(0.7))]
+    check_gradient(lambda x, scale: ag.Attention(scale=scale)(x, x, x), inputs)
+
+
+@in_both_modes
+def test_a_checkpoint_repeats_the_dropout_mask(mode):
+    attend, inputs, results = ag.Attention(dropout=0.4), weights(*[(2, 2, 150, 16)] * 3, (150,)), []
+    for function in attend, lambda *inputs: ag.checkpoint(attend, *inputs):
+        singa_lite.seed(5)
+        results.append(mode(with_gradients(function))(*inputs))
+    assert_close(*results)
+
+
+def test_half_precision_is_computed_in_float32():
+    halves = weights(*[(1, 2, 9, 4)] * 3, (9, 9), dtype=np.float16)
+    got = with_gradients(ag.Attention())(*halves)
+    assert {x.dtype for x in got} == {np.dtype(np.float16)}
+    assert_close(got, in_pytorch(halves), 2e-3)
+
+
 def test_batches_and_heads_of_one_broadcast():
     inputs = weights((1, 4, 5, 16), (3, 4, 6, 16), (1, 1, 6, 7), (6,))
     assert_close(with_gradients(ag.Attention())(*inputs), with_gradients(spelled_out)(*inputs))

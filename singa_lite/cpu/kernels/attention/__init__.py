@@ -22,7 +22,7 @@ from singa_lite.cpu.kernels.attention.kernels import (
     attend,
     differentiate,
 )
-from singa_lite.cpu.kernels.products.micro_kernel import Tile
+from singa_lite.cpu.kernels.products.micro_kernel import best_tile
 from singa_lite.cpu.language import target as targets
 from singa_lite.cpu.runtime.launch import Launch
 from singa_lite.cpu.runtime.varying import at_least, ceil_div
@@ -136,23 +136,19 @@ def _groups_as_queries(
 
 
 def _variant(x: Operands[View], weighting: Weighting) -> Variant:
-    """The tile depends on the lengths as little as it can, since each variant is compiled."""
-    target, length = targets.current(), x.q.shape[2]
-    key_size, value_size, lanes = int(x.k.shape[3]), int(x.v.shape[3]), target.lanes(x.q.dtype)
-    if max(key_size, value_size) <= lanes:
-        rows, vectors = 8, 1
-    elif target.registers < 32:
-        rows, vectors = 6, 2
-    elif key_size % (4 * lanes) or value_size % (4 * lanes):
-        rows, vectors = 8, 2
-    else:
-        rows, vectors = 6, 4
-    if not isinstance(length, Size) and length <= 4:
-        rows = max(length, 1)
-    return Variant(weighting, Tile(rows, vectors, lanes), key_size, value_size)
+    """The tiles depend on the lengths as little as they can, since each variant is compiled."""
+    length, dtype = x.q.shape[2], x.q.dtype
+    rows = max(length, 1) if not isinstance(length, Size) and length <= 4 else QUERIES
+    sizes = int(x.k.shape[3]), int(x.v.shape[3])
+    # A narrow tile wastes little on a few keys.
+    narrow = 2 * targets.current().lanes(dtype)
+    score_tile = best_tile(rows, narrow, dtype, dividing=KEYS)
+    return Variant(weighting, *sizes, score_tile, *[best_tile(rows, size, dtype) for size in sizes])
 
 
 def _cycles(x: Operands[View], variant: Variant, products: int) -> Dim:
     batch, heads, length, key_count = scores_shape(x)
     per_vector = products * (variant.key_size + variant.value_size) // 4 + 8
-    return batch * heads * (length + 10) * ceil_div(key_count, variant.tile.lanes) * per_vector
+    return (
+        batch * heads * (length + 10) * ceil_div(key_count, variant.score_tile.lanes) * per_vector
+    )

@@ -1,6 +1,6 @@
 """Small dense matrices in a thread's scratch memory: filling them, and multiplying them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from singa_lite.cpu.kernels.products.micro_kernel import Interval, Tile, tile_product
@@ -45,18 +45,21 @@ class Lookahead:
 class Blocks:
     """Every block is padded to whole register tiles, so that products read it without masks.
 
-    The columns of every matrix here are an int, known when the kernel is compiled.
+    The columns of every matrix here are an int, known when the kernel is compiled. `tile` is for
+    products whose columns are keys, and `tiles_by_size` for those whose columns are features.
     """
 
-    def __init__(self, k: Kernel, tile: Tile, dtype: DType) -> None:
+    def __init__(
+        self, k: Kernel, tile: Tile, tiles_by_size: Mapping[int, Tile], dtype: DType
+    ) -> None:
         self.k, self.tile, self.lanes, self.dtype = k, tile, tile.lanes, dtype
+        self.tiles_by_size = tiles_by_size
         self.lookaheads: Sequence[Lookahead] = ()
         """Each tile of a product takes a step of these, which hides them behind its arithmetic."""
 
     def new(self, rows: int, columns: int) -> Buffer:
         # One vector more keeps rows whose length is a power of two from sharing cache sets.
-        padded = -(-columns // self.tile.width) * self.tile.width + self.lanes
-        whole = self.k.scratch((rows + self.lanes, padded), self.dtype)
+        whole = self.k.scratch((rows + self.lanes, self._padded(columns) + self.lanes), self.dtype)
         return replace(whole, shape=(rows, columns))
 
     def vectors(self, columns: int) -> Iterator[Lanes]:
@@ -71,7 +74,7 @@ class Blocks:
         """block = source[rows], with zeros in the padding."""
         k, columns = self.k, block.shape[1]
         for i in k.range(rows.length):
-            for left in range(0, columns + -columns % self.tile.width, self.lanes):
+            for left in range(0, self._padded(columns), self.lanes):
                 at, place = self._within(left, columns), Lanes(left, self.lanes)
                 block[i, place] = source[rows.start + i, at] if left < columns else 0
 
@@ -93,7 +96,7 @@ class Blocks:
         """c[rows, :columns] = a[rows] @ b, and something in the rest of the last tile."""
         k, tile = self.k, self.tile
         for left in k.range(0, columns, tile.width):
-            for indices, sums in self._tiles(a, b, rows, left, b.shape[0]):
+            for indices, sums in self._tiles(tile, a, b, rows, left, b.shape[0]):
                 for row, vectors in zip(indices, sums):
                     for at, vector in zip(tile.places(), vectors):
                         c[row, at + left] = vector
@@ -108,12 +111,12 @@ class Blocks:
         fading: Buffer | None = None,
     ) -> None:
         """c[rows] = c[rows] * fading[row] + a[rows, :depth] @ b[:depth]. c need not be a block."""
-        k, tile, columns = self.k, self.tile, b.shape[1]
+        k, columns, tile = self.k, b.shape[1], self.tiles_by_size[b.shape[1]]
         for left in k.range(0, columns, tile.width):
             places = [at + left for at in tile.places()]
             if columns % tile.width:
                 places = [self._within(at.start, columns) for at in places]
-            for indices, sums in self._tiles(a, b, rows, left, depth):
+            for indices, sums in self._tiles(tile, a, b, rows, left, depth):
                 # A row may be listed twice, so all are read before any is written.
                 totals = [
                     (row, at, fma(c[row, at], fading[row], new) if fading else c[row, at] + new)
@@ -124,26 +127,31 @@ class Blocks:
                     c[row, at] = total
 
     def _tiles(
-        self, a: Buffer, b: Buffer, rows: Interval, left: Expr, depth: Index
+        self, tile: Tile, a: Buffer, b: Buffer, rows: Interval, left: Expr, depth: Index
     ) -> Iterator[tuple[list[Expr], list[list[Expr]]]]:
         """The rows and the sums of each tile of a @ b. The last tile repeats the last row."""
-        k, tile, panel = self.k, self.tile, b.shifted(left)
+        k, panel = self.k, b.shifted(left)
         for top in k.range(rows.start, rows.stop, tile.rows):
             for lookahead in self.lookaheads:
                 lookahead.step()
             indices = [k.min(top + i, rows.stop - 1) for i in range(tile.rows)]
-            yield indices, self._tile([a.at(row).opaque() for row in indices], panel, depth)
+            yield indices, self._tile(tile, [a.at(row).opaque() for row in indices], panel, depth)
 
-    def _tile(self, lines: list[Buffer], panel: Buffer, depth: Index) -> list[list[Expr]]:
-        places = self.tile.places()
+    def _tile(
+        self, tile: Tile, lines: list[Buffer], panel: Buffer, depth: Index
+    ) -> list[list[Expr]]:
+        places = tile.places()
         return tile_product(
             self.k,
-            self.tile,
+            tile,
             self.dtype,
             depth,
             lambda row, step: lines[row][step],
             lambda step, vector: panel[step, places[vector]],
         )
+
+    def _padded(self, columns: int) -> int:
+        return columns + -columns % self.tiles_by_size.get(columns, self.tile).width
 
     def _within(self, left: Index, columns: int) -> Lanes:
         if isinstance(left, int) and left + self.lanes <= columns:

@@ -25,6 +25,7 @@ from singa_lite.cpu.kernels.products.micro_kernel import Interval, Tile
 from singa_lite.cpu.language.buffers import Buffer, Lanes
 from singa_lite.cpu.language.expressions import Expr, Index, across_lanes
 from singa_lite.cpu.language.kernel import Kernel
+from singa_lite.dtypes import DType
 
 ArrayT = TypeVar("ArrayT")
 RecordT = TypeVar("RecordT", Operands[Buffer], "Gradients[Buffer]")
@@ -36,9 +37,15 @@ class Variant(NamedTuple):
     """What is compiled in."""
 
     weighting: Weighting
-    tile: Tile
     key_size: int
     value_size: int
+    score_tile: Tile
+    key_tile: Tile
+    value_tile: Tile
+
+    def blocks(self, k: Kernel, dtype: DType) -> Blocks:
+        by_size = {self.key_size: self.key_tile, self.value_size: self.value_tile}
+        return Blocks(k, self.score_tile, by_size, dtype)
 
     def sized(self, x: RecordT) -> RecordT:
         q, k = _sized(x.q, self.key_size), _sized(x.k, self.key_size)
@@ -144,9 +151,9 @@ def attend(
     k: Kernel, x: Operands[Buffer], y: Buffer, statistics: Buffer, *, variant: Variant
 ) -> None:
     """The grid is (samples, heads, blocks of queries)."""
-    weighting, tile, key_size, value_size = variant
+    weighting, key_size, value_size, *_ = variant
     x, y = variant.sized(x), _sized(y, value_size)
-    blocks, scoring = Blocks(k, tile, y.dtype), Scoring(k, x, weighting)
+    blocks, scoring = variant.blocks(k, y.dtype), Scoring(k, x, weighting)
     q, keys_t = blocks.new(QUERIES, key_size), blocks.new(key_size, KEYS)
     scores, v = blocks.new(QUERIES, KEYS), blocks.new(KEYS, value_size)
     running, group = _Running(blocks, scoring, value_size), x.q.shape[1] // x.k.shape[1]
@@ -192,9 +199,9 @@ def differentiate(
     neither. The blocks of each are therefore dealt into parts, and in each `turn` every part of
     the keys meets another part of the queries. That fixes the order of all additions.
     """
-    weighting, tile, key_size, value_size = variant
+    weighting, key_size, value_size, *_ = variant
     x, d, dy = variant.sized(x), variant.sized(d), _sized(dy, value_size)
-    blocks, scoring = Blocks(k, tile, dy.dtype), Scoring(k, x, weighting)
+    blocks, scoring = variant.blocks(k, dy.dtype), Scoring(k, x, weighting)
     q, dy_block = blocks.new(QUERIES, key_size), blocks.new(QUERIES, value_size)
     keys_t, values_t = blocks.new(key_size, KEYS), blocks.new(value_size, KEYS)
     keys_block = blocks.new(KEYS, key_size)
@@ -214,8 +221,8 @@ def differentiate(
     def through_softmax(query: Query, i: Expr, keys: Interval) -> None:
         """Row i of the blocks holds q @ k.T and dy @ v.T. Make it what their names say."""
         peak, reciprocal, mean = statistics[*query, 0], statistics[*query, 1], expected[*query, 0]
-        for at in k.vectors(0, keys.length, tile.lanes):
-            whole, positions = Lanes(at.start, tile.lanes), at + keys.start
+        for at in k.vectors(0, keys.length, blocks.lanes):
+            whole, positions = Lanes(at.start, blocks.lanes), at + keys.start
             score, slope = scoring.score(weights[i, whole], query, positions)
             weight = scoring.weight(score, peak, reciprocal)
             kept, d_weight = scoring.dropped(query, positions, weight, d_scores[i, whole])
