@@ -2,7 +2,9 @@
 
 from singa_lite.layer.activations import *
 from singa_lite.layer.attention import *
+from singa_lite.layer.averaging import *
 from singa_lite.layer.base import *
+from singa_lite.layer.cells import *
 from singa_lite.layer.containers import *
 from singa_lite.layer.convolution import *
 from singa_lite.layer.linear import *
@@ -12,3 +14,4 @@ from singa_lite.layer.normalization import *
 from singa_lite.layer.pooling import *
 from singa_lite.layer.recurrent import *
 from singa_lite.layer.shapes import *
+from singa_lite.layer.weight_norms import *
