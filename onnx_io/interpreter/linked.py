@@ -69,6 +69,11 @@ class LinkedNode:
     quantized: bool
     integer_positions: tuple[int, ...]
 
+    @property
+    def names_read(self) -> list[str]:
+        captured = [name for body in self.subgraphs.values() for name in body.captured]
+        return [*filter(None, self.inputs), *captured]
+
     def advance(self, known: Values, run: Evaluation, observe: Observer | None = None) -> None:
         """Add its outputs to `known`, and take out what is no longer needed."""
         inputs = [known[name] if name else None for name in self.inputs]
@@ -138,6 +143,8 @@ class LinkedGraph:
     outputs: tuple[str, ...]
     node_count: int
     depth: int
+    unfused: tuple[LinkedNode, ...] = ()
+    """The file's own nodes, for an observer. `nodes` may evaluate several of them as one."""
 
     def call(self, inputs: Sequence[Data], run: Evaluation) -> tuple[Data, ...]:
         """Evaluate it as a function. Inputs that are left off count as omitted."""
@@ -154,7 +161,7 @@ class LinkedGraph:
     ) -> tuple[Data, ...]:
         """The same, one node after another."""
         known |= self.stored_tensors(self.stored, run)
-        for node in self.nodes:
+        for node in self.unfused if observe else self.nodes:
             node.advance(known, run, observe)
         return tuple(known[name] for name in self.outputs)
 

@@ -22,6 +22,7 @@ from onnx_io.graphs import (
     names_of,
     opsets_of,
 )
+from onnx_io.interpreter.attention import with_attention_fused
 from onnx_io.interpreter.linked import Evaluation, LinkedGraph, LinkedNode, Stored
 from onnx_io.interpreter.quantized import quantized_nodes
 from onnx_io.operators.singularities import maskable_nodes
@@ -85,7 +86,9 @@ class Linker:
             self.stored.update(kept)
         inputs = tuple(names_of(free_inputs(graph)))
         captured = tuple(sorted(needed.difference(kept, inputs)))
-        return LinkedGraph(inputs, captured, kept, tuple(nodes[::-1]), tuple(outputs), count, depth)
+        unfused = tuple(nodes[::-1])
+        fused = with_attention_fused(unfused, outputs)
+        return LinkedGraph(inputs, captured, kept, fused, tuple(outputs), count, depth, unfused)
 
     def _link_node(
         self, source: ir.Node, scope: Scope, needed: set[str], quantized: bool, maskable: bool

@@ -11,7 +11,7 @@ data. So no list says which ones do: each is noted the first time that it happen
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from onnx_io.graphs import Data
@@ -64,8 +64,8 @@ class _Stretch:
 
     def __init__(self, graph: LinkedGraph, start: int, stop: int) -> None:
         self.graph, self.start, self.nodes = graph, start, graph.nodes[start:stop]
-        read = dict.fromkeys(name for node in self.nodes for name in _names_read(node))
-        read_next = _names_read(graph.nodes[stop]) if stop < len(graph.nodes) else graph.outputs
+        read = dict.fromkeys(name for node in self.nodes for name in node.names_read)
+        read_next = graph.nodes[stop].names_read if stop < len(graph.nodes) else graph.outputs
         made = dict.fromkeys(
             name for n in self.nodes for name, wanted in zip(n.outputs, n.node.wanted) if wanted
         )
@@ -143,11 +143,6 @@ class _Stretch:
                 else:
                     others[name] = x
         return states, others
-
-
-def _names_read(node: LinkedNode) -> Sequence[str]:
-    captured = [name for body in node.subgraphs.values() for name in body.captured]
-    return [*filter(None, node.inputs), *captured]
 
 
 def _stored_inside(node: LinkedNode) -> Iterator[str]:
