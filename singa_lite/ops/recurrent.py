@@ -9,6 +9,7 @@ from singa_lite.backend import Array, Spec
 from singa_lite.core.capture import Capture, Closure
 from singa_lite.core.composite import Composite
 from singa_lite.core.context import enable_grad
+from singa_lite.core.operator import promoted
 from singa_lite.core.signature import Signature
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.errors import ArgumentError, ShapeError
@@ -68,6 +69,8 @@ class Recurrence(Composite):
     def forward(self, x: Tensor, W: Tensor, R: Tensor, *optional: Tensor | None) -> State:
         B, lengths, h, c, P = optional + (None,) * (5 - len(optional))
         self._check(x, W, R, B, lengths, h, c, P)
+        floats: Any = promoted([x, W, R, B, h, c, P])  # A loop's state keeps one dtype throughout.
+        x, W, R, B, h, c, P = floats
         active, results = None, []
         if lengths is not None:
             lengths = CheckBounds(0, x.shape[0] + 1, "A recurrent layer needs lengths")(lengths)

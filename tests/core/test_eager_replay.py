@@ -99,10 +99,14 @@ def test_backward_repeats_no_product_of_the_forward_pass(monkeypatch):
         multiplications.append(sum(y.size * y.inputs[0].shape[-1] for y in products))
         return compile_graph(graph, examples, **options)
 
-    multiplications, (inputs, loss) = [], recurrence(97)
+    class TwoLayers(autograd.Composite, cached=True):
+        def forward(self, x, first, second):
+            return ((x @ first).tanh() @ second).tanh()
+
+    multiplications, inputs = [], [Parameter(rng.standard_normal((97, 97))) for _ in range(3)]
     monkeypatch.setattr(eager_replay, "compile_graph", counting)
     eager_cache._remembered.cache_clear()
-    result = loss()
+    result = TwoLayers()(*inputs).sum()
     forward = sum(multiplications)
     autograd.grad(result, inputs)
     assert 0 < forward < sum(multiplications) - forward <= 2 * forward
