@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from numbers import Number
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
@@ -16,13 +16,21 @@ from singa_lite.core import tree
 from singa_lite.core.tree import Tree
 from singa_lite.distributed import world as worlds
 from singa_lite.distributed.world import World
-from singa_lite.errors import ArgumentError, ShapeError
+from singa_lite.errors import ArgumentError, BoundsError, ShapeError
 from singa_lite.ops.random import generator
+from singa_lite.samplers import WeightedRandomSampler, random_stream, with_stream
 
-__all__ = ["DataLoader"]
+__all__ = ["DataLoader", "WeightedRandomSampler", "random_stream"]
 
 Share: TypeAlias = tuple[Tree, int]
 """A rank's part of a batch, and how many examples that stands for."""
+
+
+class Sampler(Protocol):
+    """Gives the rows of one epoch."""
+
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[int]: ...
 
 
 class DataLoader:
@@ -35,9 +43,10 @@ class DataLoader:
     - a tuple, mapping or dataclass of such data sets, of equal length. A number, a 0-d array or
       None among them goes into every batch as it is.
 
-    `shuffle` gives each epoch a new order. It follows `seed` and the `epoch` attribute or, with no
-    seed, `singa_lite.seed`. `workers` threads prepare up to `prefetch` batches each ahead of time;
-    if either is 0 there are no threads.
+    `shuffle` gives each epoch a new order, or else a `sampler` lists its rows. The order and
+    `random_stream` follow `seed` and the `epoch` attribute or, with no seed, `singa_lite.seed`.
+    `workers` threads prepare up to `prefetch` batches each ahead of time; if either is 0 there are
+    no threads.
 
     Once a DistOpt exists, the ranks divide each batch among themselves, unless `shard` is false.
     """
@@ -48,6 +57,7 @@ class DataLoader:
         batch_size: int = 32,
         shuffle: bool = False,
         *,
+        sampler: Sampler | None = None,
         seed: int | None = None,
         drop_last: bool = False,
         collate: Callable[[list[Tree]], Tree] | None = None,
@@ -57,15 +67,23 @@ class DataLoader:
     ) -> None:
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise ArgumentError(f"batch_size must be a positive integer, but got {batch_size!r}.")
+        if shuffle and sampler is not None:
+            raise ArgumentError("A sampler settles the order, so leave out shuffle=True.")
         self.dataset = map_columns(_by_position, dataset)
         self.batch_size, self.drop_last, self.collate = batch_size, drop_last, collate or stacked
-        self.shuffle, self.seed, self.epoch = shuffle, seed, 0
+        self.shuffle, self.sampler, self.seed, self.epoch = shuffle, sampler, seed, 0
         self.prefetch, self.workers, self.shard = prefetch, workers, shard
-        count_rows(self.dataset)
+        count = count_rows(self.dataset)
+        if isinstance(sampler, WeightedRandomSampler) and len(sampler.weights) != count:
+            raise ArgumentError(
+                f"The sampler needs a weight for each of the {count} examples, but has "
+                f"{len(sampler.weights)}. For weights by class, give class_weights[labels]."
+            )
 
     def __len__(self) -> int:
         """The number of batches in an epoch."""
-        whole, rest = divmod(count_rows(self.dataset), self.batch_size)
+        count = count_rows(self.dataset) if self.sampler is None else len(self.sampler)
+        whole, rest = divmod(count, self.batch_size)
         return whole + (rest > 0 and not self.drop_last)
 
     def __iter__(self) -> Iterator[Tree]:
@@ -76,19 +94,42 @@ class DataLoader:
 
     def shares(self, world: World, skipped: int = 0) -> Iterator[Share]:
         """One epoch, from after its first `skipped` batches."""
-        order = np.arange(count_rows(self.dataset))
-        if self.shuffle:
-            seed = generator.numpy.bytes(8) if self.seed is None else (self.seed, self.epoch)
-            np.random.default_rng(world.broadcast(list(seed))).shuffle(order)
+        seed = self._epoch_seed(world)
+        order = self._order(seed, world)
         self.epoch += 1
 
         def load(start: int) -> Share:
             rows = order[start : start + self.batch_size]
             mine, weight = world.share(len(rows))
-            return map_columns(lambda column: self._take(column, rows[mine]), self.dataset), weight
+            # NumPy ignores zeros at the end of a seed, so the 1 keeps this apart from the order's.
+            return with_stream((*seed, start, world.rank, 1), self._batch, rows[mine]), weight
 
         starts = range(0, len(self) * self.batch_size, self.batch_size)[skipped:]
         return self._ahead(load, starts) if self.prefetch and self.workers else map(load, starts)
+
+    def _epoch_seed(self, world: World) -> list[int]:
+        if self.shuffle or self.sampler is not None:
+            seed = generator.numpy.bytes(8) if self.seed is None else (self.seed, self.epoch)
+            return world.broadcast(list(seed))
+        # It reads the shared state without a draw, so that evaluating changes no later shuffle.
+        shared = generator.numpy.bit_generator.state["state"]["state"]
+        return [shared if self.seed is None else self.seed, self.epoch]
+
+    def _order(self, seed: list[int], world: World) -> NumpyArray:
+        count = count_rows(self.dataset)
+        if self.sampler is None:
+            return (
+                np.random.default_rng(seed).permutation(count) if self.shuffle else np.arange(count)
+            )
+        rows = np.array(with_stream(seed, list, self.sampler))
+        if rows.size and (rows.ndim != 1 or rows.dtype.kind not in "iu"):
+            raise ArgumentError(f"A sampler gives one whole number per example, not {rows[0]!r}.")
+        if (outside := rows[(rows < 0) | (rows >= count)]).size:
+            raise BoundsError(f"The sampler gave row {outside[0]} of a data set that has {count}.")
+        return world.broadcast(rows)
+
+    def _batch(self, rows: NumpyArray) -> Tree:
+        return map_columns(lambda column: self._take(column, rows), self.dataset)
 
     def _take(self, column: Tree, rows: NumpyArray) -> Tree:
         if isinstance(column, np.ndarray) and column.ndim and self.collate is stacked:
