@@ -8,6 +8,7 @@ from singa_lite import (
     data,
     device,
     errors,
+    images,
     initializer,
     layer,
     metrics,
@@ -30,5 +31,6 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
     "Parameter", "Tensor", "autograd", "callbacks", "data", "device", "errors", "get_num_threads",
-    "initializer", "jit", "layer", "metrics", "model", "opt", "seed", "set_num_threads", "tensor",
+    "images", "initializer", "jit", "layer", "metrics", "model", "opt", "seed", "set_num_threads",
+    "tensor",
 ]  # fmt: skip
