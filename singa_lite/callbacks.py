@@ -1,4 +1,11 @@
 """What `fit` calls as it goes."""
 
-from singa_lite.training.callbacks import *
-from singa_lite.training.callbacks import __all__ as __all__
+from singa_lite.training.callbacks import (
+    Callback,
+    EarlyStopping,
+    ModelCheckpoint,
+    ReduceLROnPlateau,
+)
+from singa_lite.training.tensorboard import TensorBoard
+
+__all__ = ["Callback", "EarlyStopping", "ModelCheckpoint", "ReduceLROnPlateau", "TensorBoard"]
