@@ -20,6 +20,7 @@ from singa_lite.ops.attention import *
 from singa_lite.ops.checks import *
 from singa_lite.ops.classification_losses import *
 from singa_lite.ops.convolution import *
+from singa_lite.ops.ctc import *
 from singa_lite.ops.draws import *
 from singa_lite.ops.einsum import *
 from singa_lite.ops.fourier import *
