@@ -100,21 +100,23 @@ def backward(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield `(parameter, gradient)` as each gradient is complete. No `.grad` is touched.
 
-    Given a list of roots, it is instead `accumulate_gradients`, run at once.
+    As in SINGA, y can be differentiated again, unless `retain_graph` is False. Given a list of
+    roots, it is instead `accumulate_gradients`, run at once.
     """
     if not isinstance(y, Tensor) or steps_are_skipped():
         leaves = accumulate_gradients(y, dy, retain_graph, create_graph, inputs)
         return iter([(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None])
+    found = Pass(_seeds(y, dy), retain_graph is not False, create_graph, _targets(inputs))
     return (
         (leaf, hooks.private(gradient))
-        for (node, _), gradient in Pass(_seeds(y, dy), retain_graph, create_graph, _targets(inputs))
+        for (node, _), gradient in found
         if gradient is not None and (leaf := _trainable(node)) is not None
     )
 
 
 def gradients(y: Tensor, dy: Seeds = None) -> dict[int, Tensor]:
     """What `backward` yields, keyed by `id(parameter)`."""
-    return {id(parameter): gradient for parameter, gradient in backward(y, dy)}
+    return {id(parameter): gradient for parameter, gradient in backward(y, dy, retain_graph=False)}
 
 
 class Pass:

@@ -65,6 +65,9 @@ class Tracer(Interpreter):
     def note_gradient(self, tensor: Tensor) -> None:
         """The tensor's `.grad` is about to be read or written."""
 
+    def note_attribute(self, owner: object, name: str) -> None:
+        """Python state has been read that even a pure function follows, such as a layer's mode."""
+
     def note_backward(self, nodes: Sequence[Node]) -> None:
         """A backward pass is about to walk these."""
 
@@ -114,20 +117,21 @@ class Tracer(Interpreter):
 class untraced(Interpreter):
     """A context that computes at once, whatever is around it. Cells made here outlive a trace."""
 
-    _suspended: Tracer | None
+    suspended: Tracer | None
+    """The tracer around it, if any."""
 
     def __enter__(self) -> Self:
         outer = context.interpreter
-        self._suspended = outer._suspended if isinstance(outer, untraced) else outer.tracer
+        self.suspended = outer.suspended if isinstance(outer, untraced) else outer.tracer
         return super().__enter__()
 
     def read(self, cell: Cell) -> Array:
-        if (tracer := self._suspended) and tracer.has_pending(cell):
+        if (tracer := self.suspended) and tracer.has_pending(cell):
             return tracer.evaluate(tracer.read(cell))
         return super().read(cell)
 
     def write(self, cell: Cell, array: Array) -> None:
-        if (tracer := self._suspended) and tracer.has_pending(cell):
+        if (tracer := self.suspended) and tracer.has_pending(cell):
             tracer.write(cell, array)
         else:
             super().write(cell, array)

@@ -30,7 +30,6 @@ class RecordedCall(CompositeCall):
         self.edges = edges
         self.number = next_number()
         self.hooks = ()
-        run.calls += 1
 
     if not TYPE_CHECKING:  # These are attributes of other calls, which cost time to set.
         refill = None

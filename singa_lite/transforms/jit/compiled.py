@@ -1,17 +1,21 @@
 """`jit`: a function, and the recording that its calls share."""
 
+import sys
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import WRAPPER_ASSIGNMENTS, partial
+from inspect import isroutine
 from typing import Any, TypeVar
 
 from singa_lite.backend import NumpyArray
 from singa_lite.callers import users_line
 from singa_lite.core.context import Interpreter, as_one_call, context, is_training
 from singa_lite.core.tensor import Tensor
+from singa_lite.core.tracer import untraced
 from singa_lite.errors import EagerFallbackWarning
 from singa_lite.ir.value import Value
 from singa_lite.transforms.jit.arguments import are_arrays, as_argument, flattened, with_tensors
+from singa_lite.transforms.jit.budget import Budget
 from singa_lite.transforms.jit.recording import Entry, Recording
 from singa_lite.transforms.jit.run import Run
 from singa_lite.transforms.jit.shortcut import Shortcut
@@ -21,8 +25,6 @@ _PATIENCE = 12
 """After this many calls in a row that each needed a new plan, a function pauses in eager mode."""
 _FIRST_PAUSE = 64
 _MOST_SHORTCUTS = 256
-_SPARE_ENTRIES, _MOST_VERSIONS = 4096, 32
-"""A recording starts afresh once it holds this many versions of the longest call, plus a few."""
 
 
 def jit(function: Callable[..., Any], pure: bool = False) -> "Compiled":
@@ -42,14 +44,23 @@ class Compiled:
         self, function: Callable[..., Any], pure: bool = False, warns: bool = True
     ) -> None:
         self.__wrapped__, self._pure, self._warns = function, pure, warns
-        self._recording, self._longest = Recording(), 0
+        for name in WRAPPER_ASSIGNMENTS:
+            if isroutine(function) and hasattr(function, name):
+                setattr(self, name, getattr(function, name))
+        self._recording, self._budget = Recording(), Budget()
         self._shortcuts: dict[object, Shortcut] = {}
         self._new_plans_in_a_row, self._eager_calls_left, self._pause = 0, 0, _FIRST_PAUSE
 
     def __get__(self, instance: object, owner: type) -> Any:
         return self if instance is None else partial(self, instance)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Under `@jit` it has taken the function's name, so pickle has to find it by that."""
+        name, found = vars(self).get("__qualname__", ""), sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is self:
+            return str(name)
         return Compiled, (self.__wrapped__, self._pure, self._warns)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +109,8 @@ class Compiled:
             return result
 
         result: T = self._run(call)
-        if matched and (shortcut := Shortcut.of(*matched[0])):
+        is_current = matched and matched[0][0].recording is self._recording
+        if is_current and (shortcut := Shortcut.of(*matched[0])):
             if len(self._shortcuts) >= _MOST_SHORTCUTS:
                 self._shortcuts = {}
             self._shortcuts[signature] = shortcut
@@ -108,6 +120,8 @@ class Compiled:
         interpreter = context.interpreter
         if interpreter.sees_parts or interpreter.exporting:
             return call()
+        if type(interpreter) is untraced and interpreter.suspended:
+            return call()  # A plan would miss the writes that the suspended run holds back.
         if context.observers and any(observer.needs_values for observer in context.observers):
             return call()
         if self._eager_calls_left:
@@ -115,6 +129,8 @@ class Compiled:
             return call()
         run = Run(self._recording)
         result = run.execute(call)
+        if (run.compiled or run.first_miss) and self._budget.is_spent(self._recording):
+            self._recording, self._shortcuts = Recording(), {}
         if run.compiled:
             self._count_new_plan(run)
         else:
@@ -122,9 +138,6 @@ class Compiled:
         return result
 
     def _count_new_plan(self, run: Run) -> None:
-        self._longest = max(self._longest, run.turn)
-        if self._recording.entries_made > _SPARE_ENTRIES + _MOST_VERSIONS * self._longest:
-            self._recording, self._shortcuts = Recording(), {}
         self._new_plans_in_a_row += 1
         if self._new_plans_in_a_row < _PATIENCE:
             return

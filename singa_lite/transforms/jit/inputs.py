@@ -31,8 +31,11 @@ class RunInputs(Tracer):
     turn_of_inputs = 0
     knows_state = True
     """False in a resumed run, whose inputs stand for what the state held before."""
+    is_nested = False
+    """Whether it is resumed inside another run, which alone knows what the cells hold by now."""
     has_borrowed = False
-    """Whether it has met a cell that another run owns."""
+    """Whether it has met a cell whose contents another run had to give."""
+    has_ended = False
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
@@ -53,15 +56,18 @@ class RunInputs(Tracer):
             return cell.held
         if value := self.writes.get(cell) or self.arguments.get(cell):
             return value
+        if isinstance(cell.owner, RunInputs) and cell.owner.has_ended:  # A failed run has left it.
+            cell.held, cell.owner = cell.owner.evaluate(cell.held), None
         if self.knows_state and cell.owner is None:
             if value := self.recording.state.get(cell):
                 return value
             if as_state or type(cell) is Parameter:
                 return self.recording.add_state(cell)
         self.turn_of_inputs += 1
-        array = cell.held if cell.owner is None else cell.owner.evaluate(cell.held)
+        is_borrowed = cell.owner is not None or self.is_nested
+        array = self.outer.read(cell) if is_borrowed else cell.held
         value = self.arguments[cell] = self.recording.input(self.turn_of_inputs, array, self.sizes)
-        if cell.owner is not None:
+        if is_borrowed:
             self.known[value], self.has_borrowed = array, True
         return value
 

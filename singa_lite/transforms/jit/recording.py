@@ -1,5 +1,6 @@
 """What all calls of one compiled function share. Threads may race: they only repeat work."""
 
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -42,6 +43,8 @@ class StateUse:
     hooks: list[object]
     gradient_holders: list[Tensor]
     gradients: list[Value | None]
+    attributes: Sequence[tuple[object, str, object]] = ()
+    """An object, the name of an attribute that the call read, and the value that it left there."""
     walked: int = 0
     """The earlier calls that a backward pass went through, as a set of `Entry.bit`s."""
     released: int = 0
@@ -78,7 +81,7 @@ class Entry:
 Log: TypeAlias = list[Entry | Value | Checkpoint]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Segment:
     """A plan. Its inputs are the `arguments`, the `written_arguments` and then the `state`."""
 
@@ -88,10 +91,14 @@ class Segment:
     state: list[Cell]
     outputs: list[Value]
     guards: tuple[Guard, ...]
+    position: int
+    """How many segments of its run come before it."""
 
 
 OUTPUT = object()
-_MOST_SEGMENTS, _MOST_VARIANTS = 256, 16
+_MOST_VARIANTS = 16
+_SPARE_SEGMENTS, _MOST_PATHS = 256, 4
+"""There is room for the segments of this many of the longest runs, and some more."""
 
 
 class Recording:
@@ -101,6 +108,9 @@ class Recording:
         self.entries_made = 0
         """Dropped variants count too, since their values stay in the trace."""
         self.segments: dict[object, list[Segment]] = {}
+        self.segments_by_form = weakref.WeakValueDictionary[object, Segment]()
+        """One for each computation, so that all the turns of a loop share an executable."""
+        self._last_position = 0
         self.state: dict[Cell, Value] = {}
         self.state_cells: dict[Value, Cell] = {}
         self.varying_operators: set[object] = set()
@@ -117,8 +127,9 @@ class Recording:
 
     def add_segment(self, key: object, segment: Segment) -> None:
         segment.guards = strongest(segment.guards)
-        if len(self.segments) >= _MOST_SEGMENTS:
-            self.segments.pop(next(iter(self.segments)), None)
+        self._last_position = max(self._last_position, segment.position)
+        if len(self.segments) >= _SPARE_SEGMENTS + _MOST_PATHS * self._last_position:
+            self.segments.pop([*self.segments][0], None)
         self.segments[key] = [*self.segments.get(key, ())[1 - _MOST_VARIANTS :], segment]
 
     def add_state(self, cell: Cell) -> Value:

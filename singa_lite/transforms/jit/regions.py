@@ -59,6 +59,8 @@ class Region:
         """Those that it has depended on, with their `requires_grad`."""
         self.gradients: dict[Tensor, Value | None] = {}
         """The `.grad`s that it has found."""
+        self.attributes: dict[tuple[int, str], object] = {}
+        """The owner of each that it has read, by that one's id and the attribute's name."""
         self.calls: list[Call] = []
         """Those that it has put on the tape."""
         self.walked, self._released = 0, run.released
@@ -156,7 +158,7 @@ class Region:
         )
 
     def _state_use(self) -> StateUse | None:
-        if not (self.cells or self.tensors or self.walked):
+        if not (self.cells or self.tensors or self.walked or self.attributes):
             return None
         run, leaves = self.run, [tensor.node for tensor in self.tensors if tensor.node]
         after = {x: self._value_of_gradient(x) for x in self.gradients}
@@ -170,6 +172,7 @@ class Region:
             hooks=[leaf.hooks for leaf in leaves],
             gradient_holders=[*self.gradients],
             gradients=[*self.gradients.values()],
+            attributes=[(x, name, getattr(x, name)) for (_, name), x in [*self.attributes.items()]],
             walked=self.walked,
             writes={cell: value for cell, value in run.writes.items() if cell in self.written},
             new_gradients={x: new for x, new in after.items() if new is not self.gradients[x]},

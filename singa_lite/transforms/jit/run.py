@@ -64,29 +64,31 @@ class Run(Segments):
 
     def execute(self, function: Callable[[], T], commit: bool = True) -> T:
         """Call `function` under this run, and compute its results. If it fails, nothing changes."""
-        self.log, self.foreign_edges, outer = [], {}, context.journal
-        with self.sizes, Journal():
-            try:
+        self.log, self.foreign_edges = [], {}
+        before = context.interpreter, context.journal, context.recording, context.layer
+        try:
+            with self.sizes, Journal():
                 with self:
                     result = function()
-                context.journal = outer
+                context.journal = before[1]
                 self._finish(commit)
-            except BaseException:
-                self._abandon()
-                raise
+        except BaseException:
+            # A Ctrl-C may fall on the edge of any `with`, and keep that from putting things back.
+            context.interpreter, context.journal, context.recording, context.layer = before
+            self._abandon()
+            raise
         return result
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
         """A new run that starts where this one ended, for a backward pass through its calls."""
         run = Run(self.recording)
-        vars(run).update(
-            known=dict(self.known), log=[*self.log], foreign_edges={}, knows_state=False
-        )
+        run.known, run.log, run.foreign_edges = dict(self.known), [*self.log], {}
         for name in "turn", "turn_of_inputs", "calls", "host_calls", "checkpoints", "last_segment":
             setattr(run, name, getattr(self, name))
         run.sizes.update(self.sizes)
-        with untraced(), run.sizes:
+        with untraced() as outside, run.sizes:
+            run.knows_state, run.is_nested = False, outside.suspended is not None
             try:
                 with run:
                     yield
@@ -99,7 +101,7 @@ class Run(Segments):
         if not commit:
             self.effects, self.writes = {}, {}
         cells, may_resume = self.survivors(), self.has_unrecorded_calls
-        for cell in cells:
+        for cell in (*cells, *self.writes):
             if (node := getattr(cell, "node", None)) and node.run is self and node.entry:
                 may_resume = may_resume or node.entry.keeping & ~self.released
         if may_resume:
@@ -236,7 +238,7 @@ class Run(Segments):
         if (
             [*map(self.arguments.get, state.cells)] != state.arguments
             or [*map(self.writes.get, state.cells)] != state.writes_before
-            or not finds_tensors_alike(state)
+            or not finds_state_alike(state)
             or state.walked & (self.released | self.hooked | self.taken_apart)
         ):
             return False
@@ -263,6 +265,7 @@ class Run(Segments):
         if entry.traced is None:
             return tuple([y and Tensor.wrap(y) for y in outputs])  # type: ignore[misc]
         call = RecordedCall(self, entry, edges)
+        self.calls += 1
         if len(outputs) == 1 and outputs[0] and entry.result:
             return (Tensor.wrap(outputs[0], (call, 0)),)
         return tuple(call.results(outputs))  # type: ignore[arg-type]
@@ -347,6 +350,10 @@ class Run(Segments):
         if self.region is not None:
             self.region.note_backward(nodes)
 
+    def note_attribute(self, owner: object, name: str) -> None:
+        if self.region is not None:
+            self.region.attributes[id(owner), name] = owner
+
     def note_gradient(self, tensor: Tensor) -> None:
         if self.region is not None:
             self.region.note_gradient(tensor)
@@ -412,11 +419,17 @@ class Run(Segments):
             self.leave_region()
         else:
             pinned([value.settings for value in behind])  # The contents hold at these sizes alone.
+        if self.region is None:  # Or a loop that reads values would go through ever more cells.
+            self.cells = [reference for reference in self.cells if reference() is not None]
         return super().evaluate(array)
 
 
-def finds_tensors_alike(state: StateUse) -> bool:
-    """Whether the tensors that a call reached are as frozen, and as hooked, as they were."""
+def finds_state_alike(state: StateUse) -> bool:
+    """Whether the tensors that a call reached are as frozen, and as hooked, as they were, and the
+    layers in the same modes."""
+    for owner, name, value in state.attributes:
+        if getattr(owner, name) != value:
+            return False
     is_as_frozen = [*map(_requires_grad, state.tensors)] == state.requires_grad
     return is_as_frozen and [*map(_hooks, state.leaves)] == state.hooks
 

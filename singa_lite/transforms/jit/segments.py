@@ -1,6 +1,6 @@
 """Computing what a run has asked for. Each stretch between two reads of a value is one plan."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from singa_lite import dtypes
@@ -12,12 +12,14 @@ from singa_lite.core.tensor import Tensor
 from singa_lite.ir import devices
 from singa_lite.ir.control import RESULT
 from singa_lite.ir.extraction import Recomputed, extracted
+from singa_lite.ir.trace import key_of
 from singa_lite.ir.value import CONSTANT, HOST_CALL, HOST_RESULT, INPUT, Graph, Value, ancestors
 from singa_lite.transforms.jit.inputs import RunInputs
 from singa_lite.transforms.jit.recording import Checkpoint, Entry, Log, Segment
 
 _FEW = 64
 """This many values, of this many integers each, are cheaper to compute than to compile."""
+_COMPUTED_ONCE = INPUT, HOST_RESULT
 
 
 class Segments(RunInputs):
@@ -27,7 +29,8 @@ class Segments(RunInputs):
     """What it has recorded, in order."""
     checkpoints = 0
     last_segment: Segment | None = None
-    compiled = has_ended = False
+    compiled = False
+    """Whether it has needed a new segment."""
 
     def evaluate(self, array: Array) -> NumpyArray:
         if not isinstance(array, Value):
@@ -79,8 +82,18 @@ class Segments(RunInputs):
         if any(effect.primitive is HOST_CALL for effect in self.effects):
             results = (y for y in _values_in(self.log) if y.primitive is HOST_RESULT)
             wanted += [y for y in results if y.inputs[0] in self.effects]
-        self._compute([y for y in wanted if type(y) is Value and self._is_due(y)], {})
+        reached = {y: None for y in wanted if type(y) is Value}
+        self._compute([*filter(self._is_due, reached)], {}, self._no_longer_needed(reached))
         return self.known[value]
+
+    def _no_longer_needed(self, reached: Collection[Value]) -> list[Value]:
+        """What earlier segments computed, and could compute again if it were asked for after all.
+
+        A run that has ended, or that resumes one, does not see all that its tape reaches.
+        """
+        if self.has_ended or not self.knows_state:
+            return []
+        return [y for y in self.known if y not in reached and y.primitive not in _COMPUTED_ONCE]
 
     def _is_due(self, value: Value) -> bool:
         return value.primitive not in (INPUT, CONSTANT) and value not in self.known
@@ -109,14 +122,18 @@ class Segments(RunInputs):
                 cell.held = known[cell.held]
             cell.owner = None
 
-    def _compute(self, outputs: list[Value], writes: Mapping[Cell, Value]) -> None:
-        """Run one segment, which adds the `outputs` to the values that are known."""
+    def _compute(
+        self, outputs: list[Value], writes: Mapping[Cell, Value], dropped: Sequence[Value] = ()
+    ) -> None:
+        """Run one segment. The `outputs` are then known, and the `dropped` values no longer."""
         if not (outputs or writes or self.effects):
             return
         known, arguments = self.known, self.arguments
-        history = self.last_segment, self.has_ended, self.checkpoints, len(outputs), len(writes)
+        # The last segment stands for all before it, and so for which values are known.
+        history = self.last_segment, self.has_ended, self.knows_state, self.checkpoints
+        counts = len(outputs), len(writes), len(dropped)
         written = map(arguments.get, writes, writes)
-        key = (*history, *outputs, *written, *writes.values(), *self.effects)
+        key = (history, counts, *outputs, *written, *writes.values(), *dropped, *self.effects)
         for segment in self.recording.segments.get(key, ()):
             if not segment.guards or self.sizes.satisfy(segment.guards):
                 break
@@ -133,6 +150,8 @@ class Segments(RunInputs):
         else:
             results = segment.executable.run(arrays, state)
         known.update(zip(segment.outputs, results))
+        for value in dropped:
+            del known[value]
         self.last_segment, self.effects = segment, {}
 
     def _compile(self, key: object, outputs: list[Value], writes: Mapping[Cell, Value]) -> Segment:
@@ -153,14 +172,33 @@ class Segments(RunInputs):
         graph = Graph(inputs, outputs, updates, [*self.effects])
         graph = extracted(graph, order, _checkpoints_in(self.log))
         examples = [known[x] if x in known else self.cell_of(x).held for x in inputs]
-        first_guard = len(self.sizes.guards)
-        executable = devices.compile_graph(graph, examples, len(written) + len(state))
-        guards = tuple(dict.fromkeys(self.sizes.guards[first_guard:]))
+        state_count = len(written) + len(state)
+        form = _form_of(graph), state_count, *[(type(x), x.strides) for x in examples]
+        alike = self.recording.segments_by_form.get(form)
+        if alike is not None and self.sizes.satisfy(alike.guards):
+            executable, guards = alike.executable, alike.guards
+        else:
+            first_guard = len(self.sizes.guards)
+            executable = devices.compile_graph(graph, examples, state_count)
+            guards = tuple(dict.fromkeys(self.sizes.guards[first_guard:]))
+        position = self.last_segment.position + 1 if self.last_segment else 0
         cells = [state_cells[x] for x in state]
-        segment = Segment(executable, arguments, written, cells, outputs, guards)
+        segment = Segment(executable, arguments, written, cells, outputs, guards, position)
         self.recording.add_segment(key, segment)
-        self.compiled = True
+        self.recording.segments_by_form[form], self.compiled = segment, True
         return segment
+
+
+def _form_of(graph: Graph) -> Hashable:
+    """Equal for two graphs that were extracted from one trace, if they compute the same."""
+    form: list[object] = []
+    for y in graph.values():
+        is_unique = y.primitive in (CONSTANT, HOST_CALL)  # The trace holds on to their settings.
+        settings = id(y.settings) if is_unique else key_of(y.settings)
+        form += y.primitive, settings, key_of(y.shape), y.dtype, *[x.number for x in y.inputs]
+    for group in graph.inputs, graph.outputs, graph.updates, graph.updates.values(), graph.effects:
+        form.append(tuple([y.number for y in group]))
+    return tuple(form)
 
 
 def _values_in(log: Log) -> Iterator[Value]:

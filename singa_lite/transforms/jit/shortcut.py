@@ -11,7 +11,7 @@ from singa_lite.core.tensor import Tensor
 from singa_lite.ir.value import Value
 from singa_lite.transforms.jit.calls import RecordedCall
 from singa_lite.transforms.jit.recording import Entry, Segment
-from singa_lite.transforms.jit.run import Run, filled, finds_tensors_alike, gradients_in
+from singa_lite.transforms.jit.run import Run, filled, finds_state_alike, gradients_in
 
 
 @dataclass(slots=True)
@@ -39,7 +39,7 @@ class Shortcut:
 
     def holds(self) -> bool:
         state = self.entry.state
-        return state is None or (finds_tensors_alike(state) and gradients_in(state) is None)
+        return state is None or (finds_state_alike(state) and gradients_in(state) is None)
 
     def __call__(self, arrays: Sequence[Array]) -> Any:
         segment, entry, run = self.segment, self.entry, self.run
