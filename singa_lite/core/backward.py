@@ -272,6 +272,7 @@ def _trainable(node: Node) -> Tensor | None:
 def _accumulate(tensor: Tensor, gradient: Tensor | None, create_graph: bool) -> None:
     if gradient is None:
         return
+    context.interpreter.notice_gradient(tensor, gradient)
     if tensor.grad is None:
         tensor._keep_gradient(hooks.private(gradient))
         return

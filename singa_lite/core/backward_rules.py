@@ -39,6 +39,10 @@ def _run_rule(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Grad
             f"An earlier backward pass freed the values that {call.op!r} saved. "
             "Give that pass retain_graph=True."
         )
+    return context.interpreter.pull_back(_own_rule, call, arrived, [*wanted])
+
+
+def _own_rule(call: Call, arrived: Grads, wanted: Sequence[Edge | None]) -> Grads:
     if call.apply_rule is not None:
         return call.apply_rule(arrived, wanted)  # type: ignore[no-any-return]
     if call.signature.forward and not (context.recording or context.interpreter.sees_parts):

@@ -15,11 +15,13 @@ class Cell:
     A cell that is made under a tracer has that as its `owner`, and may hold a traced value.
     """
 
-    __slots__ = ("__weakref__", "held", "lent", "owner")
+    __slots__ = ("__weakref__", "held", "lent", "map_number", "owner")
 
     def __init__(self, array: Array) -> None:
         self.held, self.lent = array, True
-        self.owner = tracer = context.interpreter.tracer
+        interpreter = context.interpreter
+        self.map_number = interpreter.map_number  # So `vmap` can tell what was made inside it.
+        self.owner = tracer = interpreter.tracer
         if tracer is not None:
             tracer.cells.append(weakref.ref(self))
 

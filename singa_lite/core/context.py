@@ -32,10 +32,13 @@ from singa_lite.ir.value import HostFunction
 if TYPE_CHECKING:
     from singa_lite.core.cell import Cell
     from singa_lite.core.observers import Observer
-    from singa_lite.core.operator import Inputs, Operator, Outputs
+    from singa_lite.core.operator import Edges, Grads, Inputs, Operator, Outputs
+    from singa_lite.core.tape import Call
     from singa_lite.core.tensor import Tensor
     from singa_lite.core.tracer import Tracer
     from singa_lite.core.transaction import Journal
+
+    Rule = Callable[[Call, Grads, Edges], Grads]
 
 __all__ = ["enable_grad", "is_grad_enabled", "no_grad"]
 
@@ -54,9 +57,15 @@ class Interpreter:
     exporting = False
     keeps_all_values = False
     """Whether the tape holds on to every value, and not just to those that gradients need."""
+    map_number = 0
+    """Which call of `vmap` is running. Later calls have higher numbers, and 0 is none."""
 
     def apply(self, op: Operator, inputs: Inputs) -> Outputs:
         return op.run(inputs)
+
+    def pull_back(self, rule: Rule, call: Call, arrived: Grads, wanted: Edges) -> Grads:
+        """The gradients for the inputs of `call`, which `rule` finds."""
+        return rule(call, arrived, wanted)
 
     def call(self, key: Hashable, function: Callable[..., T], tensors: Inputs) -> T:
         """See `as_one_call`."""
@@ -93,6 +102,9 @@ class Interpreter:
     def notice_read(self, tensor: Tensor) -> None:
         """Its values are going to Python."""
 
+    def notice_gradient(self, tensor: Tensor, gradient: Tensor) -> None:
+        """A backward pass is about to add to its `.grad`."""
+
     def integers(self, tensor: Tensor) -> Shape:
         """Its elements, for use as sizes. Those computed from sizes that vary may be Sizes."""
         return tuple(tensor.numpy().ravel().tolist())
@@ -114,10 +126,14 @@ class Stacked(Interpreter):
         outer = context.interpreter
         self.tracer, self.exporting = outer.tracer, self.exporting or outer.exporting
         self.keeps_all_values |= outer.keeps_all_values
+        self.map_number = max(self.map_number, outer.map_number)
         return super().__enter__()
 
     def apply(self, op: Operator, inputs: Inputs) -> Outputs:
         return self.outer.apply(op, inputs)
+
+    def pull_back(self, rule: Rule, call: Call, arrived: Grads, wanted: Edges) -> Grads:
+        return self.outer.pull_back(rule, call, arrived, wanted)
 
     def call_on_host(
         self, function: HostFunction, arrays: Sequence[Array], returns: Sequence[Spec]
@@ -141,6 +157,9 @@ class Stacked(Interpreter):
 
     def notice_read(self, tensor: Tensor) -> None:
         self.outer.notice_read(tensor)
+
+    def notice_gradient(self, tensor: Tensor, gradient: Tensor) -> None:
+        self.outer.notice_gradient(tensor, gradient)
 
     def integers(self, tensor: Tensor) -> Shape:
         return self.outer.integers(tensor)

@@ -30,6 +30,8 @@ def checkpoint(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T
         return function(*args, **kwargs)
     if tracer := context.interpreter.tracer:
         return tracer.checkpointed(partial(function, *args, **kwargs))
+    if context.interpreter.map_number:  # One sample's values cannot be computed after `vmap`.
+        return function(*args, **kwargs)
     with Rerun():
         return function(*args, **kwargs)
 

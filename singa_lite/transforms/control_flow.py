@@ -255,9 +255,10 @@ def capture_arm(function: Callable[..., Tree], operands: Sequence[Tree]) -> Arm:
 def need_one_node(then: Arm, otherwise: Arm) -> bool:
     """Whether both arms go into one `Branch`. Otherwise the condition is read."""
     interpreter = context.interpreter
-    if not (interpreter.tracer or interpreter.exporting) or then.form() != otherwise.form():
+    cannot_read = interpreter.exporting or interpreter.map_number
+    if not (interpreter.tracer or cannot_read) or then.form() != otherwise.form():
         return False
-    if interpreter.exporting or isinstance(interpreter.tracer, Capture):
+    if cannot_read or isinstance(interpreter.tracer, Capture):
         return True
     # A branch would give zeros where Python gives no gradient, and optimizers tell those apart.
     return then.gradient_routes() == otherwise.gradient_routes()
