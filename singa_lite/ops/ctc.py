@@ -21,7 +21,7 @@ from singa_lite.core.context import enable_grad
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.errors import ArgumentError, DTypeError, ShapeError
 from singa_lite.ops.arithmetic import maximum, minimum
-from singa_lite.ops.axes import padded, positions
+from singa_lite.ops.axes import padded, positions, resized
 from singa_lite.ops.checks import Check, CheckBounds
 from singa_lite.ops.indexing import Gather
 from singa_lite.ops.logic import where
@@ -64,7 +64,7 @@ def _one_frame(*specs: Spec) -> Closure:
 
 @dataclass(frozen=True)
 class _Lattice(Composite, cached=True):
-    """The inputs of the scan. Each has S + 1 rows for targets (N, S), and the batch comes last."""
+    """The inputs of the scan. For targets (N, S) each ends in at least S + 1 rows of N."""
 
     blank: int
 
@@ -74,8 +74,10 @@ class _Lattice(Composite, cached=True):
         (frames, batch, classes), rows = log_probs.shape, targets.shape[1] + 1
         input_lengths = CheckBounds(0, frames + 1, "ctc_loss needs input lengths")(input_lengths)
         target_lengths = CheckBounds(0, rows, "ctc_loss needs target lengths")(target_lengths)
+        if type(rows) is int:  # Eager mode compiles the scan for each shape, so let there be few.
+            rows += -rows % 8
         is_padding = positions(rows, 0, 2) >= target_lengths
-        targets = where(is_padding, self.blank, padded(targets.T.astype(dtypes.int64), 0, 0, 1))
+        targets = where(is_padding, self.blank, resized(targets.T.astype(dtypes.int64), 0, rows))
         targets = CheckBounds(0, classes, "ctc_loss needs targets")(targets)
         has_blank = Check(ArgumentError, "ctc_loss needs targets without the blank, class {}.")
         targets = has_blank(targets, is_padding | (targets != self.blank))

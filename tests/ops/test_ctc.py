@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
+import onnx_io
 from singa_lite import Tensor, jit, layer
 from singa_lite import autograd as ag
 from singa_lite.errors import ArgumentError, BoundsError, DTypeError, ShapeError
-from tests.checks import assert_close
+from tests.checks import assert_close, run_in_onnxruntime
 
 torch = pytest.importorskip("torch")
 
@@ -85,3 +86,11 @@ def test_minus_infinity_and_nan_in_padding_do_no_harm():
 def test_bad_arguments_are_refused(error, arguments):
     with pytest.raises(error, match="ctc_loss needs"):
         ag.ctc_loss(np.zeros((4, 1, 3), "f"), *arguments)
+
+
+def test_an_exported_file_serves_other_sizes():
+    axes = {"input_0": {0: "frames", 1: "batch"}, "input_1": {0: "batch", 1: "labels"}}
+    axes |= {"input_2": {0: "batch"}, "input_3": {0: "batch"}}
+    proto = onnx_io.to_onnx(ag.ctc_loss, [*map(Tensor, batch_of(12, 3, 4))], dynamic_axes=axes)
+    other = batch_of(40, 5, 9)
+    assert_close(run_in_onnxruntime(proto, other), ag.ctc_loss(*other))
