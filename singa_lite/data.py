@@ -121,7 +121,7 @@ class DataLoader:
             return (
                 np.random.default_rng(seed).permutation(count) if self.shuffle else np.arange(count)
             )
-        rows = np.array(with_stream(seed, list, self.sampler))
+        rows: NumpyArray = np.array(with_stream(seed, list, self.sampler))
         if rows.size and (rows.ndim != 1 or rows.dtype.kind not in "iu"):
             raise ArgumentError(f"A sampler gives one whole number per example, not {rows[0]!r}.")
         if (outside := rows[(rows < 0) | (rows >= count)]).size:

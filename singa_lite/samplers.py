@@ -64,4 +64,4 @@ class WeightedRandomSampler:
     def __iter__(self) -> Iterator[int]:
         chances = self.weights / self.weights.sum()
         rows = random_stream().choice(len(chances), self.num_samples, self.replacement, chances)
-        return iter(rows.tolist())
+        return map(int, rows)

@@ -1,6 +1,6 @@
 """Transforms that change each pixel where it is."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,6 +51,11 @@ def _hue_turned(image: NumpyArray, turns: float) -> NumpyArray:
     return turned
 
 
+def _factors(spread: float | Range) -> Range:
+    low, high = around(1, spread)
+    return max(low, 0), high
+
+
 @dataclass(frozen=True)
 class ColorJitter(Transform):
     """Scales the first three by random factors within that distance of 1, or within a range.
@@ -65,14 +70,15 @@ class ColorJitter(Transform):
     hue: float | Range = 0.0
 
     def apply(self, image: NumpyArray) -> NumpyArray:
-        stream = random_stream()
-        scalings = zip(
-            (_brightened, _contrasted, _saturated),
-            (self.brightness, self.contrast, self.saturation),
-        )
-        changes = [(f, np.maximum(around(1, spread), 0)) for f, spread in scalings if spread]
+        changes: list[tuple[Callable[[NumpyArray, float], NumpyArray], Range]] = [
+            (_brightened, _factors(self.brightness)),
+            (_contrasted, _factors(self.contrast)),
+            (_saturated, _factors(self.saturation)),
+        ]
+        changes = [(change, factors) for change, factors in changes if factors != (1, 1)]
         if self.hue:
-            changes.append((_hue_turned, np.array(around(0, self.hue))))
+            changes.append((_hue_turned, around(0, self.hue)))
+        stream = random_stream()
         for i in stream.permutation(len(changes)):
             change, (low, high) = changes[i]
             image = change(image, float(stream.uniform(low, high)))

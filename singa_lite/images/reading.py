@@ -4,7 +4,7 @@ import os
 from typing import Literal
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from singa_lite.backend import NumpyArray
 from singa_lite.errors import ArgumentError
@@ -33,7 +33,7 @@ def read_image(
                 is_deep = image.mode.startswith(("I", "F"))
                 color, alpha = _deep_grey(image) if is_deep else _eight_bits(image, mode == "L")
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            is_unknown = isinstance(error, Image.UnidentifiedImageError)
+            is_unknown = isinstance(error, UnidentifiedImageError)
             cause = "it is in no format that Pillow knows" if is_unknown else error
             raise OSError(f"Cannot read the image {os.fspath(path)}: {cause}") from error
     if mode != "L" and len(color) == 1:
