@@ -12,12 +12,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-from PIL import Image, ImageOps
 from sklearn.datasets import load_digits
 
 import onnx_io
 import singa_lite
-from singa_lite import autograd, data, layer, model, models, opt
+from singa_lite import autograd, data, images, layer, model, models, opt
 
 IMAGENET_MEAN, IMAGENET_DEVIATION = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
@@ -28,48 +27,38 @@ class Net(model.Model):
         self.backbone = onnx_io.load(proto, outputs=[old_head.input[0]])
         self.head = layer.Linear(classes)
 
-    def forward(self, images):
-        return self.head(autograd.flatten(self.backbone(images)))
+    def forward(self, x):
+        return self.head(autograd.flatten(self.backbone(x)))
 
 
 class Pictures:
     """A data set of (picture or path, label). A file is read when the loader asks for it."""
 
     def __init__(self, examples, size):
-        self.examples, self.size = examples, size
+        self.examples = examples
+        normalize = images.Normalize(IMAGENET_MEAN, IMAGENET_DEVIATION)
+        self.prepare = images.Compose(
+            [images.Resize(size, "bicubic"), images.CenterCrop(size), normalize]
+        )
 
     def __len__(self):
         return len(self.examples)
 
     def __getitem__(self, index):
         source, label = self.examples[index]
-        with Image.open(source) if isinstance(source, Path) else Image.fromarray(source) as picture:
-            fitted = ImageOps.fit(in_rgb(ImageOps.exif_transpose(picture)), [self.size] * 2)
-        pixels = (np.asarray(fitted) / 255 - IMAGENET_MEAN) / IMAGENET_DEVIATION
-        return pixels.transpose(2, 0, 1).astype(np.float32), label
-
-
-def in_rgb(picture):
-    """Pillow would clip 16-bit greys at 255, which makes nearly every pixel white."""
-    if picture.mode.startswith("I"):
-        picture = Image.fromarray((np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8))
-    return picture.convert("RGB")
+        picture = images.read_image(source) if isinstance(source, Path) else source
+        return self.prepare(picture), label
 
 
 def find_examples(folder):
     if folder is None:
         digits = load_digits()
-        return list(zip((digits.images * 15).astype(np.uint8), digits.target)), digits.target_names
-    classes = sorted(path.name for path in folder.glob("[!.]*") if path.is_dir())
-    examples = [
-        (path, label)
-        for label, name in enumerate(classes)
-        for path in sorted((folder / name).glob("[!.]*"))  # macOS leaves a hidden ._x.jpg.
-        if path.suffix.lower() in Image.registered_extensions()
-    ]
-    if len(classes) < 2 or len(examples) < 5:
+        pictures = digits.images[:, None].repeat(3, 1) / 16
+        return list(zip(pictures, digits.target)), digits.target_names
+    found = images.ImageFolder(folder)
+    if len(found.classes) < 2 or len(found) < 5:
         raise SystemExit(f"{folder} needs a subfolder of pictures for each of two or more classes.")
-    return examples, classes
+    return found.samples, found.classes
 
 
 def main():
@@ -114,8 +103,8 @@ def main():
     print(f"Wrote {arguments.output}, which scores the classes", *classes)
     session = onnxruntime.InferenceSession(arguments.output)
     hits = [
-        session.run(None, {"images": images})[0].argmax(1) == labels
-        for images, labels in data.DataLoader(held_out)
+        session.run(None, {"images": batch})[0].argmax(1) == labels
+        for batch, labels in data.DataLoader(held_out)
     ]
     print(f"Held-out accuracy in onnxruntime: {np.concatenate(hits).mean():.3f}")
 
