@@ -21,6 +21,7 @@ from singa_lite.callers import declare_library
 from singa_lite.cpu import get_num_threads, set_num_threads
 from singa_lite.ops.random import seed
 from singa_lite.transforms.jit import jit
+from singa_lite.transforms.vmap import vmap
 
 __version__ = "0.1.0"
 
@@ -32,5 +33,5 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 __all__ = [
     "Parameter", "Tensor", "autograd", "callbacks", "data", "device", "errors", "get_num_threads",
     "images", "initializer", "jit", "layer", "metrics", "model", "opt", "seed", "set_num_threads",
-    "tensor",
+    "tensor", "vmap",
 ]  # fmt: skip

@@ -10,16 +10,21 @@ from typing import Any
 
 import numpy as np
 
+from singa_lite.backend import hint
 from singa_lite.core.backward import grad
-from singa_lite.core.context import switched
+from singa_lite.core.context import context, switched
 from singa_lite.core.gradient_flow import identity
+from singa_lite.core.tape import Call, nodes_behind
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.errors import ShapeError
-from singa_lite.ops.shapes import stack
+from singa_lite.ops.shapes import cat, stack
+from singa_lite.transforms.vmap import vmap
 
 __all__ = ["hessian", "jacobian", "jvp", "vjp"]
 
 Function = Callable[..., Any]
+_MOST_ELEMENTS = 1 << 24
+"""A Jacobian is found in parts, so that no gradient on the way has more elements than this."""
 
 
 @switched(recording=True)
@@ -48,13 +53,45 @@ def jacobian(function: Function, inputs: Any, create_graph: bool = False) -> Any
     xs, result = _evaluate(function, inputs, create_graph)
 
     def blocks(y: Tensor) -> Any:
-        rows = [pull_back([y], xs, [_unit(y, at)], create_graph) for at in np.ndindex(y.shape)]
-        columns = zip(*rows) if rows else [[]] * len(xs)
-        stacked = [stack(column) if column else _zeros(x, 0) for column, x in zip(columns, xs)]
+        stacked = _rows(y, xs, create_graph)
         shaped = [block.reshape((*y.shape, *x.shape)) for block, x in zip(stacked, xs)]
         return _nested(inputs, shaped, create_graph)
 
     return tuple(map(blocks, result)) if isinstance(result, tuple) else blocks(result)
+
+
+def _rows(y: Tensor, xs: Sequence[Tensor], create_graph: bool) -> list[Tensor]:
+    """For each x, the gradients of y's elements, stacked."""
+
+    def row(seed: Tensor) -> list[Tensor]:
+        return pull_back([y], xs, [seed], create_graph)
+
+    def units(start: int, count: int) -> Tensor:
+        return Tensor.wrap(np.eye(count, size, start, y.dtype).reshape(count, *y.shape))
+
+    if not (size := int(y.size)):
+        return [_zeros(x, 0) for x in xs]
+    step = _rows_at_once(y, xs)
+    if step == 1:
+        rows = [row(units(start, 1)[0]) for start in range(size)]
+        return [*map(stack, zip(*rows))]
+    parts = [vmap(row)(units(start, min(step, size - start))) for start in range(0, size, step)]
+    return parts[0] if len(parts) == 1 else [*map(cat, zip(*parts))]
+
+
+def _rows_at_once(y: Tensor, xs: Sequence[Tensor]) -> int:
+    """How many backward passes to map together."""
+    elements = y.size + sum(x.size for x in xs)
+    for node in nodes_behind([y.edge], stop={x.edge for x in xs}):
+        is_compiled_elsewhere = node.run not in (None, context.interpreter.tracer)
+        # A hook expects to see each row's values, and a finished plan takes one row at a time.
+        if node.hooks or is_compiled_elsewhere:
+            return 1
+        if isinstance(node, Call):
+            elements = max(elements, *[hint(z.size) for z in node.outputs if z is not None])
+    if context.interpreter.exporting or any(x.node and x.node.hooks for x in xs):
+        return 1
+    return max(1, min(y.size, _MOST_ELEMENTS // hint(elements)))
 
 
 def hessian(function: Function, inputs: Any, create_graph: bool = False) -> Any:
@@ -117,9 +154,3 @@ def _vectors(v: Any, like: Sequence[Tensor]) -> list[Tensor]:
 
 def _zeros(like: Tensor, *leading: int) -> Tensor:
     return Tensor.wrap(np.zeros((*leading, *like.held.shape), like.dtype))
-
-
-def _unit(like: Tensor, at: tuple[int, ...]) -> Tensor:
-    array = np.zeros(like.shape, like.dtype)
-    array[at] = 1
-    return Tensor.wrap(array)

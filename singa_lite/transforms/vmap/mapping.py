@@ -1,0 +1,400 @@
+"""The interpreter under which a function of one sample runs on a whole batch.
+
+Inside it, a mapped tensor holds a `Sample`: an array with the shape of one sample, which stands for
+a tensor outside, the `batch`. A call on such tensors is made twice over:
+
+    y = x @ W    # Inside: (3,) @ (3, 2). Only a node on the tape, for gradients taken inside.
+                 # Outside: MatMul on (B, 3) and W, which computes, and has a node of its own.
+
+So there are two tapes. Walking the inner one makes more calls inside, and gives each sample its own
+gradient, even for a shared W. The outer one is for gradients through the whole `vmap`. A call that
+has no mapped input is only made outside, and its node serves both.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import numpy as np
+
+from singa_lite.backend import AbstractArray, Array, Primitive, Shape, Spec
+from singa_lite.core.backward_rules import input_gradients
+from singa_lite.core.cell import Cell
+from singa_lite.core.composite import CompositeCall
+from singa_lite.core.context import Stacked, context, no_grad, switched
+from singa_lite.core.gradient_flow import forbid_second_derivative
+from singa_lite.core.operator import (
+    Edges,
+    Grads,
+    Inputs,
+    Operator,
+    Outputs,
+    arrays_of,
+    edges_of,
+    outputs_of,
+    wrapped,
+)
+from singa_lite.core.tape import Call, Edge
+from singa_lite.core.tensor import FromArray, Tensor
+from singa_lite.core.traced import TracedCall
+from singa_lite.core.tracer import Impure
+from singa_lite.errors import GradientError, StateError
+from singa_lite.ops.axes import filled
+from singa_lite.ops.fused_attention import _Draw
+from singa_lite.ops.random import RandomUniform, _Hashed, generator
+from singa_lite.ops.shapes import stack
+from singa_lite.ops.sizes import ShapeOf
+from singa_lite.transforms.vmap.batching import for_each_sample
+from singa_lite.transforms.vmap.operators import (
+    OnePrimitive,
+    Repeated,
+    SplitDraw,
+    gradients_of_traced,
+)
+from singa_lite.transforms.vmap.primitive_rules import Operand
+from singa_lite.transforms.vmap.shared_weights import with_shared_weights
+
+if TYPE_CHECKING:
+    from singa_lite.core.context import Rule
+
+_next_map_number = itertools.count(1).__next__
+
+
+class MappedValueError(StateError):
+    """Python asked for the value of a tensor that has one for each sample."""
+
+
+class Sample(AbstractArray):
+    """Any one row of `batch`."""
+
+    __slots__ = ("batch", "map_number", "place")
+
+    def __init__(self, batch: Tensor, shape: Shape, map_number: int) -> None:
+        super().__init__(shape, batch.dtype)
+        self.batch, self.map_number = batch, map_number
+        self.place: object = None
+        """Its place on the inner tape. A tensor that holds it elsewhere has been detached."""
+
+    def answer(
+        self, primitive: Primitive, arrays: tuple[Array, ...], settings: dict[str, Any], spec: Spec
+    ) -> Array:
+        if context.interpreter.map_number < self.map_number:
+            self.refuse()
+        op = OnePrimitive(primitive.name, (*settings.items(),))
+        return context.interpreter.apply(op, wrapped(arrays))[0].array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        self.refuse()
+
+    def refuse(self) -> NoReturn:
+        raise MappedValueError(
+            "This tensor was mapped by vmap, and has another value for each sample. Python cannot "
+            "read it, nor use it after vmap. Return it from the function, and choose by its value "
+            "with autograd.where or autograd.cond."
+        )
+
+
+def _place(edge: Edge | None) -> object:
+    """Not the edge itself, whose node saves the sample: a cycle would keep both alive."""
+    return edge and (edge[0].number, edge[1])
+
+
+class Mapping(Stacked):
+    """Maps over as many samples as `like` has rows."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.like, self.map_number, self.keeps_all_values = like, _next_map_number(), True
+        self._random_state: Array | None = None
+        self._on_both_tapes: list[tuple[Edge, Tensor]] = []
+
+    def __enter__(self) -> Self:
+        self._observers, context.observers = context.observers, ()  # They see the batches.
+        return super().__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__()
+        context.observers = self._observers
+        if error[0] is None:
+            for edge, batch in self._on_both_tapes:
+                _pass_on_hooks(edge, batch)
+
+    def outside(self) -> switched:
+        return switched(interpreter=self.outer, observers=self._observers)
+
+    # Crossing between samples and batches.
+
+    def maps(self, array: object) -> bool:
+        return type(array) is Sample and array.map_number == self.map_number
+
+    def sample_of(self, batch: Tensor) -> Sample:
+        return Sample(batch, self.outer.shape(batch)[1:], self.map_number)
+
+    def argument(self, batch: Tensor) -> Tensor:
+        """One sample as a leaf. It counts as outside state, since the caller has the batch."""
+        sample = self.sample_of(batch)
+        x = (FromArray if type(batch) is FromArray else Tensor).wrap(sample)
+        x.requires_grad, x.map_number = batch.requires_grad, 0
+        if x.edge:
+            self._link(sample, x.edge)
+        return x
+
+    def operand(self, x: Tensor) -> Tensor:
+        """What stands for x outside: its batch, or x itself if the samples share it."""
+        sample = x.held
+        if not (isinstance(sample, Sample) and self.maps(sample)):
+            return x
+        if sample.batch.edge is None or sample.place == _place(x.edge):
+            return sample.batch
+        with self.outside():
+            return Tensor.wrap(sample.batch.array)
+
+    def stacked(self, x: Tensor) -> Tensor:
+        """x for all the samples, as a tensor outside."""
+        if self.maps(x.held):
+            return self.operand(x)
+        with self.outside():
+            return Repeated()(x, Tensor.wrap(self.like.array) if self.like.edge else self.like)
+
+    def inner_call(self, op: Operator, edges: Edges, inputs: Inputs, batches: Outputs) -> Call:
+        """The node for a call inside, all of whose outputs have been computed as `batches`."""
+        samples = [*map(self.sample_of, batches)]
+        call = Call(op, edges, arrays_of(inputs), samples)
+        for position, sample in enumerate(samples):
+            self._link(sample, (call, position))
+        return call
+
+    def _link(self, sample: Sample, edge: Edge) -> None:
+        sample.place = _place(edge)
+        if sample.batch.edge:
+            self._on_both_tapes.append((edge, sample.batch))
+
+    # Calls.
+
+    def apply(self, op: Operator, inputs: Inputs) -> Outputs:
+        if op.has_parts or (isinstance(op, _Draw) and op.seed is None):
+            return op.run(inputs)
+        if isinstance(op, RandomUniform) and op.seed is None:
+            return self.apply(_Hashed(tuple(op.shape)), [Tensor.wrap(generator.draw())])
+        mapped = tuple([x is not None and self.maps(x.held) for x in inputs])
+        operands = [x if x is None else self.operand(x) for x in inputs]
+        with self.outside():
+            if not any(mapped):
+                return self._as_own(_called(op, operands))
+            if isinstance(op, ShapeOf):
+                return self._as_own((op(operands[0])[1:],))
+            batches = with_shared_weights(op, operands, mapped)
+            batches = batches or _called(Mapped.of(op, mapped), operands)
+        if any(edges := edges_of(inputs)):
+            call = self.inner_call(op, edges, inputs, batches)
+            return outputs_of(call, call.outputs)
+        shown = batches[: len(batches) - op.saved_outputs]
+        return tuple([Tensor.wrap(self.sample_of(batch)) for batch in shown])
+
+    def _as_own(self, results: Outputs) -> Outputs:
+        for y in results:
+            y.map_number = self.map_number
+        return results
+
+    def pull_back(self, rule: Rule, call: Call, arrived: Grads, wanted: Edges) -> Grads:
+        is_mapped = any(dy is not None and self.maps(dy.held) for dy in arrived)
+        if not (is_mapped or any(map(self.maps, call.outputs))):
+            with self.outside():
+                return self.outer.pull_back(rule, call, arrived, wanted)
+        if isinstance(call, CompositeCall) and not call.is_whole:
+            return arrived
+        if isinstance(call, TracedCall):
+            arrays = call.traced.values_in if call.entry else call.inputs[: len(call.traced.inputs)]
+            inputs = [x if x is None else Tensor.wrap(x, e) for x, e in zip(arrays, call.edges)]
+            return gradients_of_traced(call.traced, inputs, arrived, [*map(bool, wanted)], {})
+        try:
+            return rule(call, arrived, wanted)
+        except MappedValueError:
+            if call.op.traceable:
+                raise
+        return self._pull_back_in_turn(call, arrived, wanted)
+
+    def _pull_back_in_turn(self, call: Call, arrived: Grads, wanted: Edges) -> Grads:
+        """A rule that leaves the tape for NumPy runs once for each sample."""
+        xs = [x if x is None else Tensor.wrap(x, e) for x, e in zip(call.inputs, call.edges)]
+        groups = [
+            [x if x is None else (self.operand(x), self.maps(x.held)) for x in group]
+            for group in (xs, wrapped(call.outputs), arrived)
+        ]
+        rows = []
+        with self.outside(), no_grad():
+            for i in range(len(self.like)):
+                inputs, outputs, dys = ([x and _row(*x, i) for x in group] for group in groups)
+                saved: Any = arrays_of(outputs)
+                one = Call(call.op, call.edges, arrays_of(inputs), saved)
+                rows.append(input_gradients(one, dys, wanted))
+            batches = [
+                x if x is None else _stacked(x, [row[k] for row in rows]) for k, x in enumerate(xs)
+            ]
+        found = [g if g is None else Tensor.wrap(self.sample_of(g)) for g in batches]
+        if context.recording:
+            return forbid_second_derivative(call.op, found, [*arrived, *xs])
+        return found
+
+    # Reading and writing.
+
+    def shape(self, tensor: Tensor) -> Shape:
+        return tensor.held.shape if self.maps(tensor.held) else self.outer.shape(tensor)
+
+    def length(self, tensor: Tensor) -> int:
+        return int(tensor.held.shape[0]) if self.maps(tensor.held) else self.outer.length(tensor)
+
+    def read(self, cell: Cell) -> Array:
+        if cell is generator.state:
+            return self._own_random_state()
+        return cell.held if self.maps(cell.held) else self.outer.read(cell)
+
+    def _own_random_state(self) -> Array:
+        """Each sample has a generator of its own, so that it draws other numbers."""
+        if self._random_state is None:
+            with self.outside(), no_grad():
+                states = SplitDraw()(_Draw(None)(), self.like)
+            self._random_state = self.sample_of(states)
+        return self._random_state
+
+    def write(self, cell: Cell, array: Array) -> None:
+        if cell is generator.state:
+            self._random_state = array
+        elif not (self.maps(array) or self.maps(cell.held)):
+            self.outer.write(cell, array)
+        elif cell.map_number >= self.map_number:
+            cell.held = array
+        else:
+            raise StateError(
+                "The function under vmap writes to its argument, or to a tensor from outside it, "
+                "and the samples would each leave another value there. Write to a copy, and return "
+                "that. For BatchNorm's statistics, call eval() first or use layer.call_with."
+            )
+
+    def notice_read(self, tensor: Tensor) -> None:
+        if isinstance(tensor.held, Sample):
+            tensor.held.refuse()
+        self.outer.notice_read(tensor)
+
+    def integers(self, tensor: Tensor) -> Shape:
+        if isinstance(tensor.held, Sample):
+            tensor.held.refuse()
+        with self.outside():
+            return self.outer.integers(tensor)
+
+    def notice_gradient(self, tensor: Tensor, gradient: Tensor) -> None:
+        if tensor.map_number < self.map_number and not self.maps(tensor.held):
+            raise GradientError(
+                "Under vmap each sample has a gradient of its own, which the .grad of a tensor "
+                "from outside cannot hold. Return autograd.grad(loss, parameters) instead."
+            )
+
+
+@dataclass(frozen=True)
+class Mapped(Operator):
+    """`op` for each row of the inputs that are `mapped`. All its outputs show, stacked."""
+
+    op: Operator
+    mapped: tuple[bool, ...]
+    key: str
+    """Caches know an operator by the repr of its fields, and that of `op` may leave things out."""
+
+    materializes_gradients = False
+
+    @classmethod
+    def of(cls, op: Operator, mapped: tuple[bool, ...]) -> Mapped:
+        return cls(op, mapped, f"{id(type(op))} {vars(op)}" if op.cached else "")
+
+    if not TYPE_CHECKING:  # Other operators have these as class attributes.
+        traceable = property(lambda self: self.op.traceable)
+        cached = property(lambda self: self.op.cached)
+        non_differentiable = property(lambda self: self.op.non_differentiable)
+
+    def forward(self, *xs: Array | None) -> tuple[Array, ...]:
+        if not self.traceable:
+            return self._forward_in_turn(xs)
+
+        def one_sample(arrays: Sequence[Array]) -> Sequence[Array]:
+            remaining = iter(arrays)
+            return self.op.compute([None if x is None else next(remaining) for x in xs])
+
+        operands = [Operand(x, flag) for x, flag in zip(xs, self.mapped) if x is not None]
+        try:
+            return tuple(for_each_sample(one_sample, operands))
+        except Impure:
+            raise MappedValueError(f"vmap cannot map {self.op!r}, which reads values.") from None
+
+    def _forward_in_turn(self, xs: Sequence[Any]) -> tuple[Array, ...]:
+        size = len(xs[self.mapped.index(True)])
+        rows = [
+            self.op.compute([x[i, ...] if flag else x for x, flag in zip(xs, self.mapped)])
+            for i in range(size)
+        ]
+        if len({tuple([y.shape for y in row]) for row in rows}) != 1:
+            raise MappedValueError(
+                f"vmap needs {self.op!r} to give the same shapes for all samples, and needs a "
+                "sample to find them."
+            )
+        return tuple([np.stack(column) for column in zip(*rows)])
+
+    def backward(self, dy: Tensor | Grads, y: Tensor | Outputs, *xs: Tensor | None) -> Grads:
+        """The backward rule of `op`, mapped. A shared input's gradients are then summed."""
+        ys = (y,) if isinstance(y, Tensor) else y
+        dys = [dy] if isinstance(dy, Tensor) else dy
+        with Mapping(ys[0]) as mapping:
+            inputs = [
+                mapping.argument(x) if x is not None and flag else x
+                for x, flag in zip(xs, self.mapped)
+            ]
+            edges = [None if x is None else x.edge for x in inputs]
+            call = mapping.inner_call(self.op, edges, inputs, ys)
+            arrived = [g if g is None else mapping.argument(g) for g in dys]
+            found = input_gradients(call, arrived, edges)
+            return [g if g is None else mapping.stacked(g) for g in found]
+
+    def __repr__(self) -> str:
+        return f"vmap({self.op!r})"
+
+
+def _called(op: Operator, inputs: Inputs) -> Outputs:
+    """`apply` would name the operator in an error a second time, so only observers get that."""
+    return op.apply(*inputs) if context.observers else context.interpreter.apply(op, inputs)
+
+
+def _row(x: Tensor, is_mapped: bool, index: int) -> Tensor:
+    return x[index] if is_mapped else x
+
+
+def _stacked(x: Tensor, gradients: Grads) -> Tensor | None:
+    if all(g is None for g in gradients):
+        return None
+    return stack([filled(0, x, x.held.shape) if g is None else g for g in gradients])
+
+
+def _pass_on_hooks(edge: Edge, batch: Tensor) -> None:
+    """A hook that the function left on a sample also acts on gradients through the whole `vmap`."""
+    node, position = edge
+    if not node.hooks:
+        return
+    for hook in node.hooks_at(position):
+        batch.register_hook(partial(_mapped_hook, hook))
+    if node.hooks_at("pre") or node.hooks_at("post"):
+        batch.register_hook(_refuse_node_hook)
+
+
+def _mapped_hook(hook: Callable[[Tensor], Tensor | None], gradient: Tensor | None) -> Tensor | None:
+    if gradient is None:
+        return None
+    with Mapping(gradient) as mapping:
+        replacement = hook(mapping.argument(gradient))
+        return None if replacement is None else mapping.stacked(replacement)
+
+
+def _refuse_node_hook(gradient: Tensor) -> None:
+    raise GradientError(
+        "A hook on the creator of a tensor under vmap cannot act on a gradient from outside it. "
+        "Register it on the tensor instead."
+    )
