@@ -8,6 +8,7 @@ from singa_lite import (
     data,
     device,
     errors,
+    habits,
     images,
     initializer,
     layer,
@@ -26,6 +27,7 @@ from singa_lite.transforms.vmap import vmap
 __version__ = "0.1.0"
 
 declare_library(__file__)
+habits.install()
 
 # In a checkout this folder hides the installed one, which is where `models` lives.
 __path__ = pkgutil.extend_path(__path__, __name__)

@@ -5,11 +5,12 @@ import os
 import sys
 import traceback
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 _library_paths: list[str] = []
+_warnings_shown: dict[str, dict[Any, Any]] = {}
 
 
 class SourceLine(NamedTuple):
@@ -35,6 +36,11 @@ def is_library(file: str) -> bool:
     return file.startswith(tuple(_library_paths))
 
 
+def is_called_by_user() -> bool:
+    """Whether the function that asks was called directly by the user's code."""
+    return not is_library(sys._getframe(2).f_code.co_filename)
+
+
 def users_line() -> SourceLine:
     """The innermost line on the stack that is the user's."""
     for frame, number in traceback.walk_stack(sys._getframe()):
@@ -44,6 +50,7 @@ def users_line() -> SourceLine:
 
 
 def warn(message: str) -> None:
-    """A UserWarning that points at the user's line."""
+    """A UserWarning that points at the user's line, and by default shows once for it."""
     line = users_line()
-    warnings.warn_explicit(message, UserWarning, line.file, line.number)
+    registry = _warnings_shown.setdefault(line.file, {})
+    warnings.warn_explicit(message, UserWarning, line.file, line.number, registry=registry)

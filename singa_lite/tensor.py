@@ -53,6 +53,8 @@ def full(
     requires_grad: bool = False,
 ) -> Tensor:
     """A tensor of `shape` with `value` everywhere."""
+    if isinstance(dtype, Device):  # SINGA's zeros(shape, device).
+        dtype, device = float32, dtype
     tensor = as_tensor(value, like=Tensor(0, dtype).dtype).astype(dtype).broadcast_to(shape)
     tensor.to_device(device or tensor.device).requires_grad = requires_grad or tensor.requires_grad
     return tensor
@@ -124,6 +126,6 @@ def from_numpy(array: NumpyArray, dev: Device | None = None) -> Tensor:
     return Tensor(array, device=dev)
 
 
-def to_numpy(tensor: Tensor) -> NumpyArray:
+def to_numpy(tensor: Tensor | NumpyArray) -> NumpyArray:
     """A copy of the values."""
-    return tensor.numpy()
+    return as_tensor(tensor).numpy()

@@ -103,7 +103,9 @@ class ExportedFunction:
         remaining = iter(tensors)
         arguments = tree.map_leaves(lambda x: next(remaining) if _is_input(x) else x, self._given)
         result = self.net(**arguments) if isinstance(arguments, Mapping) else self.net(*arguments)
-        return [(key, autograd.as_tensor(y)) for key, y in _leaves(result) if y is not None]
+        outputs = [(key, autograd.as_tensor(y)) for key, y in _leaves(result) if y is not None]
+        # New tensors, because `undone` also takes back an in-place write to an output.
+        return [(key, Tensor.wrap(y.array, y.edge)) for key, y in outputs]
 
     def _survey(
         self, apply: Callable[..., Outputs], op: autograd.Operator, inputs: Inputs

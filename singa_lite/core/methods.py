@@ -47,7 +47,7 @@ def _reflected(name: str) -> Binary:
 
 def _in_place(name: str) -> Binary:
     def method(self: Tensor, other: Operand) -> Tensor:
-        return self.assign(getattr(autograd, name)(views.refreshed(self), other))
+        return self._update(getattr(autograd, name)(views.refreshed(self), other))
 
     return method
 
@@ -61,8 +61,9 @@ class SingaSpellings:
     __slots__ = ()
 
     def as_type(self: Tensor, dtype: DTypeLike) -> Tensor:
-        """SINGA's spelling of `astype`."""
-        return self.astype(dtype)
+        """SINGA's spelling of `astype`. Its "int" and "float" have 32 bits."""
+        has_no_width = isinstance(dtype, str) and dtype in ("int", "float")
+        return self.astype(f"{dtype}32" if has_no_width else dtype)
 
     def to_device(self: Tensor, device: devices.Device | str) -> Tensor:
         """This tensor, if `device` is the CPU."""
@@ -114,7 +115,7 @@ class TensorMethods(SingaSpellings, NumPyProtocols):
         return views.view(self, read, lambda x, part: x.__setitem__(index, part))
 
     def __setitem__(self: Tensor, index: object, value: Operand) -> None:
-        self.assign(autograd.replace_at(views.refreshed(self), index, value))
+        self._update(autograd.replace_at(views.refreshed(self), index, value))
 
     def astype(self: Tensor, dtype: DTypeLike) -> Tensor:
         """The values in another dtype."""
@@ -134,7 +135,7 @@ class TensorMethods(SingaSpellings, NumPyProtocols):
     def transpose(self: Tensor, *axes: Sizes) -> Tensor:
         """With its axes in the given order, or else reversed."""
         op = autograd.Transpose(autograd.sizes_of(axes) or None)
-        return views.view(self, op, lambda x, view: x.assign(op.inverse()(view)))
+        return views.view(self, op, lambda x, view: x._update(op.inverse()(view)))
 
     @property
     def T(self: Tensor) -> Tensor:

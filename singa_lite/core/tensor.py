@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from singa_lite import device as devices
 from singa_lite import dtypes
 from singa_lite.backend import Array, NumpyArray, Shape, Size, cast, scalar
+from singa_lite.callers import warn
 from singa_lite.core import views
 from singa_lite.core.cell import Cell
 from singa_lite.core.context import Interpreter, context, no_grad
@@ -29,28 +30,45 @@ Axes = int | Sequence[int] | None
 class Tensor(Cell, TensorMethods):
     """An n-dimensional array that can record how it was computed.
 
-    `data` is copied. An array keeps its dtype, and Python floats become float32.
+    `data` is copied. An array keeps its dtype, and Python floats become float32. `shape` and
+    `stores_grad` are SINGA's: the first gives zeros, and the second a Parameter.
     """
 
     __slots__ = ("_grad", "_requires_grad", "edge", "name", "node", "origin")
+    _is_parameter = False
 
     def __init__(
         self,
         data: Any = None,
         dtype: DTypeLike | None = None,
         device: devices.Device | str | None = None,
-        requires_grad: bool = False,
-        **singas: Any,
+        requires_grad: bool | None = None,
+        *,
+        shape: Sequence[int] | None = None,
+        stores_grad: bool = False,
+        name: str | None = None,
     ) -> None:
-        if singas or data is None or isinstance(dtype, devices.Device):
-            raise ArgumentError(
-                "Write Tensor(data, dtype, device, requires_grad), where `data` holds the values. "
-                "For SINGA's Tensor(shape), use tensor.zeros(shape). For its stores_grad=True, "
-                "use Parameter(data)."
-            )
+        if isinstance(dtype, devices.Device):  # SINGA's order: shape, device, dtype.
+            shape, data, dtype, device = data, None, device, dtype
+        elif shape is None and _is_shape(data):
+            if device is None and not stores_grad:
+                warn(
+                    f"Tensor({data}) makes zeros of that shape, as in SINGA. Write "
+                    f"tensor.zeros({data}) for those, or the list {list(data)} for these values."
+                )
+            shape, data = data, None
+        if data is None:
+            if shape is None:
+                raise ArgumentError("Tensor needs its values as `data`, or else a `shape`.")
+            data = np.zeros(shape, dtypes.float32)
         devices.require(device)
         self._hold(_to_array(data, dtype), None)
-        self.requires_grad = requires_grad
+        if shape is not None and self.shape != sizes_of([shape]):
+            raise ShapeError(f"Tensor got the shape {shape}, but data of shape {self.shape}.")
+        self.name = name
+        self.requires_grad = stores_grad if requires_grad is None else requires_grad
+        if stores_grad and type(self) is Tensor:
+            self.__class__ = Parameter
 
     @classmethod
     def wrap(cls, array: Array, edge: Edge | None = None) -> Self:
@@ -195,13 +213,20 @@ class Tensor(Cell, TensorMethods):
         return self.edge
 
     def assign(self, value: ArrayLike) -> Self:
-        """Overwrite the values in place, keeping the shape and dtype."""
+        """Overwrite the values in place, keeping the shape and dtype. No gradient is recorded."""
         source = as_tensor(value, like=self.dtype)
         if context.recording and (self._requires_grad or source._requires_grad):
             raise GradientError(
-                "An in-place write cannot be recorded for gradients. Write `y = y + ...` to make "
-                "a new tensor, or update it under autograd.no_grad()."
+                "assign is an in-place write that records no gradient. Write `y[...] = value` to "
+                "keep the gradient, or assign under autograd.no_grad()."
             )
+        self._overwrite(source)
+        return self
+
+    def _update(self, source: Tensor) -> Self:
+        """Become `source`, gradient and all, as `+=` and `x[i] = ...` do."""
+        if context.recording:
+            views.check_recordable(self, source)
         self._overwrite(source)
         return self
 
@@ -213,7 +238,27 @@ class Tensor(Cell, TensorMethods):
         if source.shape != self.shape:
             source = source.broadcast_to(self.shape)
         self.array = source.array
+        if context.recording:
+            self._take_place_on_tape(source.edge)
         views.write_back(self)
+
+    def _take_place_on_tape(self, edge: Edge | None) -> None:
+        """Calls that have used the old values keep their edge, so their gradients stay right."""
+        if edge == self.edge:
+            return
+        if context.journal is not None and self.owner is None:
+            context.journal.on_undo((id(self), "edge"), partial(self._set_edge, self.edge))
+        retainers = []
+        if self.edge and not self.is_leaf:
+            node, position = self.edge
+            retainers = [hook for hook in node.hooks if hook.when == f"retain {position}"]
+            node.hooks = tuple(hook for hook in node.hooks if hook not in retainers)
+        self._set_edge(edge)
+        if retainers and edge:
+            self.retain_grad()
+
+    def _set_edge(self, edge: Edge | None) -> None:
+        self.edge, self.node, self._requires_grad = edge, edge and edge[0], edge is not None
 
     __hash__ = Cell.__hash__
 
@@ -261,6 +306,7 @@ class Parameter(Tensor):
     """A tensor that optimizers train. Set `requires_grad = False` to freeze it."""
 
     __slots__ = ()
+    _is_parameter = True
 
     def __init__(
         self,
@@ -268,9 +314,10 @@ class Parameter(Tensor):
         dtype: DTypeLike | None = None,
         device: devices.Device | str | None = None,
         requires_grad: bool = True,
-        **singas: Any,
+        *,
+        name: str | None = None,
     ) -> None:
-        super().__init__(data, dtype, device, requires_grad, **singas)
+        super().__init__(data, dtype, device, requires_grad, name=name)
         if context.layer is not None and isinstance(self.node, Leaf):
             self.node.maker = type(context.layer).__name__
 
@@ -303,14 +350,13 @@ def sizes_of(arguments: Sequence[Any]) -> Shape:
     return tuple(n if isinstance(n, int | Size) else operator.index(n) for n in arguments)
 
 
+def _is_shape(data: object) -> bool:
+    return isinstance(data, tuple) and bool(data) and all(isinstance(n, int | Size) for n in data)
+
+
 def _to_array(data: Any, dtype: DTypeLike | None) -> Array:
     if isinstance(data, Tensor):
         return data.array if dtype is None else cast(data.array, dtype=np.dtype(dtype))
-    if isinstance(data, tuple) and data and all(isinstance(n, int | Size) for n in data):
-        raise ShapeError(
-            f"Tensor takes values, but {data} looks like a shape. Use tensor.zeros({data}) for "
-            f"that shape, or the list {list(data)} for those values."
-        )
     array = np.array(data, dtype)
     if dtype is None and isinstance(data, list | tuple | float) and type(data) is not np.float64:
         array = array.astype(dtypes.float32) if array.dtype == dtypes.float64 else array

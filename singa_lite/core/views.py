@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from singa_lite.core.context import no_grad
+from singa_lite.core.context import context, no_grad
+from singa_lite.errors import GradientError
 
 if TYPE_CHECKING:
     from singa_lite.core.tensor import Tensor
@@ -36,7 +37,7 @@ def view(base: Tensor, read: Read, write: Write, weakly: bool = False) -> Tensor
 
 
 def reshaped(base: Tensor, read: Read) -> Tensor:
-    return view(base, read, lambda x, view: x.assign(view.reshape(x.shape)))
+    return view(base, read, lambda x, view: x._update(view.reshape(x.shape)))
 
 
 def detached(base: Tensor, untaped: Read) -> Tensor:
@@ -54,10 +55,40 @@ def _overwrite(x: Tensor, values: Tensor) -> None:
 
 def refreshed(x: Tensor) -> Tensor:
     """x with what its base holds now, so that updating x undoes no later write to the base."""
-    if x.origin and (base := x.origin.base()) is not None:
+    if not x.origin or (base := x.origin.base()) is None:
+        return x
+    if x.origin.detaches or _writes_to_trained_leaf(x) or not context.recording:
         with no_grad():
             x.array = x.origin.read(refreshed(base)).array
+    else:
+        fresh = x.origin.read(refreshed(base))
+        x.array = fresh.array
+        x._take_place_on_tape(fresh.edge)
     return x
+
+
+def _with_bases(x: Tensor) -> Iterator[Tensor]:
+    """x, and each tensor that a write to x would pass its gradient to."""
+    yield x
+    while x.origin and not x.origin.detaches and (base := x.origin.base()) is not None:
+        yield (x := base)
+
+
+def _writes_to_trained_leaf(x: Tensor) -> bool:
+    return any(y.is_leaf and y.requires_grad for y in _with_bases(x))
+
+
+def check_recordable(x: Tensor, source: Tensor) -> None:
+    """Raise if writing `source` to x would turn a leaf that has to stay one into a result."""
+    if x.origin is None and x.edge is None and source.edge is None:
+        return
+    is_parameter = any(y._is_parameter for y in _with_bases(x))
+    if _writes_to_trained_leaf(x) or (is_parameter and source.requires_grad):
+        raise GradientError(
+            "An in-place write to a Parameter, or to a leaf that needs a gradient, cannot be "
+            "recorded. Write `y = y + ...` to make a new tensor, or update it under "
+            "autograd.no_grad()."
+        )
 
 
 def write_back(x: Tensor) -> None:

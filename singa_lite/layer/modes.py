@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from singa_lite.autograd import Tensor
+from singa_lite.core.context import context
 from singa_lite.layer.ownership import closure_members
 
 if TYPE_CHECKING:
@@ -30,8 +31,20 @@ def lasting_modes() -> Iterator[None]:
         evaluation_modes.reset(token)
 
 
+_all_off: ContextVar[bool] = ContextVar("all_off", default=False)
+
+
+def switch_all_off(off: bool) -> None:
+    """Hold every layer in eval mode for this thread, until this is undone or `train` is called."""
+    if off or _all_off.get():
+        context.evaluating = off
+    _all_off.set(off)
+
+
 def set_mode(layer: Layer, training: bool) -> None:
     """It goes through each member's `train`, which a subclass may override."""
+    if training and context.layer is None and evaluation_modes.get() is None:
+        switch_all_off(False)
     layer.training = training
     token = _switching.set(under_way := _switching.get() | {id(layer)})
     try:

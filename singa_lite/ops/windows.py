@@ -20,6 +20,10 @@ class Sliding:
     pads: Shape | None = None
     auto_pad: str = "NOTSET"
 
+    def __post_init__(self) -> None:
+        lists = {name: x for name, x in vars(self).items() if isinstance(x, list)}
+        vars(self).update({name: tuple(x) for name, x in lists.items()})
+
     def window(self, kernel: Shape, shape: Shape) -> Window:
         """The window over an input of `shape`, (N, C, *size)."""
         rank = len(kernel)

@@ -184,11 +184,11 @@ class TestWrites:
     @pytest.mark.parametrize(
         "write",
         [
-            lambda x, c: (x * 1).__imul__(2),
+            lambda x, c: (x * 1).assign(2),
             lambda x, c: x.__setitem__(0, 5),
             lambda x, c: x[:1].__iadd__(1),
-            lambda x, c: c.__iadd__(x),
-            lambda x, c: c.__setitem__(0, x[0]),
+            lambda x, c: c.assign(x),
+            lambda x, c: x.reshape(1, 2).T.__imul__(c[0]),
         ],
     )
     def test_a_write_that_would_lose_a_gradient_is_refused(self, write):

@@ -5,23 +5,9 @@ import weakref
 import numpy as np
 import pytest
 
-from singa_lite import Parameter, Tensor, autograd, device, tensor
-from singa_lite.errors import ArgumentError
+from singa_lite import Parameter, Tensor, autograd
 
 X, Y = np.random.default_rng(0).standard_normal((6, 4)).astype("f"), np.array([0, 1, 2, 1, 0, 2])
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: Tensor(shape=(2, 3)),
-        lambda: Tensor(data=X, stores_grad=True),
-        lambda: Tensor((2, 3), device.get_default_device(), tensor.float32),
-    ],
-)
-def test_singas_constructor_names_the_way_out(make):
-    with pytest.raises(ArgumentError, match=r"tensor\.zeros\(shape\).*Parameter\(data\)"):
-        make()
 
 
 @pytest.mark.parametrize("view", [lambda x: x[:, 1:], lambda x: x.squeeze(), lambda x: x.T[1:]])

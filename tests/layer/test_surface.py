@@ -15,6 +15,7 @@ PUBLIC = {
     for name, thing in inspect.getmembers(owner, callable)
     if name[0] != "_" and thing not in (Tensor, singa_lite.Parameter)
     if thing.__module__.startswith("singa_lite")
+    if name in getattr(owner, "__all__", [name])
 }
 ANY_NUMBER_OF = {"layers", "patterns", "shape", "axes"}
 

@@ -1,0 +1,101 @@
+"""`+=` and item assignment on the tape, against PyTorch."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+import onnx_io
+from singa_lite import Parameter, Tensor, autograd, jit, layer, tensor
+from singa_lite.core.transaction import transaction
+from singa_lite.errors import GradientError
+from tests.checks import assert_close
+
+X = np.random.default_rng(0).normal(size=(3, 3)).astype(np.float32)
+
+
+def terms(x, zeros):
+    loss = (x * x).sum()
+    loss += 3 * x[0, 1]
+    loss /= 2
+    return loss
+
+
+def rows(x, zeros):
+    out = zeros((2, 3))
+    for i in range(3):
+        out[i % 2] += x[i] * x[0]
+    return out
+
+
+def through_views(x, zeros):
+    h = x * 2
+    flat, before = h.reshape(-1), h + 1
+    h += x.tanh()
+    flat[2:5] *= 3
+    h.T[0] -= x[1]
+    return h * before
+
+
+def overwritten(x, zeros):
+    h = x + 1
+    h[0] = 0
+    h[[2, 1], [0, 1]] += x[0, :2]
+    h.detach()[2, 2] = 5
+    return h * h
+
+
+FUNCTIONS = [terms, rows, through_views, overwritten]
+
+
+@pytest.mark.parametrize("mode", [lambda f: f, jit], ids=["eager", "graph"])
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_value_and_gradient(function, mode):
+    theirs = torch.tensor(X, requires_grad=True)
+    want = function(theirs, torch.zeros)
+    want.sum().backward()
+    forward = mode(lambda x: function(x, tensor.zeros))
+    whole = mode(lambda x: autograd.grad(function(x, tensor.zeros).sum(), x)[0])
+    for _ in range(3):
+        x = Parameter(X)
+        y = forward(x)
+        y.sum().backward()
+        assert_close(y, want.detach().numpy())
+        assert_close(x.grad, theirs.grad.numpy())
+        assert_close(whole(x), theirs.grad.numpy())
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_export(function):
+    class Net(layer.Layer):
+        def __init__(self):
+            self.W = Parameter(X)
+
+        def forward(self, x):
+            return function(x * self.W, tensor.zeros)
+
+    session = onnxruntime.InferenceSession(onnx_io.to_onnx(Net(), [X]).SerializeToString())
+    (got,) = session.run(None, {session.get_inputs()[0].name: X + 1})
+    assert_close(got, function(torch.tensor((X + 1) * X), torch.zeros).numpy())
+
+
+def test_a_retained_gradient_is_that_of_the_new_values():
+    h = Parameter([1.0]) * 1
+    h.retain_grad()
+    h *= 3
+    (h * 2).sum().backward()
+    assert h.grad.tolist() == [2]
+
+
+def test_an_undone_write_leaves_the_tape_too():
+    total = Tensor(1.0)
+    with transaction(commit=False):
+        total += Parameter(2.0)
+    assert total.item() == 1 and total.is_leaf and not total.requires_grad
+
+
+def test_a_frozen_parameter_stays_a_leaf():
+    frozen = Parameter(X, requires_grad=False)
+    with pytest.raises(GradientError, match="Parameter"):
+        frozen[0] += Parameter(X[0])
+    assert_close(frozen, X)
