@@ -94,7 +94,10 @@ class Operator:
             raise
 
     def prepare(self, inputs: Sequence[Any]) -> Inputs:
-        return [x if x is None or isinstance(x, Tensor) else as_tensor(x) for x in inputs]
+        for x in inputs:
+            if x is not None and not isinstance(x, Tensor):
+                return [x if x is None else as_tensor(x) for x in inputs]
+        return inputs
 
     def run(self, inputs: Inputs) -> Outputs:
         return self.run_on(edges_of(inputs), arrays_of(inputs))

@@ -29,11 +29,10 @@ from singa_lite.cpu.runtime.launch import HostStep, Launch, Steps
 from singa_lite.cpu.runtime.program import FIRST_EXTERNAL, Instance, Place, Program
 from singa_lite.cpu.runtime.recycler import recycler
 from singa_lite.cpu.runtime.views import View
-from singa_lite.ir.devices import State, kernel_timer
+from singa_lite.ir.devices import LateInterrupt, State, kernel_timer
 from singa_lite.ir.value import Graph, Value
 
 _INSTANCES_KEPT = 8
-_NO_PROGRESS = np.zeros((), np.int64)
 
 Arrays = tuple[NumpyArray, ...]
 _form_of = attrgetter("shape", "strides", "dtype")
@@ -114,22 +113,27 @@ class Plan:
         """The outputs. The cells are updated if it succeeds, and left alone if it raises."""
         sized = self._fixed or self._sized(*map(hint, self._symbols))
         instance, outputs = sized.instance, [*map(recycler.allocate, sized.output_bytes)]
-        progress = np.zeros((), np.int64) if self._restores else _NO_PROGRESS
+        progress = np.zeros((), np.int64)
         inputs = self._bind(sized, arguments, cells)
         arena = Arena.borrow(instance.arena_bytes)
         arrays = (arena.memory, self.constants, *inputs, *outputs, progress)
-        try:
-            self._run_rows(0, len(self.steps), instance, arrays, arena)
-        except BaseException:
-            for rows in reversed(self._restores[: int(progress)]):
-                self._run_rows(*rows, instance, arrays, arena)
-            raise
-        finally:
-            Arena.idle.append(arena)
-        return [
+        results = [
             np.ndarray(shape, dtype, arrays[slot], offset, strides)
             for shape, dtype, slot, offset, strides in sized.results
         ]
+        try:
+            self._run_rows(0, len(self.steps), instance, arrays, arena)
+        except BaseException as error:
+            if progress != commits.COMMITTED:
+                for rows in reversed(self._restores[: int(progress)]):
+                    self._run_rows(*rows, instance, arrays, arena)
+            elif isinstance(error, KeyboardInterrupt):  # Python raises it once native code returns.
+                (late := LateInterrupt()).results = results
+                raise late from None
+            raise
+        finally:
+            Arena.idle.append(arena)
+        return results
 
     def _bind(
         self, sized: _Sized, arguments: Sequence[NumpyArray], cells: Sequence[State]

@@ -24,6 +24,12 @@ class State(Protocol):
     lent: bool
 
 
+class LateInterrupt(KeyboardInterrupt):
+    """A Ctrl-C that came too late to stop a run: the state is updated, and it has its `results`."""
+
+    results: Sequence[Array]
+
+
 class Executable(Protocol):
     nbytes: int
     """The size of the constants that it holds."""

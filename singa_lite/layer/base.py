@@ -184,6 +184,8 @@ class Layer:
     @property
     def training(self) -> bool:
         """Whether Dropout and BatchNorm act as in training. An evaluation sees False."""
+        if tracer := context.interpreter.tracer:
+            tracer.note_attribute(self, "training")
         if context.evaluating:
             return (evaluation_modes.get() or {}).get(id(self), False)
         return self._training

@@ -11,6 +11,7 @@ import numpy as np
 from singa_lite import backend
 from singa_lite.backend import Array, Shape, Span
 from singa_lite.core.composite import Composite
+from singa_lite.core.context import context
 from singa_lite.core.operator import Builtin, Grads, Promoting
 from singa_lite.core.tensor import Axes, Tensor, as_tensor, sizes_of
 from singa_lite.errors import ShapeError
@@ -170,7 +171,8 @@ def reshape(x: Any, shape: Sequence[int]) -> Tensor:
 
 def flatten(x: Any, axis: int = 1) -> Tensor:
     """To 2-D: the axes before `axis` become the rows, and the rest the columns."""
-    return Flatten(axis)(x)
+    is_flat = axis == 1 and type(x) is Tensor and x.ndim == 2 and not context.interpreter.exporting
+    return x if is_flat and not context.observers else Flatten(axis)(x)
 
 
 def squeeze(x: Any, axis: Axes = None) -> Tensor:

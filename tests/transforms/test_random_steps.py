@@ -9,6 +9,7 @@ import pytest
 import singa_lite
 from singa_lite import Parameter, Tensor, jit, opt
 from singa_lite import autograd as ag
+from singa_lite.transforms.control_flow import cond, scan, while_loop
 from tests.checks import assert_close
 
 WIDTH = 3
@@ -58,6 +59,37 @@ def frozen_at_times(h, s):
     return h + s.v
 
 
+def scanned(h, s):
+    def step(carry, row):
+        carry = (carry @ s.w + ag.dropout(row, 0.2) * s.calls).tanh()
+        return carry, carry * row
+
+    last, rows = scan(step, s.b, h, reverse=s.calls % 3 == 0)
+    return rows + last
+
+
+def scanned_with_a_write(h, s):
+    def step(carry, row):
+        s.total += 0.1 * row.detach().tanh()
+        return cond(row[0] > 0.01, lambda: carry * s.b, lambda: (carry + row).sin()), None
+
+    return h + scan(step, h[0], h)[0]
+
+
+def branched(h, s):
+    return cond(h.sum() > 0.01, lambda h: (h @ s.w).sin(), lambda h: h * s.w[0], h)
+
+
+def looped(h, s):
+    def halve(value):
+        return value[0] + 1, 0.5 * value[1] * s.b.tanh()
+
+    def goes_on(value):
+        return (value[0] < 2 + s.calls % 3) & (abs(value[1]).max() > 0.3)
+
+    return while_loop(goes_on, halve, (Tensor(0), h))[1]
+
+
 class Soften(ag.Operator):
     def forward(self, x):
         return np.arctan(x)
@@ -85,6 +117,8 @@ STEPS = [
     lambda h, s: ag.checkpoint(lambda h: ag.dropout((h @ s.w).tanh(), 0.1) @ s.w, h),
     lambda h, s: Soften()(h),
     store, hooked, running_total, written, repeated, penalised, early_backward, frozen_at_times,
+    scanned, scanned_with_a_write, branched, looped,
+    lambda h, s: cond(h[0, 0] > 0.01, lambda: h * s.b, lambda: h),
 ]  # fmt: skip
 
 

@@ -11,6 +11,8 @@ from singa_lite.cpu.runtime.views import Storage, View
 from singa_lite.dtypes import int64
 from singa_lite.ir.value import Graph, Value
 
+COMMITTED = -1
+
 
 def output_views(graph: Graph, views: dict[Value, View], steps: Steps) -> list[View]:
     """Each output in a storage that the caller can keep, copied there if it is part of another."""
@@ -31,7 +33,7 @@ class Commit(NamedTuple):
     restores: list[list[Launch]]
     """What undoes each of the writes that go into the state early, in their order."""
     progress: View
-    """Counts those writes while a run may still fail, and is 0 again after."""
+    """Counts those writes while a run may still fail, and is `COMMITTED` once all is written."""
 
 
 def commit_state(
@@ -99,7 +101,10 @@ def commit_state(
         if not chain:
             steps += copies.copy(new, old)
     progress = View.new((), int64)
-    return Commit(merged, _save_instead_of_cloning(steps, sorted(early), progress), progress)
+    restores = _save_instead_of_cloning(steps, sorted(early), progress)
+    if updates:
+        steps += copies.fill(progress, COMMITTED)
+    return Commit(merged, restores, progress)
 
 
 def _save_instead_of_cloning(
@@ -112,6 +117,4 @@ def _save_instead_of_cloning(
         saving = [replace(x, label="save", explain=clone.explain) for x in clone.undo.save]
         steps[position : position + 1] = saving + copies.fill(progress, count)
         restores.insert(0, clone.undo.restore)
-    if positions:
-        steps += copies.fill(progress, 0)
     return restores

@@ -128,8 +128,9 @@ class Recording:
     def add_segment(self, key: object, segment: Segment) -> None:
         segment.guards = strongest(segment.guards)
         self._last_position = max(self._last_position, segment.position)
-        if len(self.segments) >= _SPARE_SEGMENTS + _MOST_PATHS * self._last_position:
-            self.segments.pop([*self.segments][0], None)
+        room = _SPARE_SEGMENTS + _MOST_PATHS * self._last_position
+        for oldest in [*self.segments][:-room]:
+            self.segments.pop(oldest, None)
         self.segments[key] = [*self.segments.get(key, ())[1 - _MOST_VARIANTS :], segment]
 
     def add_state(self, cell: Cell) -> Value:

@@ -50,6 +50,7 @@ class Run(Segments):
     region: Region | None = None
     """The call that is being recorded, if any."""
     first_miss: SourceLine | None = None
+    """The user's line at which it first had to record a call."""
     turn = calls = host_calls = 0
     """How many operators, nodes on the tape and host calls there have been."""
     in_pure_function = False
@@ -57,8 +58,10 @@ class Run(Segments):
     within: object = None
     """The place of the composite whose parts are being matched, if any."""
     released = hooked = taken_apart = 0
-    """Sets of its calls, by `Entry.bit`."""
+    """Sets of its calls, by `Entry.bit`: those that a backward pass has freed, those with hooks,
+    and the composites that have been replaced by their parts."""
     has_unrecorded_calls = False
+    """Whether its tape has nodes with no entry, of which it cannot tell what they will need."""
     foreign_edges: dict[Edge, int]
     """Those that lead to neither a recorded call nor a Parameter, numbered as it met them."""
 
@@ -77,6 +80,8 @@ class Run(Segments):
             context.interpreter, context.journal, context.recording, context.layer = before
             self._abandon()
             raise
+        if self.was_interrupted:
+            raise KeyboardInterrupt
         return result
 
     @contextmanager
@@ -96,8 +101,11 @@ class Run(Segments):
             except BaseException:
                 run._abandon()
                 raise
+        if run.was_interrupted:
+            raise KeyboardInterrupt
 
     def _finish(self, commit: bool) -> None:
+        """Compute what outlives the run. Its inputs are kept if a backward pass may need them."""
         if not commit:
             self.effects, self.writes = {}, {}
         cells, may_resume = self.survivors(), self.has_unrecorded_calls
@@ -209,21 +217,19 @@ class Run(Segments):
         edges: Edges = []
         for x in tensors:
             if x is None:
-                token: object = None
+                tokens.append(None)
                 edges.append(None)
+                continue
+            value = x.held if x.owner is self and type(x.held) is Value else self.value_of(x)
+            edges.append(edge := x.edge)
+            if edge is None or not with_edges:
+                tokens.append(value)
+            elif type(x) is Parameter and x.owner is None and self.knows_state:
+                tokens.append((value, self.recording.state.get(x)))
+            elif edge[0].run is self and edge[0].entry:
+                tokens.append((value, edge[0].entry, edge[1]))
             else:
-                token = x.held if x.owner is self and type(x.held) is Value else self.value_of(x)
-                edges.append(edge := x.edge)
-                if edge is None or not with_edges:
-                    pass
-                elif type(x) is Parameter and x.owner is None and self.knows_state:
-                    token = (token, self.recording.state.get(x))
-                elif edge[0].run is self and edge[0].entry:
-                    token = (token, edge[0].entry, edge[1])
-                else:
-                    foreign = self.foreign_edges
-                    token = (token, foreign.setdefault(edge, len(foreign)))
-            tokens.append(token)
+                tokens.append((value, self.foreign_edges.setdefault(edge, len(self.foreign_edges))))
         return tokens, edges
 
     def _find(self, key: object) -> Entry | None:
@@ -235,6 +241,7 @@ class Run(Segments):
         return None
 
     def _is_in_state(self, state: StateUse) -> bool:
+        """Whether all that a call reached, beyond its arguments, is as when it was recorded."""
         if (
             [*map(self.arguments.get, state.cells)] != state.arguments
             or [*map(self.writes.get, state.cells)] != state.writes_before
@@ -249,6 +256,7 @@ class Run(Segments):
         return [None if g is None else self.value_of(g) for g in gradients] == state.gradients
 
     def _replay(self, entry: Entry, edges: Edges) -> Outputs:
+        """Do again what the entry's call did, without its Python."""
         self.log.append(entry)
         if entry.effects:
             self.effects |= entry.effects
@@ -261,6 +269,7 @@ class Run(Segments):
         return self._results(entry, edges)
 
     def _results(self, entry: Entry, edges: Edges) -> Outputs:
+        """A tensor for each output, and one node on the tape if any has a gradient."""
         outputs = entry.outputs
         if entry.traced is None:
             return tuple([y and Tensor.wrap(y) for y in outputs])  # type: ignore[misc]
@@ -271,6 +280,7 @@ class Run(Segments):
         return tuple(call.results(outputs))  # type: ignore[arg-type]
 
     def _unmatched(self, op: Operator, inputs: Inputs) -> Outputs:
+        """Trace the operator as it stands, or compute it now if it is the user's NumPy code."""
         if op.has_parts:
             return self._in_parts(op, inputs) if op.cached else op.run(inputs)
         if not op.cached:
@@ -302,6 +312,7 @@ class Run(Segments):
     def _record(
         self, key: object, function: Callable[..., T], inputs: Inputs, op: Operator | None = None
     ) -> T:
+        """Trace the call, and add an entry: one that repeats it, or else an opaque one."""
         with Region(self, inputs) as region:
             result = function(*region.inputs)
             is_traced = self.region is region
@@ -317,6 +328,7 @@ class Run(Segments):
         return filled(entry.result, self._results(entry, edges))  # type: ignore[no-any-return]
 
     def _place_on_tape(self, entry: Entry, edges: Edges, is_local: bool) -> None:
+        """Number the entry's node, and note the nodes that a backward pass from it would read."""
         if entry.traced is not None:
             entry.bit, entry.is_local = 1 << self.calls, is_local
             entry.keeping = entry.bit if entry.traced.keeps_any else 0
@@ -330,6 +342,7 @@ class Run(Segments):
         return all(node.run is self and node.entry and node.entry.is_local for node, _ in edges)
 
     def as_pure(self, is_pure: bool, function: Callable[..., T], *args: object) -> T:
+        """`function(*args)`, with `in_pure_function` set to `is_pure` meanwhile."""
         outer, self.in_pure_function = self.in_pure_function, is_pure
         try:
             return function(*args)

@@ -29,6 +29,8 @@ class Segments(RunInputs):
     """What it has recorded, in order."""
     checkpoints = 0
     last_segment: Segment | None = None
+    was_interrupted = False
+    """Whether a Ctrl-C came after the state was written. It waits until the run has ended."""
     compiled = False
     """Whether it has needed a new segment."""
 
@@ -144,11 +146,14 @@ class Segments(RunInputs):
         state = segment.state
         if segment.written_arguments:
             state = [*map(cells.__getitem__, segment.written_arguments), *state]
-        if context.observers:
-            with devices.timing_kernels(_tell_observers):
+        try:
+            if context.observers:
+                with devices.timing_kernels(_tell_observers):
+                    results = segment.executable.run(arrays, state)
+            else:
                 results = segment.executable.run(arrays, state)
-        else:
-            results = segment.executable.run(arrays, state)
+        except devices.LateInterrupt as late:
+            results, self.was_interrupted = late.results, True
         known.update(zip(segment.outputs, results))
         for value in dropped:
             del known[value]
