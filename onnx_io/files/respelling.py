@@ -5,6 +5,7 @@ a map type (scikit-learn's output)  an opaque type whose name holds the original
 a sparse tensor                     a tensor that holds its bytes, until it is made dense
 a tensor in external data           a tensor that only says where, until we have read it
 a reference to a graph attribute    a reference of no type, since onnx_ir would try to enter it
+a model's training_info             an entry of its metadata that holds the bytes
 """
 
 from collections.abc import Iterable, Iterator
@@ -26,6 +27,8 @@ def respell(message: Message, depth: int = -1) -> None:
 
     On the way it refuses deep nesting, and text that is not UTF-8, which protobuf gives as bytes.
     """
+    if isinstance(message, onnx.ModelProto):
+        _respell_training_info(message)
     if isinstance(message, onnx.GraphProto):
         check_nesting(depth := depth + 1)
     if isinstance(message, onnx.TensorProto):  # Listing its fields would copy its values.
@@ -55,6 +58,23 @@ def respell(message: Message, depth: int = -1) -> None:
     elif isinstance(message, onnx.GraphProto):
         message.initializer.extend(map(_holding, message.sparse_initializer))
         del message.sparse_initializer[:]
+
+
+def _respell_training_info(model: onnx.ModelProto) -> None:
+    _take_stand_in(model)  # Only ours may be there.
+    if model.training_info:
+        held = onnx.ModelProto(training_info=model.training_info).SerializeToString()
+        model.metadata_props.add(key=_STAND_IN, value=held.hex())
+        del model.training_info[:]
+
+
+def _take_stand_in(model: onnx.ModelProto) -> str:
+    """Remove our entry from the metadata, and give its value."""
+    value = ""
+    for entry in [entry for entry in model.metadata_props if entry.key == _STAND_IN]:
+        value = entry.value
+        model.metadata_props.remove(entry)
+    return value
 
 
 def _respell_tensor(tensor: onnx.TensorProto) -> None:
@@ -110,6 +130,7 @@ def sparse_inside(tensor: onnx.TensorProto) -> onnx.SparseTensorProto | None:
 
 def restore(model: onnx.ModelProto) -> None:
     """Undo `respell` in a model that onnx_ir has serialized."""
+    model.MergeFromString(bytes.fromhex(_take_stand_in(model)))
     bodies: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
     for graph in model.graph, *[g for body in bodies for g in _subgraphs(body.node)]:
         # onnx_ir repeats each initializer's dtype and shape here.

@@ -88,3 +88,10 @@ def test_a_cut_drops_what_only_a_dropped_branch_read():
     saved = onnx_io.to_onnx(onnx_io.load(parse(text, w=(3,)), outputs="h"))
     onnx.checker.check_model(saved)
     assert op_types(saved) == ["Tanh"] and not initializers(saved)
+
+
+def test_training_info_is_saved_again():
+    proto = parse("(float[n, 3] x) => (float[n, 3] y) { y = Mul(x, w) }", w=(3,))
+    proto.training_info.add().update_binding.add(key="w", value="new_w")
+    saved = onnx_io.to_onnx(onnx_io.load(proto))
+    assert saved.training_info == proto.training_info and not saved.metadata_props
