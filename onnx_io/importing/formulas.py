@@ -82,6 +82,36 @@ def is_filter_bank(table: NumpyArray) -> bool:
     return bool(is_banded and 1 < widths.mean() < inside.shape[1] / 2)
 
 
+def is_signed_sums(table: NumpyArray) -> bool:
+    """Whether each line only adds up some inputs, with signs and one factor.
+
+    Averaging, running sums, permutations and Hadamard's transform do. A binarized weight does too,
+    but its lines have mixed signs and are not orthogonal. Training may start from the identity.
+    """
+    if table.ndim != 2 or min(table.shape) < 4 or not _has_one_size(table[:1], table[:, :1].T):
+        return False
+    is_diagonal = np.count_nonzero(table) == np.count_nonzero(table.diagonal())
+    if is_diagonal or not _has_one_size(table, table.T):
+        return False
+    lines = (table if len(table) <= table.shape[1] else table.T)[:64].astype(float)
+    products = lines @ lines.T
+    is_orthogonal = np.allclose(products, np.diag(products.diagonal()), atol=1e-6 * products.max())
+    return bool(is_orthogonal or table.min() == 0)
+
+
+def _has_one_size(*matrices: NumpyArray) -> bool:
+    """Whether in any of them, the values in each row that are not zero differ only in sign."""
+    sizes = map(np.abs, matrices)
+    return any(((x == 0) | (x == x.max(1, keepdims=True))).all() for x in sizes)
+
+
+def is_typed_kernel(kernel: NumpyArray) -> bool:
+    """Whether it is a few short decimals, as a colour conversion or a pre-emphasis is."""
+    if not 2 <= kernel.size <= 32 or kernel.dtype.itemsize < 4 or (kernel % 1 == 0).all():
+        return False
+    return not is_uniform(kernel) and _has_digits(np.abs(kernel.astype(float)), 5)
+
+
 def is_symmetric_kernel(kernel: NumpyArray) -> bool:
     """Whether mirroring each filter at most flips its sign, as for a blur or Sobel's.
 

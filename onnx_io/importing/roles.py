@@ -101,7 +101,8 @@ def infer(value: ir.Value, flow: Flow, records: Records) -> Decision:
     if records.is_made_up(value, uses) and formulas.is_uniform(values):
         return _constant("a filler that the exporter made up")
     if layers := [use for use in uses if values.ndim and feeds_layer(use, values, flow)]:
-        return _in_layer(values, layers)
+        is_bare = records.is_attribute(value) and not records.is_variable(value)
+        return _in_layer(values, layers, is_bare)
     # A few floats that reach no output's gradient are most likely sizes or Resize factors.
     if not (value in flow.influential or is_named or values.size > 8):
         return _constant("no gradient reaches it")
@@ -137,11 +138,16 @@ def feeds_layer(use: Use, values: NumpyArray, flow: Flow) -> bool:
     return node.op_type in _LAYERS and use.slot not in INITIAL_STATES
 
 
-def _in_layer(values: NumpyArray, uses: Sequence[Use]) -> Decision:
+def _in_layer(values: NumpyArray, uses: Sequence[Use], is_bare: bool) -> Decision:
+    """It `is_bare` if a PyTorch module holds it under a name that no layer gives its weights."""
     node, position = uses[0]
     if all(use.node.op_type in _LINEAR and use.position < 2 for use in uses):
         if formula := _kernel_formula(values, is_convolved=node.op_type in _CONVOLUTIONS):
             return _constant(formula)
+        if is_bare and formulas.is_signed_sums(values.squeeze()):
+            return _constant("a matrix that only adds up or rearranges")
+        if is_bare and node.op_type in _CONVOLUTIONS and formulas.is_typed_kernel(values):
+            return _constant("a kernel of short decimals")
     elif node.op_type in _CONVOLUTIONS and not values.any():
         kernel = node.inputs[1] if position == 2 else None
         if kernel and is_stored(kernel) and _kernel_formula(array_of(kernel), is_convolved=True):

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import scipy.fft
+import scipy.linalg
 import scipy.signal
 
 import onnx_io
@@ -214,3 +215,25 @@ def test_summary_and_inspect_give_reasons(tmp_path, capsys):
             "body.scales": "a table that a formula made",
         }.items():
             assert any(name in line and line.endswith(reason) for line in text.splitlines())
+
+
+RING = sum(np.roll(np.eye(8), shift, 0) for shift in (-1, 0, 1)) / 3
+HELD_BY_A_MODULE = {
+    "hadamard": (MULTIPLIED, scipy.linalg.hadamard(16) / 4, False),
+    "permutation": (MULTIPLIED, np.eye(16)[::-1], False),
+    "running mean": (MULTIPLIED, np.tri(6) / np.arange(1, 7)[:, None], False),
+    "neighbours": (MULTIPLIED, RING, False),
+    "pre-emphasis": (CONVOLVED, [[[-0.97, 1]]], False),
+    "grey": (CONVOLVED, np.reshape([0.299, 0.587, 0.114], (1, 3, 1, 1)), False),
+    "identity": (MULTIPLIED, np.eye(8), True),
+    "binarized": (MULTIPLIED, np.sign(random(16, 16)) * 0.3, True),
+    "small kernel": (CONVOLVED, random(1, 1, 2), True),
+}
+
+
+@pytest.mark.parametrize("name", HELD_BY_A_MODULE)
+def test_exact_matrices_from_pytorchs_older_exporter(name):
+    body, values, is_weight = HELD_BY_A_MODULE[name]
+    proto = parse(f"(float[] x) => (float[] y) {{ h = Tanh(x)  {body} }}", a=F(values))
+    proto.producer_name = "pytorch"
+    assert ("a" in onnx_io.load(proto).get_params()) == is_weight
