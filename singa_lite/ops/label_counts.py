@@ -5,13 +5,14 @@ Whatever the caller then computes from the mean, the count can be found again:
 
     loss = softmax_cross_entropy(tags, labels, ignore_index=-100) + 0.1 * mse_loss(size, target)
 
-An optimizer asks `count_behind(loss)`, which looks along the tape. A figure needs more, and has no
+An optimizer asks `means_behind(loss)`, which looks along the tape. A figure needs more, and has no
 tape in an evaluation: `LossTerms` splits this loss into its first term, which is averaged over real
 labels, and the rest, which is averaged over examples.
 """
 
 from collections.abc import Sequence
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import NamedTuple, Self
 from weakref import WeakKeyDictionary
 
@@ -25,6 +26,7 @@ from singa_lite.ops.arithmetic import maximum
 
 _counts: WeakKeyDictionary[Node, Tensor] = WeakKeyDictionary()
 _listener: ContextVar["LossTerms | None"] = ContextVar("listener", default=None)
+_last_backward: ContextVar[Tensor | None] = ContextVar("last_backward", default=None)
 
 _MOST_TERMS = 16
 """Splitting takes quadratic time, so a loss of more terms counts as one."""
@@ -59,6 +61,13 @@ def report_ignored(index: int, labels: Tensor) -> None:
         terms.ignored.append(Ignored(index, labels))
 
 
+def report_probabilities(scores: Tensor) -> None:
+    """So that metrics do not take the same scores for logits."""
+    if (terms := _listener.get()) is not None:
+        context.interpreter.enter_users_code()
+        terms.probabilities.append(scores)
+
+
 def count_reported() -> Tensor | None:
     """The total count of the means that the present `LossTerms` has heard of, if any."""
     terms = _listener.get()
@@ -69,26 +78,48 @@ def _total(counts: Sequence[Tensor]) -> Tensor | None:
     return sum(counts[1:], counts[0]) if counts else None
 
 
-def count_behind(loss: Tensor) -> Tensor | None:
-    """The total count of the reported means that `loss` comes from, or None if there are none.
+class Means(NamedTuple):
+    """The reported means that a loss comes from."""
 
-    It is at least 1 if the loss trains in some other way too, so 0 means that it teaches nothing.
-    """
-    if not _counts or loss.node is None:
-        return None
-    counts, has_other_terms = [], False
+    counts: dict[Node, Tensor]
+    """By the node that made each mean, oldest first."""
+    has_other_terms: bool
+    """Whether the loss trains in some other way too."""
+
+    def total(self) -> Tensor | None:
+        """All their labels, or None. With other terms it is at least 1, so 0 teaches nothing."""
+        total = _total(list(self.counts.values()))
+        return maximum(total, 1) if total is not None and self.has_other_terms else total
+
+
+def means_behind(loss: Tensor) -> Means:
+    if not _counts or not isinstance(loss, Tensor) or loss.node is None:
+        return Means({}, has_other_terms=True)
+    means, has_other_terms = [], False
     seen, pending = {loss.node}, [loss.node]
     while pending:
-        if (count := _counts.get(node := pending.pop())) is not None:
-            counts.append(count)
+        if (node := pending.pop()) in _counts:
+            means.append(node)
             continue
         has_other_terms |= isinstance(node, Leaf)
         for edge in node.edges:
             if edge and edge[0] not in seen:
                 seen.add(edge[0])
                 pending.append(edge[0])
-    total = _total(counts)
-    return maximum(total, 1) if total is not None and has_other_terms else total
+    means.sort(key=attrgetter("number"))
+    return Means({node: _counts[node] for node in means}, has_other_terms)
+
+
+def note_backward(loss: Tensor) -> None:
+    """For an optimizer's `step()`, which does not see the loss."""
+    _last_backward.set(means_behind(loss).total())
+
+
+def take_backward_count() -> Tensor | None:
+    """The count behind the loss of this thread's last `backward()`. It is given only once."""
+    count = _last_backward.get()
+    _last_backward.set(None)
+    return count
 
 
 class _Origin(NamedTuple):
@@ -127,6 +158,7 @@ class LossTerms:
 
     def __init__(self) -> None:
         self.ignored: list[Ignored] = []
+        self.probabilities: list[Tensor] = []
         self.means: list[tuple[Tensor, Tensor]] = []
         self._watcher = _Watcher()
 

@@ -7,12 +7,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any, Self
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from singa_lite import autograd, dtypes
 from singa_lite.autograd import Parameter, Tensor, no_grad
-from singa_lite.backend import NumpyArray
 from singa_lite.core.backward import accumulating
 from singa_lite.core.context import as_one_call, context, steps_are_skipped
 from singa_lite.core.eager_replay import LARGE
@@ -23,16 +21,23 @@ from singa_lite.errors import ArgumentError, GradientError, ShapeError, StateErr
 from singa_lite.layer import Layer
 from singa_lite.ops import label_counts
 from singa_lite.opt import norms
-from singa_lite.opt.accumulation import TOTAL, Accumulator, ByParameter, Update, rows_in_batch
+from singa_lite.opt.accumulation import (
+    Accumulator,
+    ByParameter,
+    Update,
+    gradients_through,
+    rows_in_batch,
+    summed_apart,
+)
 from singa_lite.opt.groups import Group, Params, Rate, Rated
 from singa_lite.opt.listing import Listing, Names
+from singa_lite.opt.snapshots import Snapshots, States
 from singa_lite.opt.state import Memory, Slots, TentativeSlots
 from singa_lite.transforms.jit import Compiled
 
 __all__ = ["Optimizer"]
 
 Scheduled = Mapping[tuple[Rated, str], Tensor]
-States = Mapping[str, Tensor | NumpyArray | Mapping[str, Tensor | NumpyArray]]
 
 _MANY_STEPS = 64
 """After this many, eager mode compiles the update of even a small model."""
@@ -149,14 +154,19 @@ class Optimizer(Rated):
 
     def __call__(self, loss: Tensor) -> None:
         """One step: backward from `loss`, then the update."""
-        self._take_step("step", self._step_from, loss)
+        is_accumulated = self.accumulate > 1 and not steps_are_skipped()
+        if is_accumulated and (apart := summed_apart(means := label_counts.means_behind(loss))):
+            main = rows_in_batch() if means.has_other_terms else next(iter(means.counts.values()))
+            self._as_one_call("terms", self._step_by_terms, loss, main, *apart.values())
+        else:
+            self._take_step("step", self._step_from, loss)
 
     def _take_step(
         self, name: object, function: Callable[..., None], loss: Tensor, *others: Tensor | None
     ) -> None:
         """`function(loss, *others, weight)`, unless the step runs only for its loss."""
         if not steps_are_skipped():
-            count = label_counts.count_behind(loss) if isinstance(loss, Tensor) else None
+            count = label_counts.means_behind(loss).total()
             self._as_one_call(name, function, loss, *others, self._batch_weight(count))
             self.applied_by_hand = False
 
@@ -185,12 +195,27 @@ class Optimizer(Rated):
         return key
 
     def _step_from(self, loss: Tensor, weight: Tensor | None) -> None:
+        self.descend(self._gradients_of(loss), weight=weight)
+
+    def _step_by_terms(self, loss: Tensor, weight: Tensor | None, *counts: Tensor) -> None:
+        """For a sum of losses, whose terms weigh differently in an accumulation."""
+        means = summed_apart(label_counts.means_behind(loss))
+        terms = [gradients_through(loss, mean, self.params) for mean in means]
+        rest = self._gradients_of(loss)
+        with no_grad(), transaction():
+            for position, (term, count) in enumerate(zip(terms, counts)):
+                gradients = {p: gradient for p, gradient in term.items() if p in rest}
+                self._accumulator.add_apart(position, gradients, count)
+                rest |= {p: rest[p] - gradient for p, gradient in gradients.items()}
+            self.descend(rest, weight=weight)
+
+    def _gradients_of(self, loss: Tensor) -> dict[Tensor, Tensor]:
         reached: list[Tensor] = []
         try:
             reached.extend(self.backward(loss))
         finally:  # What a failed pass leaves in `.grad` would go into the next step.
             gradients = take_gradients(dict.fromkeys([*reached, *(self.params or ())]))
-        self.descend(gradients, weight=weight)
+        return gradients
 
     def backward_and_update(self, loss: Tensor) -> None:
         """SINGA's older name for `optimizer(loss)`."""
@@ -408,71 +433,20 @@ class Optimizer(Rated):
         """The number of updates, and that of the calls since the last one."""
         return self.step_counter.item(), self._accumulator.calls.item()
 
-    def _counters(self) -> dict[str, Tensor]:
-        return {
-            "step_counter": self.step_counter,
-            "calls_since_update": self._accumulator.calls,
-            "accumulation_unit": self._accumulator.unit,
-            "accumulation_shares": self._accumulator.shares,
-        }
-
     def _rated(self) -> dict[str, Rated]:
         return {"lr": self} | {f"lr.{i}": group for i, group in enumerate(self.groups)}
 
     def get_states(self) -> dict[str, Any]:
         """A snapshot: the counters, the rates and, by slot, a dict from parameter name to value."""
-        states: dict[str, Any] = {name: Tensor(t) for name, t in self._counters().items()}
-        states |= {name: rated.saved_rate() for name, rated in self._rated().items()}
-        names = {parameter: name for name, parameter in self.named_parameters().items()}
-        # The order of accumulation decides the last bits of a clipped gradient, so it is kept.
-        for parameter in dict.fromkeys([*self._accumulator.parameters, *names]):
-            if parameter in names:
-                for slot, value in self.state[parameter].tensors.items():
-                    states.setdefault(slot, {})[names[parameter]] = Tensor(value)
-        return states
+        return self._snapshots().take()
 
     def set_states(self, states: States) -> None:
         """Go back to what `get_states` gave. Nothing changes unless all of it fits."""
-        named = self.named_parameters()
-        if problems := list(self._misfits(states, named)):
-            raise StateError(f"The optimizer's state does not fit: {'; '.join(problems[:10])}.")
-        # Before gradients had weights, each call was one share.
-        states = {"accumulation_shares": states.get("calls_since_update", Tensor(0)), **states}
-        accumulating: tuple[Tensor, ...] = ()
-        # Compiled steps hold on to the tensors, so those are written to and never replaced.
-        with transaction():
-            for slots in self.state.slots.values():
-                for slot in slots.tensors.values():
-                    slot.assign(0)
-            counters = self._counters()
-            for counter in counters.values():
-                counter.assign(0)
-            for key, value in states.items():
-                if isinstance(value, Mapping):
-                    for name, given in value.items():
-                        self.state[named[name]].restore(key, Tensor(given))
-                    if key == TOTAL:
-                        accumulating = tuple(named[name] for name in value)
-                elif key in counters:
-                    counters[key].assign(value)
-                else:
-                    self._rated()[key].restore_rate(Tensor(value))
-            self._accumulator.restore(accumulating)
+        self._snapshots().restore(states)
 
-    def _misfits(self, states: States, named: Mapping[str, Tensor]) -> Iterator[str]:
-        shapes = dict.fromkeys(self._counters(), ()) | dict.fromkeys(self._rated(), (2,))
-        for key, value in states.items():
-            if not isinstance(value, Mapping):
-                if key not in shapes:
-                    yield f"{key!r} is extra"
-                elif np.shape(value) != shapes[key]:
-                    yield f"{key!r} has shape {np.shape(value)}, not {shapes[key]}"
-                continue
-            for name, given in value.items():
-                if name not in named:
-                    yield f"{key!r} is given for {name!r}, which this optimizer does not train"
-                elif np.shape(given) not in ((), named[name].shape):
-                    yield f"{key!r} of {name!r} has shape {given.shape}, not {named[name].shape}"
+    def _snapshots(self) -> Snapshots:
+        counters = {"step_counter": self.step_counter, **self._accumulator.counters()}
+        return Snapshots(self.named_parameters(), counters, self._rated(), self._accumulator)
 
 
 def _is_tensor_or_none(x: object) -> bool:

@@ -32,8 +32,9 @@ from singa_lite.layer import Layer
 from singa_lite.ops.random import generator
 from singa_lite.opt import norms
 from singa_lite.opt.accumulation import ByParameter
-from singa_lite.opt.base import Optimizer, States, take_gradients
+from singa_lite.opt.base import Optimizer, take_gradients
 from singa_lite.opt.rules import SGD
+from singa_lite.opt.snapshots import States
 from singa_lite.opt.state import Slots
 
 __all__ = ["DistOpt"]

@@ -13,7 +13,7 @@ from singa_lite.core.context import steps_are_skipped
 from singa_lite.errors import ArgumentError, CheckpointError, StateError
 from singa_lite.layer import Layer
 from singa_lite.opt import SGD, Optimizer
-from singa_lite.opt.base import States
+from singa_lite.opt.snapshots import States
 from singa_lite.training.figures import AnyMetric
 from singa_lite.transforms.jit import Compiled
 

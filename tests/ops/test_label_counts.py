@@ -4,10 +4,14 @@ import numpy as np
 import pytest
 
 from singa_lite import Parameter, autograd, jit
-from singa_lite.ops.label_counts import LossTerms, count_behind
+from singa_lite.ops.label_counts import LossTerms, means_behind
 
 SCORES = np.random.default_rng(0).standard_normal((4, 3), np.float32)
 MODES = pytest.mark.parametrize("compiled", [lambda f: f, jit], ids=["eager", "graph"])
+
+
+def count_behind(loss):
+    return means_behind(loss).total()
 
 
 def entropy(x, labels, **options):
