@@ -1,20 +1,21 @@
 """An ONNX graph as a Model."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
 
-from onnx_io.graphs import Data
+from onnx_io.graphs import Data, names_of
 from onnx_io.importing.checkpoints import Reconciled, match_checkpoint, with_constants_adapted
 from onnx_io.importing.copies import Tie
 from onnx_io.importing.repeats import RepeatedCalls
 from onnx_io.importing.roles import Role
 from onnx_io.importing.variants import GraphVariants, ImportedGraph
 from onnx_io.importing.weights import Weights
-from onnx_io.interpreter.linked import SWITCHED
+from onnx_io.interpreter.linked import SWITCHED, resting
 from onnx_io.stored import array_of, release, stored_values, tensor_of
 from singa_lite import Parameter, Tensor, autograd, layer, model
 from singa_lite.backend import NumpyArray
@@ -36,6 +37,7 @@ class ImportedModel(model.Model):
         self.runner = GraphVariants(source)
         self.states: dict[str, Tensor] = {}
         self.batch_norm_frozen = False
+        self._resting: frozenset[str] = frozenset()
         self._repeats: RepeatedCalls | None = RepeatedCalls()
         self._adapters: dict[str, layer.Layer] = {}
         self._weights = weights = weights.limited_to(self.runner.interpreter.stored)
@@ -103,10 +105,13 @@ class ImportedModel(model.Model):
 
     def forward(self, /, *args: object, **kwargs: object) -> Any:
         outputs = self._outputs_of(self.runner, args, kwargs)
+        self._mark_probabilities(outputs)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _mark_probabilities(self, outputs: Sequence[Data]) -> None:
         for position in self._softmax_outputs:
             if isinstance(y := outputs[position], Tensor):
                 mark_as_probabilities(y)
-        return outputs[0] if len(outputs) == 1 else outputs
 
     def inner_values(
         self, names: Sequence[str], /, *args: object, **kwargs: object
@@ -125,6 +130,21 @@ class ImportedModel(model.Model):
         """Have BatchNorm use its stored statistics, and leave them alone, in training too."""
         self.batch_norm_frozen = frozen
         return self
+
+    @contextmanager
+    def resting_if_frozen(self) -> Iterator[None]:
+        """For `fit`: each BatchNorm whose weights are all frozen stays as in eval mode."""
+        states, means = self._with_copies(), []
+        for node in self.runner.model.graph.all_nodes():
+            if node.op_type == "BatchNormalization" and len(names := names_of(node.inputs)) == 5:
+                weights = [states[name] for name in names[1:3] if name in states]
+                if weights and not any(weight.requires_grad for weight in weights):
+                    means.append(names[3])
+        before, self._resting = self._resting, frozenset(map(resting, means))
+        try:
+            yield
+        finally:
+            self._resting = before
 
     def matmul_weights(self) -> dict[str, Tensor]:
         """The parameters, and their tied copies, that are matrices and feed a MatMul or a Gemm."""
@@ -219,7 +239,7 @@ class ImportedModel(model.Model):
 
     def _run(self, graph: GraphVariants, given: Mapping[str, Any]) -> tuple[Data, ...]:
         switched_on = {"Dropout"} if self.batch_norm_frozen else SWITCHED
-        training = frozenset(switched_on if self.training else ())
+        training = self._resting.union(switched_on) if self.training else frozenset[str]()
 
         def run(*values: Data) -> tuple[Data, ...]:
             return graph.run(self._with_copies() | dict(zip(given, values)), training)

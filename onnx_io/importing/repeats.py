@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from singa_lite import Tensor
 from singa_lite.core.context import Interpreter, as_one_call, context
+from singa_lite.training.modes import stays_eager
 from singa_lite.transforms.jit.compiled import Compiled
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ class RepeatedCalls:
 
     def __call__(self, key: Hashable, function: Callable[..., T], *inputs: Tensor) -> T:
         is_plain = type(context.interpreter) is Interpreter and not context.observers
-        if is_plain:
+        if is_plain and not stays_eager.get():
             if len(self._counts) >= _MOST_SIGNATURES:
                 self._counts.clear()
             signature = key, *[(x.shape, x.dtype) for x in inputs]

@@ -26,6 +26,11 @@ SWITCHED = frozenset({"BatchNormalization", "Dropout"})
 """The operators that behave differently in training."""
 
 
+def resting(mean: str) -> str:
+    """Listed in `training`, it exempts the BatchNormalization that has this running mean."""
+    return f"resting {mean}"
+
+
 @dataclass(slots=True)
 class Stored:
     """An initializer or a Constant. The caller may replace it under `key`, if it has one."""
@@ -112,7 +117,8 @@ class LinkedNode:
             }
             return replace(node, attributes=node.attributes | bound)
         if run.training is not None and node.op_type in SWITCHED:
-            return replace(node, training=node.op_type in run.training)
+            rests = any(resting(mean) in run.training for mean in self.inputs[3:4])
+            return replace(node, training=node.op_type in run.training and not rests)
         return node
 
     def _read(self, node: Node, inputs: list[Data], run: Evaluation) -> Sequence[Data]:

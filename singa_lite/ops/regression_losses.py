@@ -11,6 +11,7 @@ from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.ops.activations import clip, relu, softplus
 from singa_lite.ops.checks import CheckBounds
+from singa_lite.ops.label_counts import report_probabilities
 from singa_lite.ops.logic import where
 from singa_lite.ops.normalization import normalize, widened
 from singa_lite.ops.tiling import expand
@@ -56,6 +57,7 @@ def _matching(loss: str, x: Any, t: Any) -> tuple[Tensor, Tensor]:
 def log_of_probabilities(p: Tensor, subject: str) -> Tensor:
     """log(p), or as in PyTorch -100 for p = 0. `subject` starts the error for p outside [0, 1]."""
     _check_probabilities(p, subject)
+    report_probabilities(p)
     return _clamped_log(p)
 
 

@@ -2,11 +2,8 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
-import numpy as np
-
-from singa_lite import dtypes
-from singa_lite.autograd import Parameter
 from singa_lite.core.tree import Tree
 from singa_lite.data import Share
 from singa_lite.distributed.world import World
@@ -22,6 +19,7 @@ from singa_lite.training.figures import Figures, Measured
 from singa_lite.training.history import Logs
 from singa_lite.training.progress import Progress
 from singa_lite.training.run import Run
+from singa_lite.training.statistics import Statistics
 from singa_lite.training.steps import Objective
 from singa_lite.training.trainable import Path, optimizers_of
 
@@ -37,7 +35,7 @@ class Epochs:
     ) -> None:
         self.run, self.model, self.world = run, run.model, run.world
         self.objective, self.feed, self.validation = objective, feed, validation
-        self.callbacks = callbacks
+        self.callbacks, self.statistics = callbacks, Statistics(run.model)
         for callback in callbacks:
             callback.set_run(run)
 
@@ -91,16 +89,16 @@ class Epochs:
             )
         for optimizer in optimizers_of(self.model).values():
             optimizer.end_epoch()
-        self._average_statistics()
+        self.statistics.average_over(self.world)
         return figures
 
     def _step(self, batch: Tree, rows: int, number: int) -> Measured:
-        token = batch_rows.set(rows)
+        step, token = partial(self.objective.train, batch), batch_rows.set(rows)
         try:
             if self.world.size == 1:
-                return self.objective.train(batch)
+                return self.statistics.kept_if_void(step)
             with self.world.weighing(rows):
-                return self.objective.train(batch)
+                return self.statistics.kept_if_void(step)
         except NotFiniteStep as error:
             raise NonFiniteError(
                 f"{error} in batch {number + 1} of epoch {self.run.epoch + 1}. The model keeps "
@@ -130,14 +128,6 @@ class Epochs:
             if run.stopped or share is None:
                 return
             yield share
-
-    def _average_statistics(self) -> None:
-        """Each rank's BatchNorm has seen only its own examples."""
-        if self.world.size > 1:
-            states = self.model.get_states().values()
-            own = [t for t in states if not isinstance(t, Parameter) and dtypes.is_float(t.dtype)]
-            for tensor, arrays in zip(own, zip(*self.world.gather([t.numpy() for t in own]))):
-                tensor.data = np.mean(arrays, 0, np.float64)
 
     def _finish_epoch(self, logs: Logs) -> None:
         run = self.run

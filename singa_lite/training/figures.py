@@ -39,6 +39,13 @@ class Measured(NamedTuple):
     target: Tree = None
     ignored: Sequence[tuple[int, NumpyArray]] = ()
     """The `ignore_index` of each loss that had one, and the labels that it was given."""
+    probabilities: Sequence[NumpyArray] = ()
+    """The scores that a loss took for probabilities, as `binary_cross_entropy` does."""
+
+    @property
+    def is_void(self) -> bool:
+        """Whether the loss is made of means over labels, and the batch had no real one."""
+        return bool(self.terms) and self.loss == 0 and not any(count for _, count in self.terms)
 
 
 class Figures:
@@ -57,8 +64,10 @@ class Figures:
         """Gives the batch's loss and, with `wants_logs`, its streaming metrics."""
         logs, tallies = {"loss": batch.loss}, {}
         for name, metric in self.streaming.items():
-            is_labelled = batch.ignored and isinstance(metric, LabelMetric)
-            target = _without_ignored(batch) if is_labelled else batch.target
+            target = batch.target
+            if isinstance(metric, LabelMetric):
+                metric = metric.given_probabilities(batch.probabilities, batch.prediction)
+                target = _without_ignored(batch) if batch.ignored else target
             tallies[name] = metric.tally(batch.prediction, target)
             if wants_logs:
                 logs[name] = float(metric.score(tallies[name]))

@@ -29,7 +29,7 @@ from singa_lite.training.epochs import Epochs, measure
 from singa_lite.training.feed import Feed
 from singa_lite.training.figures import Metrics, holds_rows
 from singa_lite.training.history import History, Logs
-from singa_lite.training.modes import Evaluation
+from singa_lite.training.modes import Evaluation, graph_mode_allowed
 from singa_lite.training.run import Run
 from singa_lite.training.steps import Objective
 from singa_lite.training.trainable import Loss, Path, Trainable
@@ -97,7 +97,7 @@ def fit(
         model.optimizer = optimizer
     model._remembered.loss, model._remembered.metrics = objective.loss, objective.metrics
     run = Run(model, objective.metrics, checkpoint)
-    with closing(Feed(batches, run.world, steps_per_epoch)) as feed:
+    with closing(Feed(batches, run.world, steps_per_epoch)) as feed, graph_mode_allowed(use_graph):
         loop = Epochs(run, objective, feed, validation, [*map(as_callback, callbacks)])
         if checkpoint is not None and resume:
             loop.resume(checkpoint)
@@ -121,7 +121,8 @@ def evaluate(
     """
     batches = batches_of(x, columns_of(model, x, y), batch_size)
     objective = Objective(model, loss, metrics, use_graph and _are_many(batches))
-    return measure(objective, batches, ALONE)
+    with graph_mode_allowed(use_graph):
+        return measure(objective, batches, ALONE)
 
 
 def predict(model: Trainable, x: Data, *, batch_size: int = 32, use_graph: bool = True) -> Tree:
@@ -136,7 +137,7 @@ def predict(model: Trainable, x: Data, *, batch_size: int = 32, use_graph: bool 
     run = steps.Runner(model, use_graph and _are_many(batches))
     step = partial(steps.forward, model)
 
-    with Evaluation(model) as evaluation:
+    with Evaluation(model) as evaluation, graph_mode_allowed(use_graph):
 
         def outputs_of(batch: Tree) -> Tree:
             inputs = batch if are_inputs else without_target(model, batch)

@@ -5,9 +5,9 @@ and its name stands for the class's defaults in `metrics=[...]`.
 """
 
 import math
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -121,6 +121,18 @@ class LabelMetric(_OfOneOutput):
     class_axis: int | None = None
     """It must be given where the shapes would fit both axis 1 and the last."""
 
+    def given_probabilities(self, known: Sequence[NumpyArray], prediction: Tree) -> Self:
+        """Itself, set up for probabilities if its scores are among those `known` to be such."""
+        if not known:
+            return self
+        scores = self._chosen(prediction, "outputs").ravel()
+        if any(np.array_equal(scores, each.ravel()) for each in known):
+            return self._for_probabilities()
+        return self
+
+    def _for_probabilities(self) -> Self:
+        return self
+
     def _rows(self, scores: NumpyArray, target: NumpyArray) -> tuple[NumpyArray, NumpyArray]:
         return rows_and_labels(scores, target, self.class_axis, self.ignore_index)
 
@@ -160,6 +172,9 @@ class BinaryAccuracy(LabelMetric):
 
     threshold: float = 0.0
 
+    def _for_probabilities(self) -> Self:
+        return replace(self, threshold=self.threshold or 0.5)
+
     def _tally(self, prediction: NumpyArray, target: NumpyArray) -> NumpyArray:
         scores, answers = scores_and_answers(prediction, target, self.ignore_index)
         return np.array([np.count_nonzero((scores > self.threshold) == answers), len(answers)])
@@ -191,6 +206,9 @@ class _PerClass(LabelMetric):
             chosen, classes = rows.argmax(1), rows.shape[1]
         parts = labels[chosen == labels], chosen, labels
         return np.stack([np.bincount(part, minlength=classes) for part in parts])
+
+    def _for_probabilities(self) -> Self:
+        return replace(self, threshold=self.threshold or 0.5)
 
     def _divisor(self, chosen: NumpyArray, labelled: NumpyArray) -> NumpyArray:
         raise NotImplementedError
@@ -239,6 +257,9 @@ class AUC(LabelMetric):
 
     from_logits: bool = True
 
+    def _for_probabilities(self) -> Self:
+        return replace(self, from_logits=False)
+
     def _tally(
         self, prediction: NumpyArray, target: NumpyArray
     ) -> list[tuple[NumpyArray, NumpyArray]]:
@@ -278,13 +299,18 @@ def _log_sum_exp(rows: NumpyArray) -> NumpyArray:
 
 @dataclass(frozen=True, kw_only=True)
 class Perplexity(LabelMetric):
-    """exp of the mean cross-entropy, of logits or log-probabilities."""
+    """exp of the mean cross-entropy, of logits or, unless `from_logits`, of probabilities."""
 
     higher_is_better = False
+    from_logits: bool = True
+
+    def _for_probabilities(self) -> Self:
+        return replace(self, from_logits=False)
 
     def _tally(self, prediction: NumpyArray, target: NumpyArray) -> NumpyArray:
         rows, labels = self._rows(prediction, target)
         rows = rows if rows.dtype == np.float64 else rows.astype(np.float32, copy=False)
+        rows = rows if self.from_logits else np.log(np.maximum(rows, np.finfo(rows.dtype).tiny))
         losses = _log_sum_exp(rows) - rows[np.arange(len(labels)), labels]
         return np.array([losses.sum(), len(labels)])
 

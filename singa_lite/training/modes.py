@@ -3,7 +3,8 @@
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Self
 
 from singa_lite.core.context import evaluating
@@ -15,10 +16,25 @@ _lock = threading.RLock()
 _evaluations: Counter[int] = Counter()
 """How many are under way, by the id of each model that overrides `train`."""
 
+stays_eager = ContextVar("stays_eager", default=False)
+"""Set by `use_graph=False`, for a layer that would otherwise compile calls that repeat."""
+
+
+@contextmanager
+def graph_mode_allowed(is_allowed: bool) -> Iterator[None]:
+    token = stays_eager.set(not is_allowed)
+    try:
+        yield
+    finally:
+        stays_eager.reset(token)
+
 
 @contextmanager
 def training(model: Layer) -> Iterator[None]:
-    """Training mode, except in a part that is frozen and in eval mode. Then all is as it was."""
+    """Training mode, except in a part that is frozen and in eval mode. Then all is as it was.
+
+    A layer whose parts are no layers, as an imported model's, sees to them in `resting_if_frozen`.
+    """
     layers = layers_of(model).values()
     before = {id(layer): layer.training for layer in layers}
     resting = [layer for layer in layers if not layer.training and layer.is_frozen()]
@@ -28,13 +44,15 @@ def training(model: Layer) -> Iterator[None]:
         for layer in layers_of(part).values():
             layer.training = before.get(id(layer), layer.training)
 
-    model.train(True)
-    try:
+    with ExitStack() as stack:
+        for layer in layers:
+            if not layer.training and (keep_resting := getattr(layer, "resting_if_frozen", None)):
+                stack.enter_context(keep_resting())
+        model.train(True)
+        stack.callback(put_back, model)
         for part in resting:
             put_back(part)
         yield
-    finally:
-        put_back(model)
 
 
 class Evaluation:

@@ -78,7 +78,8 @@ class _Results(NamedTuple):
     prediction: Tree
     loss: Tensor
     terms: Sequence[Term]
-    ignored: Sequence[Ignored]
+    ignored: Sequence[Ignored] = ()
+    probabilities: Sequence[Tensor] = ()
 
 
 class Objective:
@@ -118,7 +119,8 @@ class Objective:
             return Measured(loss, terms)
         prediction = map_tensors(Tensor.numpy, results.prediction)
         ignored = [(label, labels.numpy()) for label, labels in results.ignored]
-        return Measured(loss, terms, prediction, split_target(batch)[1], ignored)
+        probabilities = [scores.numpy() for scores in results.probabilities]
+        return Measured(loss, terms, prediction, split_target(batch)[1], ignored, probabilities)
 
     def _train(self, batch: Tree) -> _Results:
         with transaction(), finite_steps_only():
@@ -135,9 +137,11 @@ class Objective:
         if self.loss is not None and not steps_are_skipped():
             self.model.optimizer(loss)
         if not self.metrics:
-            return _Results(None, loss.detach(), terms, ())
+            return _Results(None, loss.detach(), terms)
         ignored = [Ignored(label, labels.detach()) for label, labels in heard.ignored]
-        return _Results(map_tensors(Tensor.detach, prediction), loss.detach(), terms, ignored)
+        probabilities = [scores.detach() for scores in heard.probabilities]
+        prediction = map_tensors(Tensor.detach, prediction)
+        return _Results(prediction, loss.detach(), terms, ignored, probabilities)
 
     def _loss_of(self, batch: Tree) -> tuple[Tree, Tensor]:
         assert self.loss is not None

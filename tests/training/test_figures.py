@@ -198,3 +198,20 @@ def test_a_metric_scores_the_output_that_it_is_given():
     got = net.evaluate(TOKENS, target, loss=loss, metrics=chosen, batch_size=4)
     assert got["tags"] == (TOKENS.argmax(2) == PADDED)[PADDED != 255].mean()
     assert got["first"] == (TOKENS[:, 0].argmax(1) == LABELS % 3)[LABELS % 3 != 0].mean()
+
+
+def test_scores_that_the_loss_takes_for_probabilities_are_scored_as_such():
+    logits, answers = SCORES[:, :1], (LABELS[:, None] % 2).astype("f")
+    chances, shares = autograd.sigmoid(logits).numpy(), autograd.softmax(SCORES, 1).numpy()
+    for metric, oracle in ("f1", theirs.f1_score), ("binary_accuracy", theirs.accuracy_score):
+        want = pytest.approx(oracle(answers, logits > 0))
+        assert scored(chances, answers, metric, autograd.binary_cross_entropy)["it"] == want
+        assert scored(logits, answers, metric, after_sigmoid)["it"] == want
+    got = scored(shares, LABELS, "perplexity", autograd.cross_entropy)["it"]
+    assert got == pytest.approx(np.exp(theirs.log_loss(LABELS, shares)), rel=1e-5)
+    got = scored(shares, LABELS, "auc", autograd.cross_entropy)["it"]
+    assert got == pytest.approx(theirs.roc_auc_score(LABELS, shares, multi_class="ovr"))
+
+
+def after_sigmoid(logits, answers):
+    return autograd.binary_cross_entropy(autograd.sigmoid(logits), answers)

@@ -6,7 +6,7 @@ import pytest
 
 import onnx_io
 from onnx_io.interpreter.graph import Interpreter
-from singa_lite import Tensor, autograd
+from singa_lite import Tensor, autograd, layer, model, opt
 from tests.checks import assert_close
 from tests.onnx_models import parse, random
 
@@ -23,6 +23,16 @@ def test_the_interpreter_stops_running_unless_graph_mode_is_off(use_graph, runs,
     for seed in range(6):
         net(random(2, 4, seed=seed))
     assert len(calls) == runs
+
+
+def test_fit_without_graph_mode_compiles_no_backbone(monkeypatch):
+    """Otherwise a resumed run, whose count of calls starts again, would differ in its last bits."""
+    calls, run = [], Interpreter.run
+    monkeypatch.setattr(Interpreter, "run", lambda *args: calls.append(1) or run(*args))
+    net = model.Sequential(onnx_io.load(DENSE).freeze(), layer.Linear(4, 4))
+    options = {"loss": autograd.mse_loss, "optimizer": opt.SGD(), "use_graph": False}
+    net.fit(random(2, 4), random(2, 4), epochs=6, **options)
+    assert len(calls) == 6
 
 
 def test_values_and_gradients_follow_the_weights():

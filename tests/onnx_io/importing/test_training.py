@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 import onnx_io
-from singa_lite import Tensor, autograd, layer, opt
+from singa_lite import Tensor, autograd, jit, layer, model, opt
 from tests.checks import assert_close, run_in_onnxruntime
 from tests.onnx_models import initializers, parse, random, trained
 
@@ -102,5 +102,25 @@ def test_probabilities_that_are_taken_for_logits_warn():
         )
     with pytest.warns(UserWarning, match="ends in Softmax"):
         autograd.softmax_cross_entropy(onnx_io.load(proto)(X), labels)
+    compiled = onnx_io.load(proto)
+    compiled.compile([X], use_graph=True)
+    for net in compiled, jit(onnx_io.load(proto)), onnx_io.load(proto):
+        with pytest.warns(UserWarning, match="ends in Softmax"):
+            autograd.softmax_cross_entropy([net(X) for _ in range(5)][-1], labels)
     loss = autograd.softmax_cross_entropy(onnx_io.load(proto, outputs="h")(X), labels)
     assert_close(autograd.cross_entropy(onnx_io.load(proto)(X), labels), loss)
+
+
+@pytest.mark.parametrize("use_graph", [False, True])
+def test_fit_leaves_a_frozen_batch_norm_in_eval_mode(use_graph):
+    source = layer.Sequential(layer.BatchNorm(4), layer.Linear(4, 4), layer.BatchNorm(4))
+    net = onnx_io.load(onnx_io.to_onnx(source, [X]), frozen="0.*")
+    source.eval().freeze("0.*")
+    native = model.Sequential(source)
+    for each in net, native:
+        options = {"epochs": 2, "shuffle": False, "use_graph": use_graph}
+        each.fit(X + 3, X, loss=autograd.mse_loss, optimizer=opt.SGD(0.01), **options)
+    assert not net.states["0.running_mean"].numpy().any()
+    assert_close(net.predict(X), native.predict(X))
+    net.train().fit(X + 3, X, use_graph=use_graph)
+    assert net.states["0.running_mean"].numpy().all()
