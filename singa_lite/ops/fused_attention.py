@@ -13,7 +13,7 @@ from singa_lite.dtypes import bool_, float32, promote
 from singa_lite.errors import ArgumentError
 from singa_lite.ops import attention_formula as formula
 from singa_lite.ops.logic import where
-from singa_lite.ops.random import Generator, generator
+from singa_lite.ops.random import Draw
 
 
 def fused_attention(x: Operands[Tensor], weighting: Weighting, seed: int | None = None) -> Tensor:
@@ -42,18 +42,8 @@ def fused_attention(x: Operands[Tensor], weighting: Weighting, seed: int | None 
         x.scale.astype(dtype),
         x.mask if x.mask is None or x.mask.dtype == bool_ else x.mask.astype(dtype),
         x.scored,
-        _Draw(seed)() if weighting.dropout else None,
+        Draw(seed)() if weighting.dropout else None,
     )
-
-
-@dataclass(frozen=True)
-class _Draw(Builtin):
-    """The generator's state, which then moves on as it does for `Dropout`."""
-
-    seed: int | None
-
-    def forward(self) -> Array:
-        return (generator if self.seed is None else Generator(self.seed)).draw()
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,17 @@ def seed(seed: int) -> None:
 
 
 @dataclass(frozen=True)
-class _Hashed(Builtin):
+class Draw(Builtin):
+    """The generator's state, which then moves on to the next draw."""
+
+    seed: int | None
+
+    def forward(self) -> Array:
+        return (generator if self.seed is None else Generator(self.seed)).draw()
+
+
+@dataclass(frozen=True)
+class Hashed(Builtin):
     """The elements of one draw. Taking the state as an input lets eager mode replay its trace."""
 
     shape: Shape
@@ -80,8 +90,7 @@ class RandomUniform(Builtin):
     size_fields = ("shape",)
 
     def forward(self) -> Array:
-        state = (generator if self.seed is None else Generator(self.seed)).draw()
-        return _Hashed(tuple(self.shape)).on_arrays([state])[0]
+        return Hashed(tuple(self.shape)).on_arrays([Draw(self.seed).forward()])[0]
 
 
 def box_muller(uniform: Tensor) -> Tensor:

@@ -81,5 +81,39 @@ def test_functional_edge_cases():
         autograd.jvp(autograd.exp, B, A)
 
 
+class Square(autograd.Operator):
+    def forward(self, x):
+        return x * x
+
+    def backward(self, dy, y, x):
+        return 2 * dy.numpy() * x.numpy()
+
+
+def clipped(b):
+    y = b * b
+    y.register_hook(lambda g: g * min(1, 1 / abs(g.numpy()).max()))
+    return y * 5
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, singa_lite.jit])
+@pytest.mark.parametrize("function", [Square(), clipped, singa_lite.jit(lambda b: b * b)])
+def test_jacobians_of_numpy_operators_hooks_and_compiled_functions(function, wrap):
+    assert_close(wrap(lambda b: autograd.jacobian(function, b))(B), np.diag(2 * B))
+
+
+@pytest.mark.parametrize(("most_elements", "passes"), [(1 << 24, 1), (12, 2), (1, 3)])
+def test_a_jacobian_takes_as_few_passes_as_memory_allows(most_elements, passes, monkeypatch):
+    monkeypatch.setattr("singa_lite.transforms.derivatives._MOST_ELEMENTS", most_elements)
+    seen = []
+
+    class Counted(Square):
+        def backward(self, dy, y, x):
+            seen.append(dy.shape)
+            return 2 * dy * x
+
+    assert_close(autograd.jacobian(Counted(), B), np.diag(2 * B))
+    assert seen == [(3,)] * passes
+
+
 def nested(block, x):
     return autograd.checkpoint(autograd.checkpoint, block, x=x)

@@ -17,11 +17,11 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from singa_lite.backend import AbstractArray, Array, Primitive, Shape, Spec
+from singa_lite.backend import Array, Shape
 from singa_lite.core.backward_rules import input_gradients
 from singa_lite.core.cell import Cell
 from singa_lite.core.composite import CompositeCall
@@ -44,58 +44,19 @@ from singa_lite.core.traced import TracedCall
 from singa_lite.core.tracer import Impure
 from singa_lite.errors import GradientError, StateError
 from singa_lite.ops.axes import filled
-from singa_lite.ops.fused_attention import _Draw
-from singa_lite.ops.random import RandomUniform, _Hashed, generator
+from singa_lite.ops.random import Draw, Hashed, RandomUniform, generator
 from singa_lite.ops.shapes import stack
 from singa_lite.ops.sizes import ShapeOf
 from singa_lite.transforms.vmap.batching import for_each_sample
-from singa_lite.transforms.vmap.operators import (
-    OnePrimitive,
-    Repeated,
-    SplitDraw,
-    gradients_of_traced,
-)
+from singa_lite.transforms.vmap.operators import Repeated, SplitDraw, gradients_of_traced
 from singa_lite.transforms.vmap.primitive_rules import Operand
+from singa_lite.transforms.vmap.sample import MappedValueError, Sample
 from singa_lite.transforms.vmap.shared_weights import with_shared_weights
 
 if TYPE_CHECKING:
     from singa_lite.core.context import Rule
 
 _next_map_number = itertools.count(1).__next__
-
-
-class MappedValueError(StateError):
-    """Python asked for the value of a tensor that has one for each sample."""
-
-
-class Sample(AbstractArray):
-    """Any one row of `batch`."""
-
-    __slots__ = ("batch", "map_number", "place")
-
-    def __init__(self, batch: Tensor, shape: Shape, map_number: int) -> None:
-        super().__init__(shape, batch.dtype)
-        self.batch, self.map_number = batch, map_number
-        self.place: object = None
-        """Its place on the inner tape. A tensor that holds it elsewhere has been detached."""
-
-    def answer(
-        self, primitive: Primitive, arrays: tuple[Array, ...], settings: dict[str, Any], spec: Spec
-    ) -> Array:
-        if context.interpreter.map_number < self.map_number:
-            self.refuse()
-        op = OnePrimitive(primitive.name, (*settings.items(),))
-        return context.interpreter.apply(op, wrapped(arrays))[0].array
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        self.refuse()
-
-    def refuse(self) -> NoReturn:
-        raise MappedValueError(
-            "This tensor was mapped by vmap, and has another value for each sample. Python cannot "
-            "read it, nor use it after vmap. Return it from the function, and choose by its value "
-            "with autograd.where or autograd.cond."
-        )
 
 
 def _place(edge: Edge | None) -> object:
@@ -175,10 +136,10 @@ class Mapping(Stacked):
     # Calls.
 
     def apply(self, op: Operator, inputs: Inputs) -> Outputs:
-        if op.has_parts or (isinstance(op, _Draw) and op.seed is None):
+        if op.has_parts or (isinstance(op, Draw) and op.seed is None):
             return op.run(inputs)
         if isinstance(op, RandomUniform) and op.seed is None:
-            return self.apply(_Hashed(tuple(op.shape)), [Tensor.wrap(generator.draw())])
+            return self.apply(Hashed(tuple(op.shape)), [Tensor.wrap(generator.draw())])
         mapped = tuple([x is not None and self.maps(x.held) for x in inputs])
         operands = [x if x is None else self.operand(x) for x in inputs]
         with self.outside():
@@ -256,7 +217,7 @@ class Mapping(Stacked):
         """Each sample has a generator of its own, so that it draws other numbers."""
         if self._random_state is None:
             with self.outside(), no_grad():
-                states = SplitDraw()(_Draw(None)(), self.like)
+                states = SplitDraw()(Draw(None)(), self.like)
             self._random_state = self.sample_of(states)
         return self._random_state
 

@@ -2,7 +2,8 @@
 
 A rule takes the value as it was traced for one sample, the size of the batch, and the operands, of
 which at least one is mapped. It gives the results of all samples along a first axis, or None if
-they are best computed one after another.
+they are best computed one after another. So are those of a primitive with no rule: attention and a
+convolution's weight gradient have kernels that one sample keeps busy.
 """
 
 import math
@@ -122,25 +123,6 @@ def _on_images(y: Value, size: int, x: Operand, *weights: Operand) -> Array | No
     return reshape(result, shape=(size, *y.shape))
 
 
-def _conv_weight_gradient(w: Value, size: int, x: Operand, y: Operand) -> Array:
-    """For each sample and group, (filters, positions) @ (positions, channels * taps)."""
-    window, groups = w.settings["window"], w.settings["groups"]
-    images, filters, *positions = y.shape
-    count, depth = math.prod(positions), math.prod(w.shape[1:])
-    x_samples, y_samples = (size if z.is_mapped else 1 for z in (x, y))
-
-    patches = reshape(x.array, shape=(x_samples * images, *x.shape[1:]))
-    patches = backend.unfold(backend.pad(patches, window.array_pads), window=window.unpadded())
-    patches = reshape(patches, shape=(x_samples, images, groups, w.shape[1], *patches.shape[2:]))
-    places, taps = range(4, 4 + window.rank), range(4 + window.rank, patches.ndim)
-    patches = transpose(patches, axes=(0, 2, 1, *places, 3, *taps))
-    patches = reshape(patches, shape=(x_samples, groups, images * count, depth))
-
-    rows = reshape(y.array, shape=(y_samples, images, filters, count))
-    rows = reshape(moved(rows, 1, 2), shape=(y_samples, groups, filters // groups, images * count))
-    return reshape(backend.matmul(rows, patches), shape=(size, *w.shape))
-
-
 def _joined(x: Array, axis: int, indices: Operand) -> tuple[Array, Array]:
     """The samples of x end to end along `axis`, which comes first; and the indices into that."""
     size, length, rank = x.shape[0], x.shape[axis + 1], len(indices.shape)
@@ -183,7 +165,6 @@ _RULES: dict[Primitive, Rule] = {
     backend.barrier: _broadcasting,
     backend.check: _check,
     backend.matmul: _matmul,
-    backend.conv_weight_gradient: _conv_weight_gradient,
     backend.take: _take,
     backend.scatter: _scatter,
     backend.scatter_reduce: _scatter,
