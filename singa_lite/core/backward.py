@@ -107,11 +107,14 @@ def backward(
         leaves = accumulate_gradients(y, dy, retain_graph, create_graph, inputs)
         return iter([(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None])
     found = Pass(_seeds(y, dy), retain_graph is not False, create_graph, _targets(inputs))
-    return (
-        (leaf, hooks.private(gradient))
-        for (node, _), gradient in found
-        if gradient is not None and (leaf := _trainable(node)) is not None
-    )
+    return _with_leaves(found, y)
+
+
+def _with_leaves(found: "Pass", root: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """It holds the `root`, since a compiled function keeps values only for tensors that live on."""
+    for (node, _), gradient in found:
+        if gradient is not None and (leaf := _trainable(node)) is not None:
+            yield leaf, hooks.private(gradient)
 
 
 def gradients(y: Tensor, dy: Seeds = None) -> dict[int, Tensor]:

@@ -11,6 +11,7 @@ import pytest
 from singa_lite import Parameter, Tensor, autograd, jit, layer, opt
 from singa_lite.core.context import Interpreter, context, switched
 from singa_lite.cpu.runtime import pool
+from singa_lite.errors import EagerFallbackWarning
 from singa_lite.ir import devices
 from singa_lite.transforms.jit.run import Run
 from tests.checks import assert_close
@@ -177,3 +178,41 @@ def test_a_pure_function_follows_the_modes_of_its_layers():
     for training in [True, True, True, False, False, False] * 2:
         dropout.train(training)
         assert (compiled(np.ones(64, np.float32)).numpy() != 2).all() == training
+
+
+def test_a_backward_pass_that_a_function_returns_can_be_walked_afterwards():
+    w = Parameter(X)
+    pairs = jit(lambda x: autograd.backward((x * w).sin().sum()))
+    for x in X, -X:
+        assert_close([gradient for _, gradient in pairs(x)], [x * np.cos(x * X)])
+
+
+def test_a_gradient_through_an_earlier_call_can_be_differentiated_by_its_seed():
+    def second_derivative(wrap):
+        w, v = Parameter(X), Parameter(2 * X)
+        y = wrap(lambda: w.sin())()
+        slope = wrap(lambda: autograd.grad(y, w, (v * v).cos(), create_graph=True)[0])()
+        v.data = X
+        return autograd.grad(slope.sum(), [w, v])
+
+    assert_close(second_derivative(jit), second_derivative(lambda function: function))
+
+
+def test_a_function_that_needs_a_new_plan_on_every_other_call_pauses():
+    @jit
+    def repeated(x, times):
+        for _ in range(times):
+            x = -x
+        return x
+
+    with pytest.warns(EagerFallbackWarning, match="repeated runs in eager mode"):
+        for times in range(1, 72):
+            assert_close([repeated(X, times), repeated(X, 1)], [(-1) ** times * X, -X])
+
+
+def test_a_pure_function_puts_its_write_to_an_argument_on_the_tape():
+    w = Parameter(X)
+    add_to = jit(lambda y: y.__iadd__(w * w), pure=True)
+    for _ in range(3):
+        add_to(y := Tensor(X))
+        assert_close([y, *autograd.grad(y.sum(), w)], [X + X * X, 2 * X])

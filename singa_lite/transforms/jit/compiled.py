@@ -8,7 +8,7 @@ from inspect import isroutine
 from typing import Any, TypeVar
 
 from singa_lite.backend import NumpyArray
-from singa_lite.callers import users_line
+from singa_lite.callers import SourceLine, users_line
 from singa_lite.core.context import Interpreter, as_one_call, context, is_training
 from singa_lite.core.tensor import Tensor
 from singa_lite.core.tracer import untraced
@@ -16,14 +16,12 @@ from singa_lite.errors import EagerFallbackWarning
 from singa_lite.ir.value import Value
 from singa_lite.transforms.jit.arguments import are_arrays, as_argument, flattened, with_tensors
 from singa_lite.transforms.jit.budget import Budget
+from singa_lite.transforms.jit.patience import Patience
 from singa_lite.transforms.jit.recording import Entry, Recording
 from singa_lite.transforms.jit.run import Run
 from singa_lite.transforms.jit.shortcut import Shortcut
 
 T = TypeVar("T")
-_PATIENCE = 12
-"""After this many calls in a row that each needed a new plan, a function pauses in eager mode."""
-_FIRST_PAUSE = 64
 _MOST_SHORTCUTS = 256
 
 
@@ -47,9 +45,8 @@ class Compiled:
         for name in WRAPPER_ASSIGNMENTS:
             if isroutine(function) and hasattr(function, name):
                 setattr(self, name, getattr(function, name))
-        self._recording, self._budget = Recording(), Budget()
+        self._recording, self._budget, self._patience = Recording(), Budget(), Patience()
         self._shortcuts: dict[object, Shortcut] = {}
-        self._new_plans_in_a_row, self._eager_calls_left, self._pause = 0, 0, _FIRST_PAUSE
 
     def __get__(self, instance: object, owner: type) -> Any:
         return self if instance is None else partial(self, instance)
@@ -75,6 +72,7 @@ class Compiled:
     def as_one_call(self, key: object, function: Callable[..., T], *args: Tensor | NumpyArray) -> T:
         """`core.context.as_one_call` in graph mode, with this recording, from any mode."""
         key = (self, key, *map(type, args))  # A layer casts an array, but not a Tensor.
+        # A shortcut serves distinct tensors with no history, where nothing else is watching.
         arrays: list[Any] = []
         form = [key, context.recording]
         for x in args:
@@ -90,6 +88,7 @@ class Compiled:
             if is_alone and len({*map(id, args)}) == len(args):
                 shortcut = self._shortcuts.get(signature := tuple(form))
                 if shortcut is not None and shortcut.holds():
+                    self._patience.note_reuse()
                     return shortcut(arrays)  # type: ignore[no-any-return]
                 return self._run_once_more(signature, key, function, args)
         call: Callable[[], T] = with_tensors(partial(as_one_call, key, function), args, {})
@@ -124,34 +123,28 @@ class Compiled:
             return call()  # A plan would miss the writes that the suspended run holds back.
         if context.observers and any(observer.needs_values for observer in context.observers):
             return call()
-        if self._eager_calls_left:
-            self._eager_calls_left = max(self._eager_calls_left - 1, 0)
+        if self._patience.eager_calls_left > 0:
+            self._patience.eager_calls_left -= 1
             return call()
         run = Run(self._recording)
         result = run.execute(call)
         if (run.compiled or run.first_miss) and self._budget.is_spent(self._recording):
             self._recording, self._shortcuts = Recording(), {}
-        if run.compiled:
-            self._count_new_plan(run)
-        else:
-            self._new_plans_in_a_row = 0
+        if not run.compiled:
+            self._patience.note_reuse()
+        elif self._patience.note_new_plan() and self._warns:
+            self._warn_of_pause(run.first_miss or users_line())
         return result
 
-    def _count_new_plan(self, run: Run) -> None:
-        self._new_plans_in_a_row += 1
-        if self._new_plans_in_a_row < _PATIENCE:
-            return
-        self._new_plans_in_a_row = _PATIENCE - 3  # After the pause, a few calls show if it settled.
-        self._eager_calls_left, self._pause = self._pause, 2 * self._pause
-        if self._warns:
-            self._warns, line = False, run.first_miss or users_line()
-            subject = getattr(self.__wrapped__, "__self__", self.__wrapped__)
-            name = getattr(subject, "__name__", type(subject).__name__)
-            message = (
-                f"{name} runs in eager mode for now, which is slower, because each of its last "
-                f"{_PATIENCE} calls computed something new, starting at {line}."
-            )
-            warnings.warn_explicit(message, EagerFallbackWarning, line.file, line.number)
+    def _warn_of_pause(self, line: SourceLine) -> None:
+        self._warns = False
+        subject = getattr(self.__wrapped__, "__self__", self.__wrapped__)
+        name = getattr(subject, "__name__", type(subject).__name__)
+        message = (
+            f"{name} runs in eager mode for now, which is slower, because its calls keep "
+            f"computing something new, starting at {line}."
+        )
+        warnings.warn_explicit(message, EagerFallbackWarning, line.file, line.number)
 
 
 def _as_pure(function: Callable[..., T], *tensors: Tensor) -> T:

@@ -94,6 +94,8 @@ class Run(Segments):
         run.sizes.update(self.sizes)
         with untraced() as outside, run.sizes:
             run.knows_state, run.is_nested = False, outside.suspended is not None
+            if isinstance(outside.suspended, Run) and context.recording:
+                outside.suspended.has_unrecorded_calls = True  # The new nodes lead into its tape.
             try:
                 with run:
                     yield
