@@ -4,6 +4,7 @@ import gc
 import pickle
 import tracemalloc
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -216,3 +217,28 @@ def test_a_pure_function_puts_its_write_to_an_argument_on_the_tape():
     for _ in range(3):
         add_to(y := Tensor(X))
         assert_close([y, *autograd.grad(y.sum(), w)], [X + X * X, 2 * X])
+
+
+def test_a_pure_function_may_ask_for_the_gradient_of_its_argument():
+    @partial(jit, pure=True)
+    def squares(x):
+        x.requires_grad = True
+        return (x * x).sum()
+
+    for _ in range(3):
+        squares(x := Tensor(X)).backward()
+        assert_close(x.grad, 2 * X)
+
+
+def test_a_failed_step_takes_back_a_write_that_went_on_the_tape():
+    w, total = Parameter(X), Tensor(X)
+
+    @jit
+    def step():
+        total.__iadd__(w * w)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        step()
+    assert not total.requires_grad
+    assert_close(total, X)

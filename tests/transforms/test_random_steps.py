@@ -59,6 +59,14 @@ def frozen_at_times(h, s):
     return h + s.v
 
 
+def added_in_place(h, s):
+    h = h * s.b
+    before = h.sin()
+    h[s.calls % len(h)] += s.w[0]
+    h *= before
+    return h
+
+
 def scanned(h, s):
     def step(carry, row):
         carry = (carry @ s.w + ag.dropout(row, 0.2) * s.calls).tanh()
@@ -117,7 +125,7 @@ STEPS = [
     lambda h, s: ag.checkpoint(lambda h: ag.dropout((h @ s.w).tanh(), 0.1) @ s.w, h),
     lambda h, s: Soften()(h),
     store, hooked, running_total, written, repeated, penalised, early_backward, frozen_at_times,
-    scanned, scanned_with_a_write, branched, looped,
+    scanned, scanned_with_a_write, branched, looped, added_in_place,
     lambda h, s: cond(h[0, 0] > 0.01, lambda: h * s.b, lambda: h),
 ]  # fmt: skip
 

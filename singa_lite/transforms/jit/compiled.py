@@ -53,11 +53,12 @@ class Compiled:
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """Under `@jit` it has taken the function's name, so pickle has to find it by that."""
-        name, found = vars(self).get("__qualname__", ""), sys.modules.get(self.__module__)
+        name: str = vars(self).get("__qualname__", "")
+        found: object = sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
         if found is self:
-            return str(name)
+            return name
         return Compiled, (self.__wrapped__, self._pure, self._warns)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Self, TypeVar
@@ -126,6 +127,10 @@ class Region:
         for x, twin in self._twins.items():
             if twin.held is not self.given[twin][0]:
                 x.array = twin.held
+            if twin.edge != self.given[twin][1]:
+                if isinstance(twin.node, Leaf):
+                    twin.node.tensor = weakref.ref(x)
+                x._take_place_on_tape(twin.edge)
             if twin._grad is not self._gradients_given[x]:
                 x.grad = twin._grad
         for y in tree.leaves(result):
