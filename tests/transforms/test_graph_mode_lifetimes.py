@@ -242,3 +242,16 @@ def test_a_failed_step_takes_back_a_write_that_went_on_the_tape():
         step()
     assert not total.requires_grad
     assert_close(total, X)
+
+
+def test_a_kept_result_does_not_keep_its_model_and_can_still_be_differentiated():
+    def train():
+        w, optimizer = Parameter(X), opt.Adam()
+        step = jit(lambda: (optimizer(loss := (w * w).sum()), loss, shift + w.detach())[1:])
+        return weakref.ref(w), [step() for _ in range(3)]
+
+    shift = Parameter(X)
+    weight, results = train()
+    gc.collect()
+    assert weight() is None
+    assert_close(autograd.grad(results[-1][1].sum(), shift), [np.ones(3)])

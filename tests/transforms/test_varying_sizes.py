@@ -1,4 +1,4 @@
-"""Whole programs at sizes that vary: eager mode's results, and no new plan once sizes are symbols."""
+"""Whole programs at sizes that vary: eager mode's results, and no new plan after the first few."""
 
 import re
 

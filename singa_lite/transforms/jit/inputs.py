@@ -1,5 +1,6 @@
 """How a run turns cells and arrays into traced values, and holds back its writes."""
 
+import weakref
 from functools import partial
 
 import numpy as np
@@ -38,7 +39,7 @@ class RunInputs(Tracer):
     has_ended = False
 
     def __init__(self, recording: Recording) -> None:
-        self.recording = recording
+        self.recording, self.weak_recording = recording, weakref.ref(recording)
         self.trace = recording.trace
         self.sizes = Sizes()
         self.cells = []

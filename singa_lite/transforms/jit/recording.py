@@ -18,6 +18,7 @@ from singa_lite.core.tensor import Tensor
 from singa_lite.core.traced import Traced
 from singa_lite.core.tracer import SharedTrace
 from singa_lite.ir.devices import Executable
+from singa_lite.ir.trace import Trace
 from singa_lite.ir.value import Value
 from singa_lite.transforms.jit.varying import Pattern, Sizes
 
@@ -102,8 +103,8 @@ _SPARE_SEGMENTS, _MOST_PATHS = 256, 4
 
 
 class Recording:
-    def __init__(self) -> None:
-        self.trace = SharedTrace()
+    def __init__(self, trace: Trace | None = None) -> None:
+        self.trace = SharedTrace() if trace is None else trace
         self.entries: dict[object, list[Entry]] = {}
         self.entries_made = 0
         """Dropped variants count too, since their values stay in the trace."""

@@ -38,7 +38,7 @@ from singa_lite.ir.size_arithmetic import elements_of
 from singa_lite.ir.value import HOST_CALL, INPUT, HostFunction, Value, ancestors
 from singa_lite.transforms.jit.calls import RecordedCall
 from singa_lite.transforms.jit.inputs import is_parameter
-from singa_lite.transforms.jit.recording import OUTPUT, Checkpoint, Entry, StateUse
+from singa_lite.transforms.jit.recording import OUTPUT, Checkpoint, Entry, Recording, StateUse
 from singa_lite.transforms.jit.regions import Region
 from singa_lite.transforms.jit.segments import Segments
 
@@ -87,7 +87,7 @@ class Run(Segments):
     @contextmanager
     def resumed(self) -> Iterator[None]:
         """A new run that starts where this one ended, for a backward pass through its calls."""
-        run = Run(self.recording)
+        run = Run(self.weak_recording() or Recording(self.trace))
         run.known, run.log, run.foreign_edges = dict(self.known), [*self.log], {}
         for name in "turn", "turn_of_inputs", "calls", "host_calls", "checkpoints", "last_segment":
             setattr(run, name, getattr(self, name))
@@ -118,15 +118,20 @@ class Run(Segments):
             self.keep_contents([*self.writes])
         # An open transaction keeps the old arrays, so there the writes get new ones.
         self.hand_over(cells, in_place=context.journal is None and not self.has_borrowed)
+        self.has_ended = True
         if may_resume:
             self.keep_all_contents()
         else:
+            if not self.only_entry():  # That may become a Shortcut.
+                del self.recording  # A loss that is kept must not keep the model and its plans.
+                self.last_segment = None
             self.known, self.log = {}, []
-        self.arguments, self.writes, self.cells = {}, {}, []
-        self.foreign_edges, self.has_ended = {}, True
+        self.arguments, self.writes, self.cells, self.foreign_edges = {}, {}, [], {}
 
     def _abandon(self) -> None:
         """After an error nothing is written. A tensor that survives is computed if it is read."""
+        if self.has_ended:
+            return
         self.keep_all_contents()
         for cell in self.survivors():
             if not isinstance(cell.held, Value):
@@ -177,7 +182,7 @@ class Run(Segments):
 
     def call(self, key: object, function: Callable[..., T], tensors: Inputs) -> T:
         if self.in_pure_function:
-            return self.as_pure(False, self.call, key, function, tensors)
+            return self.as_pure(False, lambda: self.call(key, function, tensors))
         if self.region is not None or not self.knows_state:
             return function(*tensors)
         tokens, edges = self._tokens(tensors, True)
