@@ -69,7 +69,7 @@ class Workload:
 
 
 def loss_of(logits: Tensor, labels: Tensor) -> Tensor:
-    return autograd.softmax_cross_entropy(autograd.flatten(logits, -1), labels)
+    return autograd.softmax_cross_entropy(autograd.flatten(logits, axis=-1), labels)
 
 
 def on_images(*layers: Any) -> Sequential:
@@ -178,7 +178,9 @@ WIDE = {
         lambda: layer.ConvTranspose2d(48, 4, stride=2, padding=1), (8, 96, 12, 12)
     ),
     "max-pool": twice(lambda: layer.MaxPool2d(3, 2, 1), (8, 48, 100, 100)),
-    "average-pool": twice(lambda: layer.AvgPool2d(3, 1, 1), (8, 48, 50, 50)),
+    "average-pool": twice(
+        lambda: layer.AvgPool2d(3, 1, 1, count_include_pad=False), (8, 48, 50, 50)
+    ),
     "resize": twice(lambda: layer.Upsample(scale_factor=2, mode="bilinear"), (4, 32, 24, 24)),
     "batch-norm": twice(layer.BatchNorm2d, (16, 50, 41, 41)),
     "group-norm": twice(lambda: layer.GroupNorm(8), (8, 96, 40, 40)),

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
@@ -14,10 +15,12 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from singa_lite import autograd
 from singa_lite import device as devices
-from singa_lite.backend import Size
+from singa_lite.backend import Size, normalize_axis
+from singa_lite.callers import is_called_by_user
 from singa_lite.core import views
 from singa_lite.core.cell import Cell
 from singa_lite.core.numpy_protocols import NumPyProtocols
+from singa_lite.errors import ArgumentError
 
 if TYPE_CHECKING:
     from singa_lite.core.tensor import Axes, Tensor
@@ -50,6 +53,15 @@ def _in_place(name: str) -> Binary:
         return self._update(getattr(autograd, name)(views.refreshed(self), other))
 
     return method
+
+
+def _check_is_no_swap(x: Tensor, first: int, second: int) -> None:
+    """PyTorch exchanges two loose axes. As an order, that is the same only in (1, 0)."""
+    if x.ndim != 2 or (first % 2, second % 2) != (1, 0):
+        raise ArgumentError(
+            f"transpose takes an order of all axes. To exchange two, write swapaxes({first}, "
+            f"{second}). For that order, pass one tuple."
+        )
 
 
 _COMPARABLE = (Cell, Size, np.ndarray, list, tuple, int, float, np.number, np.bool_)
@@ -133,7 +145,9 @@ class TensorMethods(SingaSpellings, NumPyProtocols):
         return views.reshaped(self, op)
 
     def transpose(self: Tensor, *axes: Sizes) -> Tensor:
-        """With its axes in the given order, or else reversed."""
+        """With its axes in the given order, or else reversed. `swapaxes` exchanges two."""
+        if len(axes) == 2 and is_called_by_user():
+            _check_is_no_swap(self, *autograd.sizes_of(axes))
         op = autograd.Transpose(autograd.sizes_of(axes) or None)
         return views.view(self, op, lambda x, view: x._update(op.inverse()(view)))
 
@@ -146,9 +160,15 @@ class TensorMethods(SingaSpellings, NumPyProtocols):
         """With two axes exchanged."""
         return self.transpose(autograd.swapped_axes(self.ndim, first, second))
 
-    def flatten(self: Tensor) -> Tensor:
-        """All elements along one axis."""
-        return autograd.Reshape((-1,))(self)
+    def flatten(self: Tensor, start: int = 0, end: int = -1) -> Tensor:
+        """With the axes from `start` to `end`, inclusive, merged into one."""
+        if (start, end) == (0, -1):
+            return autograd.Reshape((-1,))(self)
+        shape, (start, end) = self.shape, [normalize_axis(a, self.ndim) for a in (start, end)]
+        if start > end:
+            raise ArgumentError(f"flatten needs start <= end, but got axes {start} and {end}.")
+        merged = (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :])
+        return autograd.Reshape(merged, allowzero=True)(self)
 
     def squeeze(self: Tensor, axis: Axes = None) -> Tensor:
         """Without `axis`, which has size 1, or for None without all such axes."""

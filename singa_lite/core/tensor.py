@@ -347,7 +347,9 @@ def sizes_of(arguments: Sequence[Any]) -> Shape:
     """Accept both `f(2, 3)` and `f((2, 3))`."""
     if len(arguments) == 1 and not isinstance(arguments[0], SCALARS):
         arguments = arguments[0]
-    return tuple(n if isinstance(n, int | Size) else operator.index(n) for n in arguments)
+    return tuple(
+        n if type(n) is int or isinstance(n, Size) else operator.index(n) for n in arguments
+    )
 
 
 def _is_shape(data: object) -> bool:

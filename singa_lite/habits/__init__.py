@@ -4,8 +4,9 @@ SINGA's spellings work, and PyTorch's raise an error that gives ours. Both are a
 library's classes and modules from here, so that nothing below has to know about them.
 """
 
-from singa_lite.habits import singa
+from singa_lite.habits import pytorch, singa
 
 
 def install() -> None:
     singa.install()
+    pytorch.install()

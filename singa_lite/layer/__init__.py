@@ -4,8 +4,8 @@ from singa_lite.layer.activations import *
 from singa_lite.layer.attention import *
 from singa_lite.layer.averaging import *
 from singa_lite.layer.base import *
-from singa_lite.layer.cells import *
 from singa_lite.layer.calling import *
+from singa_lite.layer.cells import *
 from singa_lite.layer.containers import *
 from singa_lite.layer.convolution import *
 from singa_lite.layer.ctc import *

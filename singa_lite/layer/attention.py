@@ -10,10 +10,7 @@ from singa_lite.layer.linear import Linear
 from singa_lite.layer.normalization import LayerNorm
 from singa_lite.ops.attention import restricted
 
-__all__ = [
-    "MultiHeadAttention", "MultiheadAttention", "TransformerDecoderLayer",
-    "TransformerEncoderLayer",
-]  # fmt: skip
+__all__ = ["MultiHeadAttention", "TransformerDecoderLayer", "TransformerEncoderLayer"]
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": autograd.relu,
@@ -73,9 +70,6 @@ class MultiHeadAttention(Layer):
             mask = restricted(mask, ~key_padding_mask.astype(bool).unsqueeze((1, 2)))
         op = autograd.Attention(is_causal, dropout=self.dropout if self.training else 0.0)
         return self.output(autograd.merge_heads(op(q, k, v, mask)))
-
-
-MultiheadAttention = MultiHeadAttention  # PyTorch's spelling.
 
 
 class TransformerBlock(Layer):

@@ -18,7 +18,8 @@ __all__ = [
 class BatchNorm(Weighted):
     """Normalise each channel of (N, C, ...): by the batch in training, else by running statistics.
 
-    `momentum` weights the history, so PyTorch's 0.1 is 0.9 here.
+    `decay` is the share of the running statistics that each step keeps, so PyTorch's momentum of
+    0.1 is 0.9. `momentum` is ONNX's name for it, and refuses values below 0.5 as likely mix-ups.
     """
 
     scale: Tensor
@@ -27,10 +28,17 @@ class BatchNorm(Weighted):
     running_var: Tensor
 
     def __init__(
-        self, channels: float | None = None, momentum: float = 0.9, epsilon: float = 1e-5
+        self,
+        channels: float | None = None,
+        momentum: float = 0.9,
+        epsilon: float = 1e-5,
+        *,
+        decay: float | None = None,
     ) -> None:
         # SINGA's BatchNorm2d(0.99) gives the momentum alone.
         self.momentum = channels if isinstance(channels, float) else momentum
+        if decay is not None:
+            self.momentum = decay
         self.channels: int | None = None if isinstance(channels, float) else channels
         self.epsilon = epsilon
         if self.momentum is None or not 0 <= self.momentum <= 1:

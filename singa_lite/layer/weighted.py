@@ -1,5 +1,6 @@
 """The base of the built-in layers whose weights depend on the size of their input."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -8,9 +9,10 @@ import numpy as np
 from singa_lite import dtypes
 from singa_lite.autograd import Parameter, Tensor
 from singa_lite.backend import Shape
+from singa_lite.callers import is_library
 from singa_lite.core.context import switched
 from singa_lite.core.tracer import untraced
-from singa_lite.errors import ShapeError
+from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.layer.base import Layer, parameter_dtype
 
 
@@ -33,6 +35,15 @@ class Weighted(Layer):
 
     _drawn: Mapping[str, float] | None = None
     """From `_create_now` to the first call, the sum of each weight, which shows if it was set."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("weight", "bias") and isinstance(value, Tensor):
+            declared = list(self._declared_weights())
+            if name not in declared and is_library(inspect.getfile(inspect.unwrap(self.forward))):
+                raise ArgumentError(
+                    f"{type(self).__name__} would never read {name}. Its weights are {declared}."
+                )
+        super().__setattr__(name, value)
 
     def _settle_sizes(self, x: Tensor) -> None:
         """Check the first input, and keep its sizes where `_declared_weights` reads them."""

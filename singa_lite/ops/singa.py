@@ -31,7 +31,7 @@ def add_bias(x: Tensor, b: Tensor, axis: int = 0) -> Tensor:
 
 def _across(name: str, combine: Callable[[Any, Any], Tensor], xs: tuple[Any, ...]) -> Tensor:
     if not xs or any(isinstance(x, int | tuple) or x is None for x in xs):
-        raise ArgumentError(f"{name} combines whole tensors. Along an axis, use x.{name}(axis).")
+        raise ArgumentError(f"{name} combines whole tensors. To reduce, use x.{name}(axis=axis).")
     return reduce(combine, map(as_tensor, xs))
 
 

@@ -99,7 +99,7 @@ CASES = [
             (ag.Elu(2.0), lambda x: np.where(x > 0, x, 2 * np.exp(x) - 2)),
             (ag.Celu(2.0), lambda x: np.where(x > 0, x, 2 * np.exp(x / 2) - 2)),
             (ag.selu, lambda x: 1.050701 * np.where(x > 0, x, 1.673263 * np.expm1(x))),
-            (ag.hardsigmoid, lambda x: (x / 5 + 0.5).clip(0, 1)),
+            (ag.HardSigmoid(), lambda x: (x / 5 + 0.5).clip(0, 1)),
             (ag.hardswish, lambda x: x * (x + 3).clip(0, 6) / 6),
             (ag.Swish(1.5), lambda x: x * special.expit(1.5 * x)),
             (ag.mish, lambda x: x * np.tanh(np.logaddexp(x, 0))),

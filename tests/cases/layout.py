@@ -27,7 +27,7 @@ CASES = [
     Case(ag.Concat(0), [(0, 3), (2, 3)], lambda *xs: np.vstack(xs)),
     Case(lambda *xs: ag.stack(xs, 1), [(2, 3), (2, 3)], lambda *xs: np.stack(xs, 1), "stack"),
     Case(ag.Split((2, 0, 3), 1), [(3, 5)], lambda x: np.split(x, [2, 2], 1)),
-    Case(lambda x: x.split(3, -1)[1], [(2, 6)], lambda x: x[:, 2:4], "unused split"),
+    Case(lambda x: x.split(3, axis=-1)[1], [(2, 6)], lambda x: x[:, 2:4], "unused split"),
     Case(ag.Gather(1), [(2, 3, 4), ROWS], lambda x, i: x[:, i]),
     *[
         same(f"x[{index}]".replace("\n", ""), lambda x, index=index: x[index], (3, 4, 5))

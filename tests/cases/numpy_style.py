@@ -26,7 +26,7 @@ CASES = [
     same("clip and round", lambda x: x.clip(-1, 2) + x.round(), Between(-4, 4)),
     same("any and all", lambda x: (x.any(0), x.all(1), x.any()), BYTES),
     same("take", lambda x: (x.take([4, 0, 4]), x.take([1], axis=1)), (3, 2)),
-    same("views", lambda x: x.mT.ravel().copy().repeat(2), (2, 3, 4)),
+    same("views", lambda x: x.mT.ravel().copy().repeat(2, axis=0), (2, 3, 4)),
     Case(ag.logsumexp, [Between(900, 905)], special.logsumexp),
     Case(ag.flip, [(3, 5)], np.flip),
     Case(lambda x: ag.tril(x, 1), [(2, 3, 5)], lambda x: np.tril(x, 1), "tril"),

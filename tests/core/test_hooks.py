@@ -15,7 +15,7 @@ def lib(request):
             tensor=Tensor,
             leaf=lambda *values: Tensor(np.float32(values), requires_grad=True),
             creator=lambda y: y.creator,
-            halves=lambda x: x.split(2),
+            halves=lambda x: x.split(2, axis=0),
             autograd=autograd,
             no_grad=autograd.no_grad,
             is_grad_enabled=autograd.is_grad_enabled,

@@ -79,6 +79,20 @@ def test_export(function):
     assert_close(got, function(torch.tensor((X + 1) * X), torch.zeros).numpy())
 
 
+@pytest.mark.parametrize("mode", [lambda f: f, jit, lambda f: jit(f, pure=True)])
+def test_a_write_to_an_argument_reaches_the_callers_tape(mode):
+    @mode
+    def add_square(total, x):
+        total += (x * x).sum()
+
+    for _ in range(3):
+        x, total = Parameter(X), tensor.zeros(())
+        add_square(total, x)
+        add_square(total, x)
+        total.backward()
+        assert_close(x.grad, 4 * X)
+
+
 def test_a_retained_gradient_is_that_of_the_new_values():
     h = Parameter([1.0]) * 1
     h.retain_grad()

@@ -48,7 +48,7 @@ PARTS = {
     "join": branch(lambda x, y: ag.cat([y, x], 1) if x.shape[1] < 70 else ag.cat([x, y], 2)),
     "norm": lambda x, n: [layer.BatchNorm2d(), layer.InstanceNorm()][n % 2],
     "kink": kink,
-    "pool": lambda x, n: layer.AvgPool2d(n % 2 + 2, n // 2 % 2 + 1, 1),
+    "pool": lambda x, n: layer.AvgPool2d(n % 2 + 2, n // 2 % 2 + 1, 1, count_include_pad=False),
     "pad": lambda x, n: layer.Pad((1, 0, 0, 2), ["constant", "edge"][n % 2]),
     "linear": lambda x, n: layer.Linear(n % 20 + 4),
     "mix channels": lambda x, n: layer.Sequential(

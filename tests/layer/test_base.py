@@ -97,7 +97,7 @@ def test_an_export_follows_the_image_size(net):
         (lambda: layer.Conv2d(5, 3, padding="same"), ArgumentError, "pad_mode='SAME_UPPER'"),
         (lambda: layer.BatchNorm(3, momentum=2), ArgumentError, "momentum from 0 to 1"),
         (lambda: layer.Reshape((2, -1)), TypeError, "takes no arguments"),
-        (lambda: initializer.normal((2,), 0, 0.02), ArgumentError, "std cannot be 0"),
+        (lambda: initializer.normal((2,), 0), ArgumentError, "std cannot be 0"),
         (lambda: autograd.globalaveragepool(X, "NCHW"), ArgumentError, "'channels_first' or"),
         (lambda: layer.MultiHeadAttention(5, 2), ArgumentError, "multiple of num_heads"),
         (lambda: layer.MultiHeadAttention(4, 2)(X), ShapeError, "batch, length"),

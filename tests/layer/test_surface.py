@@ -16,6 +16,7 @@ PUBLIC = {
     if name[0] != "_" and thing not in (Tensor, singa_lite.Parameter)
     if thing.__module__.startswith("singa_lite")
     if name in getattr(owner, "__all__", [name])
+    if name != "call_with"  # It passes its arguments on to a layer.
 }
 ANY_NUMBER_OF = {"layers", "patterns", "shape", "axes"}
 

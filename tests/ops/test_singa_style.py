@@ -281,7 +281,7 @@ def test_dropout_keeps_its_rate_and_mean_with_fresh_masks():
 
 
 def test_mistaken_calls_are_refused():
-    with pytest.raises(ArgumentError, match=r"use x\.sum\(axis\)"):
+    with pytest.raises(ArgumentError, match=r"use x\.sum\(axis=axis\)"):
         autograd.sum(Tensor(A), 1)
     with pytest.raises(BoundsError, match="use softmax_cross_entropy"):
         autograd.cross_entropy(A, [0, 1])

@@ -121,7 +121,7 @@ def add_column(alpha: float, v: Tensor, beta: float, M: Tensor) -> Tensor:
 
 
 def bernoulli(p: float, t: Tensor) -> Tensor:
-    return OfTensor.bernoulli(t, p)  # type: ignore[arg-type]
+    return OfTensor.bernoulli(t, p)
 
 
 def gaussian(mean: float, std: float, t: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """SINGA's two forms of recurrent layer, on top of ours."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from singa_lite import autograd, tensor
@@ -44,7 +46,13 @@ class CudnnRNN(Layer):
         return_sequences: bool = True,
     ) -> None:
         """`rnn_mode` settles the activation, and lengths count whenever they are given."""
-        kinds = {"lstm": LSTM, "gru": GRU, "vanilla": RNN, "tanh": RNN, "relu": RNN}
+        kinds: dict[str, Callable[..., Recurrent]] = {
+            "lstm": LSTM,
+            "gru": GRU,
+            "vanilla": RNN,
+            "tanh": RNN,
+            "relu": partial(RNN, nonlinearity="relu"),
+        }
         if rnn_mode not in kinds:
             raise ArgumentError(f"rnn_mode must be one of {list(kinds)}, not {rnn_mode!r}.")
         self.hidden_size, self.return_sequences = hidden_size, return_sequences
@@ -55,7 +63,6 @@ class CudnnRNN(Layer):
             batch_first=batch_first,
             dropout=dropout,
             bidirectional=bool(bidirectional),
-            **({"nonlinearity": "relu"} if rnn_mode == "relu" else {}),
         )
 
     def forward(
