@@ -16,8 +16,9 @@ from singa_lite.backend import NumpyArray
 from singa_lite.core.context import steps_are_skipped
 from singa_lite.core.transaction import transaction
 from singa_lite.errors import ArgumentError, GradientError, NonFiniteError, StateError
-from singa_lite.opt.base import Optimizer, States, take_gradients
+from singa_lite.opt.base import Optimizer, take_gradients
 from singa_lite.opt.groups import Params, Rate
+from singa_lite.opt.snapshots import States
 from singa_lite.opt.state import Slots
 
 __all__ = ["LBFGS"]
