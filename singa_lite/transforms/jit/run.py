@@ -116,8 +116,11 @@ class Run(Segments):
                 may_resume = may_resume or node.entry.keeping & ~self.released
         if may_resume:
             self.keep_contents([*self.writes])
-        # An open transaction keeps the old arrays, so there the writes get new ones.
-        self.hand_over(cells, in_place=context.journal is None and not self.has_borrowed)
+        if (journal := context.journal) and not self.has_borrowed:
+            for cell in self.writes:  # It keeps the old arrays, so the plan writes to copies.
+                journal.note_contents(cell)
+                cell.lent = True
+        self.hand_over(cells, in_place=not self.has_borrowed)
         self.has_ended = True
         if may_resume:
             self.keep_all_contents()
@@ -216,7 +219,7 @@ class Run(Segments):
             self.recording.add(key, entry)
         else:
             entry.is_local = False
-        return self._results(entry, edges)
+        return self._replay(entry, edges)
 
     def _tokens(self, tensors: Inputs, with_edges: bool) -> tuple[list[object], Edges]:
         """For a key, each tensor's value and where its gradient would go. Then the edges."""
@@ -263,7 +266,7 @@ class Run(Segments):
         return [None if g is None else self.value_of(g) for g in gradients] == state.gradients
 
     def _replay(self, entry: Entry, edges: Edges) -> Outputs:
-        """Do again what the entry's call did, without its Python."""
+        """The effects of the entry's call, its results, and its node on the tape if it has one."""
         self.log.append(entry)
         if entry.effects:
             self.effects |= entry.effects
@@ -273,10 +276,6 @@ class Run(Segments):
             for tensor, value in state.new_gradients.items():
                 tensor.grad = value and Tensor.wrap(value)
             edges = edges + entry.parameter_edges
-        return self._results(entry, edges)
-
-    def _results(self, entry: Entry, edges: Edges) -> Outputs:
-        """A tensor for each output, and one node on the tape if any has a gradient."""
         outputs = entry.outputs
         if entry.traced is None:
             return tuple([y and Tensor.wrap(y) for y in outputs])  # type: ignore[misc]
@@ -329,10 +328,10 @@ class Run(Segments):
             if op and is_traced and not region.written:  # A view. Do now what later runs will do.
                 return function(*inputs)
             return region.undisguised(result)
-        edges = [None if x is None else x.edge for x in inputs] + entry.parameter_edges
-        self._place_on_tape(entry, edges, self._are_local(inputs))
+        edges = [None if x is None else x.edge for x in inputs]
+        self._place_on_tape(entry, edges + entry.parameter_edges, self._are_local(inputs))
         self.recording.add(key, entry)
-        return filled(entry.result, self._results(entry, edges))  # type: ignore[no-any-return]
+        return filled(entry.result, self._replay(entry, edges))  # type: ignore[no-any-return]
 
     def _place_on_tape(self, entry: Entry, edges: Edges, is_local: bool) -> None:
         """Number the entry's node, and note the nodes that a backward pass from it would read."""
