@@ -167,7 +167,8 @@ class Pass:
                 yield edge, self._total(edge)
         while calls:
             run = calls[-1].run
-            if run is None or run is context.interpreter.tracer:
+            # `vmap` resumes a run by itself, once for each sample.
+            if run is None or run is context.interpreter.tracer or context.interpreter.map_number:
                 yield from self._step(calls.pop(), wanted, last_user)
                 continue
             # These are the calls of a compiled function that has returned. They compile again.
