@@ -3,11 +3,12 @@
 import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from singa_lite import Parameter, Tensor, autograd, jit, layer
+from singa_lite import Parameter, Tensor, autograd, jit, layer, model, opt
 from singa_lite.errors import ShapeError, StateError
 from tests.checks import assert_close
 
@@ -65,6 +66,28 @@ def test_the_rest_are_the_layers_own_and_given_statistics_are_updated(net):
     layer.call_with(net, {"norm.running_mean": mean}, X).sin().sum().backward()
     twin(X).sin().sum().backward()
     assert_close([mean, net.W.grad], [twin.norm.running_mean, twin.W.grad])
+
+
+def test_a_model_takes_no_step_and_its_helpers_use_the_given_parameters():
+    class Net(model.Model):
+        def __init__(self):
+            self.linear = layer.Linear(2, bias=False)
+            self.parts = SimpleNamespace(linear=self.linear, lock=threading.Lock())
+            self.compiled = jit(self.linear)
+            self.set_optimizer(opt.Adam())
+
+        def forward(self, x):
+            seen.append(self.optimizer)
+            return self.parts.linear(x) + self.compiled(x)
+
+        def train_one_batch(self, x):
+            self.optimizer(self.forward(x).sum())
+
+    seen, net, W = [], Net(), np.ones((3, 2))
+    net.compile([X], use_graph=True)
+    net(X)
+    assert_close(layer.call_with(net, {"linear.W": W}, X), 2 * X @ W)
+    assert seen[-1] is net.optimizer
 
 
 def test_threads_that_overlap_each_see_their_own_parameters():

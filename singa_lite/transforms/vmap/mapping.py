@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -161,12 +162,16 @@ class Mapping(Stacked):
         return results
 
     def pull_back(self, rule: Rule, call: Call, arrived: Grads, wanted: Edges) -> Grads:
+        has_returned = call.run not in (None, self.tracer)  # It is a compiled function's.
         is_mapped = any(dy is not None and self.maps(dy.held) for dy in arrived)
         if not (is_mapped or any(map(self.maps, call.outputs))):
-            with self.outside():
-                return self.outer.pull_back(rule, call, arrived, wanted)
+            resumes = has_returned and not self.outer.map_number
+            with self.outside(), call.run.resumed() if resumes else nullcontext():
+                return context.interpreter.pull_back(rule, call, arrived, wanted)
         if isinstance(call, CompositeCall) and not call.is_whole:
             return arrived
+        if has_returned:
+            return self._pull_back_in_turn(rule, call, arrived, wanted)
         if isinstance(call, TracedCall):
             arrays = call.traced.values_in if call.entry else call.inputs[: len(call.traced.inputs)]
             inputs = [x if x is None else Tensor.wrap(x, e) for x, e in zip(arrays, call.edges)]
@@ -176,29 +181,37 @@ class Mapping(Stacked):
         except MappedValueError:
             if call.op.traceable:
                 raise
-        return self._pull_back_in_turn(call, arrived, wanted)
+        return self._pull_back_in_turn(rule, call, arrived, wanted)
 
-    def _pull_back_in_turn(self, call: Call, arrived: Grads, wanted: Edges) -> Grads:
-        """A rule that leaves the tape for NumPy runs once for each sample."""
-        xs = [x if x is None else Tensor.wrap(x, e) for x, e in zip(call.inputs, call.edges)]
-        groups = [
-            [x if x is None else (self.operand(x), self.maps(x.held)) for x in group]
-            for group in (xs, wrapped(call.outputs), arrived)
-        ]
+    def _pull_back_in_turn(self, rule: Rule, call: Call, arrived: Grads, wanted: Edges) -> Grads:
+        """A rule in NumPy, or in a plan of its own, runs once for each sample."""
         rows = []
-        with self.outside(), no_grad():
+        with no_grad():
             for i in range(len(self.like)):
-                inputs, outputs, dys = ([x and _row(*x, i) for x in group] for group in groups)
-                saved: Any = arrays_of(outputs)
-                one = Call(call.op, call.edges, arrays_of(inputs), saved)
-                rows.append(input_gradients(one, dys, wanted))
-            batches = [
-                x if x is None else _stacked(x, [row[k] for row in rows]) for k, x in enumerate(xs)
-            ]
+                one = call
+                if any(map(self.maps, call.outputs)):
+                    xs, ys = (
+                        self._row(wrapped(arrays), i) for arrays in (call.inputs, call.outputs)
+                    )
+                    one = Call(
+                        call.op, call.edges, arrays_of(xs), [y.array for y in ys if y is not None]
+                    )
+                rows.append(self.pull_back(rule, one, self._row(arrived, i), wanted))
+            with self.outside():
+                batches = [_stacked([row[k] for row in rows]) for k in range(len(wanted))]
         found = [g if g is None else Tensor.wrap(self.sample_of(g)) for g in batches]
-        if context.recording:
-            return forbid_second_derivative(call.op, found, [*arrived, *xs])
-        return found
+        if not context.recording:
+            return found
+        sources = [Tensor.wrap(np.zeros(()), edge) for edge in call.edges if edge]
+        return forbid_second_derivative(call.op, found, [*arrived, *sources])
+
+    def _row(self, tensors: Inputs, index: int) -> Inputs:
+        """What they are for one sample."""
+        with self.outside():
+            return [
+                self.operand(x)[index] if x is not None and self.maps(x.held) else x
+                for x in tensors
+            ]
 
     # Reading and writing.
 
@@ -325,14 +338,12 @@ def _called(op: Operator, inputs: Inputs) -> Outputs:
     return op.apply(*inputs) if context.observers else context.interpreter.apply(op, inputs)
 
 
-def _row(x: Tensor, is_mapped: bool, index: int) -> Tensor:
-    return x[index] if is_mapped else x
-
-
-def _stacked(x: Tensor, gradients: Grads) -> Tensor | None:
-    if all(g is None for g in gradients):
+def _stacked(gradients: Grads) -> Tensor | None:
+    """With zeros for a sample that got none, unless no sample did."""
+    like = next((g for g in gradients if g is not None), None)
+    if like is None:
         return None
-    return stack([filled(0, x, x.held.shape) if g is None else g for g in gradients])
+    return stack([filled(0, like, like.shape) if g is None else g for g in gradients])
 
 
 def _pass_on_hooks(edge: Edge, batch: Tensor) -> None:
