@@ -5,22 +5,12 @@ import pytest
 
 from singa_lite import Parameter, Tensor, autograd
 from singa_lite.errors import GradientError
+from tests.small_models import Square
 
 RNG = np.random.default_rng(0)
 
 
 A, B, X = (RNG.standard_normal(shape) for shape in ((2, 3), (3,), (16, 8)))
-
-
-class Square(autograd.Operator):
-    def __init__(self, derivative):
-        self.derivative = derivative
-
-    def forward(self, x):
-        return x * x
-
-    def backward(self, dy, y, x):
-        return dy * self.derivative(x)
 
 
 def test_gradcheck_names_what_is_wrong():

@@ -10,22 +10,12 @@ import pytest
 import singa_lite
 from singa_lite import Tensor, autograd
 from singa_lite.errors import NonFiniteError
+from tests.small_models import Square
 
 RNG = np.random.default_rng(0)
 
 
 A, B, X = (RNG.standard_normal(shape) for shape in ((2, 3), (3,), (16, 8)))
-
-
-class Square(autograd.Operator):
-    def __init__(self, derivative):
-        self.derivative = derivative
-
-    def forward(self, x):
-        return x * x
-
-    def backward(self, dy, y, x):
-        return dy * self.derivative(x)
 
 
 class Distance(autograd.Composite):

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import onnx_io
-import singa_lite
-from singa_lite import Tensor, autograd, initializer, layer, models, opt, tensor
+from singa_lite import Tensor, autograd, initializer, layer, tensor
 from singa_lite.errors import ArgumentError, ShapeError
 from tests.checks import assert_close, run_in_onnxruntime
 
@@ -16,15 +15,6 @@ X = np.random.default_rng(0).standard_normal((8, 5), np.float32)
 
 
 LABELS = np.arange(8) % 3
-
-
-@pytest.fixture
-def net():
-    singa_lite.seed(0)
-    made = models.MLP(3, (7, 6))
-    made.set_optimizer(opt.Adam(0.05))
-    made.compile([X])
-    return made
 
 
 def trainable(net):

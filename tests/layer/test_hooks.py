@@ -1,25 +1,14 @@
 """Forward hooks."""
 
 import numpy as np
-import pytest
 
-import singa_lite
-from singa_lite import layer, models, opt
+from singa_lite import layer
 from tests.checks import assert_close
 
 X = np.random.default_rng(0).standard_normal((8, 5), np.float32)
 
 
 LABELS = np.arange(8) % 3
-
-
-@pytest.fixture
-def net():
-    singa_lite.seed(0)
-    made = models.MLP(3, (7, 6))
-    made.set_optimizer(opt.Adam(0.05))
-    made.compile([X])
-    return made
 
 
 def test_hooks_replace_inputs_and_outputs_until_removed(net):

@@ -5,7 +5,7 @@ import pytest
 
 import onnx_io
 import singa_lite
-from singa_lite import autograd, layer, models, opt
+from singa_lite import autograd, layer, opt
 from singa_lite.errors import ArgumentError, StateError
 from tests.checks import assert_close, run_in_onnxruntime
 
@@ -13,15 +13,6 @@ X = np.random.default_rng(0).standard_normal((8, 5), np.float32)
 
 
 LABELS = np.arange(8) % 3
-
-
-@pytest.fixture
-def net():
-    singa_lite.seed(0)
-    made = models.MLP(3, (7, 6))
-    made.set_optimizer(opt.Adam(0.05))
-    made.compile([X])
-    return made
 
 
 def trainable(net):

@@ -11,22 +11,12 @@ from singa_lite import autograd, layer
 from singa_lite.cpu.runtime import recycler
 from singa_lite.errors import GradientError
 from tests.checks import assert_close, run_in_onnxruntime
+from tests.small_models import Square
 
 RNG = np.random.default_rng(0)
 
 
 A, B, X = (RNG.standard_normal(shape) for shape in ((2, 3), (3,), (16, 8)))
-
-
-class Square(autograd.Operator):
-    def __init__(self, derivative):
-        self.derivative = derivative
-
-    def forward(self, x):
-        return x * x
-
-    def backward(self, dy, y, x):
-        return dy * self.derivative(x)
 
 
 class Blocks(layer.Layer):
