@@ -1,4 +1,4 @@
-"""Checks for the ways in which a layer's weights would silently fail to train or to be saved."""
+"""Checks for the ways in which a layer would silently misread its input, or lose its weights."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from singa_lite.autograd import Parameter, Tensor
 from singa_lite.callers import warn
 from singa_lite.core.context import context
 from singa_lite.core.tape import Leaf, nodes_behind
-from singa_lite.errors import ArgumentError, GradientError, StateError
+from singa_lite.errors import ArgumentError, GradientError, ShapeError, StateError
 from singa_lite.layer.ownership import Member
 
 if TYPE_CHECKING:
@@ -23,6 +23,15 @@ def check_replacement(layer: Layer, name: str, value: object) -> None:
         raise ArgumentError(
             f"{layer._path}{name} is a Parameter, and would stop training. Assign a "
             f"Parameter(...), or write the values with `{name}.data = ...`."
+        )
+
+
+def check_rank(layer: Layer, rank: int | None, x: Tensor) -> None:
+    """PyTorch reads an input with one axis too few as a single sample, and not as a batch."""
+    if rank is not None and x.ndim != rank + 2:
+        raise ShapeError(
+            f"{type(layer).__name__} needs {rank + 2} axes, (batch, channels, *size), but got "
+            f"{x.shape}. For one sample, pass x[None]."
         )
 
 

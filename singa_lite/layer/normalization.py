@@ -1,12 +1,14 @@
 """Normalisation layers."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from singa_lite import autograd, tensor
 from singa_lite.autograd import Tensor
 from singa_lite.backend import Shape
 from singa_lite.core.tensor import sizes_of
 from singa_lite.errors import ArgumentError, ShapeError
+from singa_lite.layer import mistakes
 from singa_lite.layer.weighted import Weight, Weighted, Weights
 
 __all__ = [
@@ -116,6 +118,8 @@ class GroupNorm(Normalization):
 class InstanceNorm(Normalization):
     """Normalise each channel of each sample of (N, C, *size)."""
 
+    rank: ClassVar[int | None] = None
+
     def __init__(
         self, channels: int | None = None, epsilon: float = 1e-5, affine: bool = False
     ) -> None:
@@ -123,6 +127,7 @@ class InstanceNorm(Normalization):
         super().__init__(None if channels is None else (channels,), epsilon, affine)
 
     def forward(self, x: Tensor) -> Tensor:
+        mistakes.check_rank(self, self.rank, x)
         return autograd.InstanceNorm(self.epsilon)(x, *self.scale_and_bias(x))
 
 
@@ -172,4 +177,15 @@ class BatchNorm2d(BatchNorm):
 
 
 BatchNorm1d = BatchNorm3d = BatchNorm
-InstanceNorm1d = InstanceNorm2d = InstanceNorm3d = InstanceNorm
+
+
+class InstanceNorm1d(InstanceNorm):
+    rank = 1
+
+
+class InstanceNorm2d(InstanceNorm):
+    rank = 2
+
+
+class InstanceNorm3d(InstanceNorm):
+    rank = 3

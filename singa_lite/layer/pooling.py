@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from singa_lite import autograd
 from singa_lite.autograd import Tensor
+from singa_lite.layer import mistakes
 from singa_lite.layer.base import Layer
 from singa_lite.ops.window_arguments import Sizes, per_axis
 from singa_lite.ops.window_functions import pooling
@@ -116,10 +117,13 @@ class GlobalMaxPool(Layer):
 class AdaptiveAvgPool(Layer):
     """(N, C, *size) to (N, C, *output_size), by the means of windows that cover the input."""
 
+    rank: ClassVar[int | None] = None
+
     def __init__(self, output_size: int | Sequence[int | None]) -> None:
         self.output_size = output_size
 
     def forward(self, x: Tensor) -> Tensor:
+        mistakes.check_rank(self, self.rank, x)
         return autograd.adaptive_avg_pool(x, self.output_size)
 
 
@@ -127,8 +131,29 @@ class AdaptiveMaxPool(AdaptiveAvgPool):
     """(N, C, *size) to (N, C, *output_size), by the maxima of windows that cover the input."""
 
     def forward(self, x: Tensor) -> Tensor:
+        mistakes.check_rank(self, self.rank, x)
         return autograd.adaptive_max_pool(x, self.output_size)
 
 
-AdaptiveAvgPool1d = AdaptiveAvgPool2d = AdaptiveAvgPool3d = AdaptiveAvgPool
-AdaptiveMaxPool1d = AdaptiveMaxPool2d = AdaptiveMaxPool3d = AdaptiveMaxPool
+class AdaptiveAvgPool1d(AdaptiveAvgPool):
+    rank = 1
+
+
+class AdaptiveAvgPool2d(AdaptiveAvgPool):
+    rank = 2
+
+
+class AdaptiveAvgPool3d(AdaptiveAvgPool):
+    rank = 3
+
+
+class AdaptiveMaxPool1d(AdaptiveMaxPool):
+    rank = 1
+
+
+class AdaptiveMaxPool2d(AdaptiveMaxPool):
+    rank = 2
+
+
+class AdaptiveMaxPool3d(AdaptiveMaxPool):
+    rank = 3

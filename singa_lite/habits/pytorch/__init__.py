@@ -32,6 +32,10 @@ _RENAMED_PARAMETERS = {"axis", "epsilon", "group", "ratio", "end"}
 _CHECKS: dict[Function, Function] = {
     Tensor.split: ambiguous.split_method,
     Tensor.repeat: ambiguous.repeat_method,
+    Tensor.max: ambiguous.extreme,
+    Tensor.min: ambiguous.extreme,
+    autograd.selu: ambiguous.activation,
+    layer.SELU.__init__: ambiguous.activation,
     autograd.split: ambiguous.split,
     autograd.gather: ambiguous.gather,
     autograd.transpose: ambiguous.transpose,
@@ -83,6 +87,8 @@ def _explaining(function: Function) -> Function:
 def _add_keyword_hints(error: TypeError, function: Function, named: dict[str, Any]) -> None:
     known = inspect.signature(function).parameters
     if hints := "".join(hint("keyword", name) for name in named if name not in known):
+        if function in _GIVE_PAIRS:
+            hints += f" Here {ambiguous.NO_PAIR}"
         error.args = (f"{error}.{hints}",)
 
 

@@ -110,7 +110,18 @@ def linear(x: object = None, weight: object = None, bias: object = None, **named
             )
 
 
+def extreme(x: Tensor, other: object = None, /, *rest: object, **named: object) -> None:
+    if isinstance(other, Tensor) and other.ndim:
+        raise ArgumentError("max and min take an axis. Write autograd.maximum or minimum(x, y).")
+
+
+def activation(_: object = None, alpha: object = None, /, *rest: object, **named: object) -> None:
+    if isinstance(alpha, bool):
+        raise ArgumentError("This argument is `alpha`. There is no `inplace`, so leave it out.")
+
+
 def hardsigmoid(*args: object, **named: object) -> None:
+    activation(*args)
     if len(args) == 1 and "alpha" not in named:
         warn("hardsigmoid has SINGA's slope. Say alpha=0.2 for that, or alpha=1 / 6 for PyTorch's.")
 
@@ -149,6 +160,9 @@ def pool(layer: Any, *args: object, **named: object) -> None:
         )
 
 
+NO_PAIR = "max, min and sort give the values alone, and argmax, argmin and argsort the indices."
+
+
 class ValuesAlone(Tensor):
     """What `x.max(1)`, `x.min(1)` and `sort(x)` give the user.
 
@@ -156,14 +170,11 @@ class ValuesAlone(Tensor):
     """
 
     __slots__ = ()
-    _NO_PAIR = (
-        "max, min and sort give the values alone, and argmax, argmin and argsort the indices. To "
-        "take rows of the values, name the axis, as in x.max(axis=1)."
-    )
+    _ADVICE = f"{NO_PAIR} To take rows of the values, name the axis, as in x.max(axis=1)."
 
     def __getitem__(self, index: object) -> Tensor:
         if _is_int(index) and index in (0, 1) and is_called_by_user():
-            raise ArgumentError(self._NO_PAIR)
+            raise ArgumentError(self._ADVICE)
         return super().__getitem__(index)
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -171,7 +182,7 @@ class ValuesAlone(Tensor):
         caller = sys._getframe(1)
         code, argument = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
         if (dis.opname[code], argument) == ("UNPACK_SEQUENCE", 2):
-            raise ArgumentError(self._NO_PAIR)
+            raise ArgumentError(self._ADVICE)
         return super().__iter__()
 
     def __reduce__(self) -> tuple[Any, ...]:
