@@ -19,6 +19,7 @@ from weakref import WeakValueDictionary
 
 from singa_lite.autograd import Parameter, Tensor
 from singa_lite.core import tree
+from singa_lite.core.revision import revision as revision
 from singa_lite.layer import closures
 
 if TYPE_CHECKING:
@@ -32,18 +33,6 @@ _BOOKKEEPING = {"_registered", "_ties", "_freezing", "_derived", "_drawn"}
 
 all_layers: WeakValueDictionary[int, Layer] = WeakValueDictionary()
 """Every layer that exists, by id."""
-
-
-class Revision:
-    """What was derived from a layer's parameters holds for as long as `count` stays the same."""
-
-    count = 0
-
-    def advance(self) -> None:
-        self.count += 1
-
-
-revision = Revision()
 
 
 def is_layer(value: object) -> TypeGuard[Layer]:

@@ -255,3 +255,15 @@ def test_a_kept_result_does_not_keep_its_model_and_can_still_be_differentiated()
     gc.collect()
     assert weight() is None
     assert_close(autograd.grad(results[-1][1].sum(), shift), [np.ones(3)])
+
+
+def test_a_pure_function_follows_replaced_parameters_and_layers():
+    net = layer.Sequential(layer.Linear(2), layer.Linear(2))
+    compiled = jit(lambda x: net(x), pure=True)
+    for step in range(12):
+        if step == 4:
+            net[0].W = Parameter(np.ones((3, 2), np.float32))
+        if step == 8:
+            net[1] = layer.Tanh()
+        with autograd.no_grad():
+            assert_close(compiled(X[None]), net(X[None]))

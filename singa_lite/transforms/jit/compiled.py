@@ -30,7 +30,8 @@ def jit(function: Callable[..., Any], pure: bool = False) -> "Compiled":
 
     Its Python still runs on every call, so it gives what the function gives, up to rounding. Arrays
     among the arguments become Tensors. `pure=True` promises that it depends on its arguments and on
-    other tensors alone, and has no effect but on tensors. Its Python then need not run again.
+    other tensors alone, and has no effect but on tensors. Its Python then runs again only for new
+    shapes or settings among the arguments, or if a layer changes its mode or its members.
     """
     return Compiled(function, pure)
 

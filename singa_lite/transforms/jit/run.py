@@ -30,6 +30,7 @@ from singa_lite.core.cell import Cell
 from singa_lite.core.context import context
 from singa_lite.core.eager_cache import has_plain_settings
 from singa_lite.core.operator import Edges, Grads, Inputs, Operator, Outputs, edges_of
+from singa_lite.core.revision import revision
 from singa_lite.core.tape import Call, Edge, Node
 from singa_lite.core.tensor import Parameter, Tensor
 from singa_lite.core.tracer import untraced
@@ -150,6 +151,8 @@ class Run(Segments):
 
     def apply(self, op: Operator, inputs: Inputs) -> Outputs:
         if self.in_pure_function:
+            if context.layer is not None:  # It may be given other parameters or layers later.
+                self.note_attribute(revision, "count")
             return self.as_pure(False, self.apply, op, inputs)
         if self.region is not None or not op.cached:
             return self._unmatched(op, inputs)
