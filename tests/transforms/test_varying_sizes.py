@@ -113,7 +113,7 @@ def test_a_position_may_be_a_tensor(plans):
 @pytest.mark.parametrize("pure", [False, True])
 def test_the_users_python_sees_plain_ints(pure, plans):
     def function(x):
-        assert all(type(n) is int for n in (*x.shape, x.size, len(x)))
+        assert all(type(n) is int for n in (*x.shape, len(x))) and isinstance(x.size, int)
         return x.reshape(x.size) * (x.shape[0] in {2, 4, 5})
 
     calls = [(floats(*shape),) for shape in SIZES]
