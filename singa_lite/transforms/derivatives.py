@@ -14,7 +14,7 @@ from singa_lite.backend import hint
 from singa_lite.core.backward import grad
 from singa_lite.core.context import context, switched
 from singa_lite.core.gradient_flow import identity
-from singa_lite.core.tape import Call, nodes_behind
+from singa_lite.core.tape import Call, Node, nodes_behind
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.errors import ShapeError
 from singa_lite.ops.shapes import cat, stack
@@ -81,17 +81,20 @@ def _rows(y: Tensor, xs: Sequence[Tensor], create_graph: bool) -> list[Tensor]:
 
 def _rows_at_once(y: Tensor, xs: Sequence[Tensor]) -> int:
     """How many backward passes to map together."""
-    elements = y.size + sum(x.size for x in xs)
-    for node in nodes_behind([y.edge], stop={x.edge for x in xs}):
-        is_compiled_elsewhere = node.run not in (None, context.interpreter.tracer)
-        # A hook expects to see each row's values, and a finished plan takes one row at a time.
-        if node.hooks or is_compiled_elsewhere:
-            return 1
-        if isinstance(node, Call):
-            elements = max(elements, *[hint(z.size) for z in node.outputs if z is not None])
-    if context.interpreter.exporting or any(x.node and x.node.hooks for x in xs):
+    nodes = nodes_behind([y.edge], stop={x.edge for x in xs})
+    if context.interpreter.exporting or not all(map(_can_be_mapped, nodes)):
         return 1
-    return max(1, min(y.size, _MOST_ELEMENTS // hint(elements)))
+    if any(x.node and x.node.hooks for x in xs):
+        return 1
+    outputs = [z for node in nodes if isinstance(node, Call) for z in node.outputs if z is not None]
+    largest = max(hint(z.size) for z in (y, *xs, *outputs))
+    return max(1, _MOST_ELEMENTS // largest) if y.size > 1 else 1
+
+
+def _can_be_mapped(node: Node) -> bool:
+    """A user's hook or rule may do anything with each row. A finished plan takes one at a time."""
+    is_built_in = not isinstance(node, Call) or node.op.cached
+    return is_built_in and not node.hooks and node.run in (None, context.interpreter.tracer)
 
 
 def hessian(function: Function, inputs: Any, create_graph: bool = False) -> Any:

@@ -5,6 +5,7 @@ import pytest
 
 import singa_lite
 from singa_lite import Tensor, autograd
+from singa_lite.core.observers import Observer
 from singa_lite.errors import ShapeError
 from tests.checks import assert_close
 
@@ -101,18 +102,21 @@ def test_jacobians_of_numpy_operators_hooks_and_compiled_functions(function, wra
     assert_close(wrap(lambda b: autograd.jacobian(function, b))(B), np.diag(2 * B))
 
 
-@pytest.mark.parametrize(("most_elements", "passes"), [(1 << 24, 1), (12, 2), (1, 3)])
+class Passes(Observer):
+    """Counts the products that the rule of `exp` makes, mapped or not."""
+
+    passes = 0
+
+    def started(self, event):
+        self.passes += "Mul" in repr(event.op)
+
+
+@pytest.mark.parametrize(("most_elements", "passes"), [(1 << 24, 1), (6, 2), (1, 3)])
 def test_a_jacobian_takes_as_few_passes_as_memory_allows(most_elements, passes, monkeypatch):
     monkeypatch.setattr("singa_lite.transforms.derivatives._MOST_ELEMENTS", most_elements)
-    seen = []
-
-    class Counted(Square):
-        def backward(self, dy, y, x):
-            seen.append(dy.shape)
-            return 2 * dy * x
-
-    assert_close(autograd.jacobian(Counted(), B), np.diag(2 * B))
-    assert seen == [(3,)] * passes
+    with Passes() as counted:
+        assert_close(autograd.jacobian(autograd.exp, B), np.diag(np.exp(B)))
+    assert counted.passes == passes
 
 
 def nested(block, x):
