@@ -1,7 +1,7 @@
 """The backward pass. It never recurses, so a tape may be of any length."""
 
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,9 @@ __all__ = ["accumulate_gradients", "backward", "grad", "gradients"]
 
 Tensors = Tensor | Sequence[Tensor]
 Seeds = ArrayLike | Sequence[ArrayLike | None] | None
+
+LISTENERS: list[Callable[[Tensor], None]] = []
+"""Each is told of a `loss.backward()`. ops/label_counts.py has one."""
 
 
 def grad(
@@ -62,6 +65,9 @@ def accumulate_gradients(
         return list(accumulating(given, grad_outputs, retain_graph, create_graph, inputs))
 
     roots = _listed(outputs)
+    if len(roots) == 1:
+        for listener in LISTENERS:
+            listener(roots[0])
     is_plain = inputs is None and all(isinstance(root, Tensor) for root in roots)
     if not is_plain or any(seed is not None for seed in tree.leaves(grad_outputs)):
         return accumulate(*roots)

@@ -17,6 +17,7 @@ from typing import NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 from singa_lite.backend import Array
+from singa_lite.core.backward import LISTENERS
 from singa_lite.core.context import context, no_grad
 from singa_lite.core.observers import Event, Observer
 from singa_lite.core.operator import Grads, Inputs, Operator
@@ -68,16 +69,6 @@ def report_probabilities(scores: Tensor) -> None:
         terms.probabilities.append(scores)
 
 
-def count_reported() -> Tensor | None:
-    """The total count of the means that the present `LossTerms` has heard of, if any."""
-    terms = _listener.get()
-    return None if terms is None else _total([count for _, count in terms.means])
-
-
-def _total(counts: Sequence[Tensor]) -> Tensor | None:
-    return sum(counts[1:], counts[0]) if counts else None
-
-
 class Means(NamedTuple):
     """The reported means that a loss comes from."""
 
@@ -88,8 +79,10 @@ class Means(NamedTuple):
 
     def total(self) -> Tensor | None:
         """All their labels, or None. With other terms it is at least 1, so 0 teaches nothing."""
-        total = _total(list(self.counts.values()))
-        return maximum(total, 1) if total is not None and self.has_other_terms else total
+        if not (counts := list(self.counts.values())):
+            return None
+        total = sum(counts[1:], counts[0])
+        return maximum(total, 1) if self.has_other_terms else total
 
 
 def means_behind(loss: Tensor) -> Means:
@@ -110,9 +103,12 @@ def means_behind(loss: Tensor) -> Means:
     return Means({node: _counts[node] for node in means}, has_other_terms)
 
 
-def note_backward(loss: Tensor) -> None:
+def _note_backward(loss: Tensor) -> None:
     """For an optimizer's `step()`, which does not see the loss."""
     _last_backward.set(means_behind(loss).total())
+
+
+LISTENERS.append(_note_backward)
 
 
 def take_backward_count() -> Tensor | None:

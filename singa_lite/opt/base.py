@@ -251,8 +251,8 @@ class Optimizer(Rated):
             )
         if not (gradients := [p.grad for p in self.params if p.grad is not None]):
             raise GradientError("No parameter has a gradient. Call loss.backward() first.")
-        if (count := label_counts.count_reported()) is not None:
-            # The loss is out of sight, so only the gradients can show that it had other terms.
+        if (count := label_counts.take_backward_count()) is not None:
+            # Only the gradients can show that an earlier `backward()` added to them.
             with no_grad():
                 count = autograd.maximum(count, norms.total_norm(gradients) != 0)
         self._step_from_gradients(self._batch_weight(count))

@@ -73,3 +73,21 @@ def test_batch_norm_learns_nothing_from_a_batch_with_no_real_label(channels, use
     got, want = trained([void, real, void, real]).get_states(), trained([real, real]).get_states()
     for name, state in got.items():
         np.testing.assert_array_equal(state.numpy(), want[name].numpy())
+
+
+@MODES
+def test_a_backward_of_your_own_accumulates_by_labels(use_graph):
+    net = model.Sequential(layer.Linear(4, 3))
+    whole, optimizer = copy.deepcopy(net), opt.SGD(0.5, 0.9, accumulate=4, params=net)
+    at_once = opt.SGD(0.5, 0.9)
+
+    def step(x, labels):
+        entropy(net(x), labels).backward()
+        optimizer.step()
+
+    run = singa_lite.jit(step) if use_graph else step
+    for _ in range(3):
+        for start in range(0, 11, 3):
+            run(X[start : start + 3], TAGS[start : start + 3])
+        at_once(entropy(whole(X), TAGS))
+    assert_same_states(net, whole)
