@@ -1,11 +1,12 @@
 """Jacobians, Hessians and their products with vectors."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import singa_lite
 from singa_lite import Tensor, autograd
-from singa_lite.core.observers import Observer
 from singa_lite.errors import ShapeError
 from tests.checks import assert_close
 
@@ -102,21 +103,12 @@ def test_jacobians_of_numpy_operators_hooks_and_compiled_functions(function, wra
     assert_close(wrap(lambda b: autograd.jacobian(function, b))(B), np.diag(2 * B))
 
 
-class Passes(Observer):
-    """Counts the products that the rule of `exp` makes, mapped or not."""
-
-    passes = 0
-
-    def started(self, event):
-        self.passes += "Mul" in repr(event.op)
-
-
 @pytest.mark.parametrize(("most_elements", "passes"), [(1 << 24, 1), (6, 2), (1, 3)])
 def test_a_jacobian_takes_as_few_passes_as_memory_allows(most_elements, passes, monkeypatch):
     monkeypatch.setattr("singa_lite.transforms.derivatives._MOST_ELEMENTS", most_elements)
-    with Passes() as counted:
+    with mock.patch("singa_lite.transforms.derivatives.grad", wraps=autograd.grad) as grad:
         assert_close(autograd.jacobian(autograd.exp, B), np.diag(np.exp(B)))
-    assert counted.passes == passes
+    assert grad.call_count == passes
 
 
 def nested(block, x):
