@@ -117,6 +117,21 @@ def written(x, w):
     return y @ w * Tensor(x, np.float32) * x
 
 
+def overwritten(x, w):
+    rounded, shared, reset = x @ w, w[0] * 2, x * w[1]
+    rounded.data = rounded.data.round()
+    shared.data = x.exp()
+    reset.data = np.arange(3.0)
+    return rounded * shared + reset.sin()
+
+
+def updated(x, w):
+    y = w * 2
+    y[1] += x
+    y *= x.sum()
+    return y
+
+
 def scanned(x, w):
     def step(h, row):
         h = (h @ w + row).tanh()
@@ -136,6 +151,8 @@ PROGRAMS = {
     "numpy operator": lambda x, w: Cube()(x, w[0]).sin(),
     "hook": hooked,
     "writes": written,
+    "unrecorded writes": overwritten,
+    "recorded writes": updated,
     "checkpoint": lambda x, w: autograd.checkpoint(lambda z: (z @ w.exp()).tanh(), x),
     "jit": lambda x, w: jit(lambda z: (z @ w).tanh())(x),
     "scan": scanned,
@@ -187,6 +204,23 @@ class TestGradients:
 
         for _ in range(2):
             assert_close(*run(x))
+
+    def test_mapping_the_backward_pass_of_a_compiled_function_that_has_returned(self, graphs):
+        x, seeds = normal(3, requires_grad=True), normal(2, 4, 3)
+        y = jit(lambda x: x.exp() * x)(x)
+
+        def rows(seed):
+            return [autograd.grad(y, x, v, retain_graph=True)[0] for v in (seed, np.ones(3))]
+
+        slope = x.exp() * (x + 1)
+        assert_close(vmap(vmap(rows))(seeds), [seeds * slope, slope.broadcast_to(seeds.shape)])
+
+    def test_a_rule_in_numpy_is_differentiable_only_once(self):
+        def curvature(x):
+            return autograd.grad(slope(Cube()(x, x), x).sum(), x)
+
+        with pytest.raises(GradientError, match="only once"):
+            vmap(curvature)(normal(2, 3, requires_grad=True))
 
     def test_a_leaf_made_inside_has_a_grad(self):
         def slopes(x):

@@ -26,7 +26,7 @@ from singa_lite.backend import Array, Shape
 from singa_lite.core.backward_rules import input_gradients
 from singa_lite.core.cell import Cell
 from singa_lite.core.composite import CompositeCall
-from singa_lite.core.context import Stacked, context, no_grad, switched
+from singa_lite.core.context import Stacked, context, enable_grad, no_grad, switched
 from singa_lite.core.gradient_flow import forbid_second_derivative
 from singa_lite.core.operator import (
     Edges,
@@ -49,7 +49,7 @@ from singa_lite.ops.random import Draw, Hashed, RandomUniform, generator
 from singa_lite.ops.shapes import stack
 from singa_lite.ops.sizes import ShapeOf
 from singa_lite.transforms.vmap.batching import for_each_sample
-from singa_lite.transforms.vmap.operators import Repeated, SplitDraw, gradients_of_traced
+from singa_lite.transforms.vmap.operators import InPlaceOf, Repeated, SplitDraw, gradients_of_traced
 from singa_lite.transforms.vmap.primitive_rules import Operand
 from singa_lite.transforms.vmap.sample import MappedValueError, Sample
 from singa_lite.transforms.vmap.shared_weights import with_shared_weights
@@ -60,18 +60,15 @@ if TYPE_CHECKING:
 _next_map_number = itertools.count(1).__next__
 
 
-def _place(edge: Edge | None) -> object:
-    """Not the edge itself, whose node saves the sample: a cycle would keep both alive."""
-    return edge and (edge[0].number, edge[1])
-
-
 class Mapping(Stacked):
     """Maps over as many samples as `like` has rows."""
 
     def __init__(self, like: Tensor) -> None:
         self.like, self.map_number, self.keeps_all_values = like, _next_map_number(), True
         self._random_state: Array | None = None
-        self._on_both_tapes: list[tuple[Edge, Tensor]] = []
+        self._batch_at: dict[Edge | None, Tensor] = {}
+        """For an edge of the inner tape, the batch that has the same place on the outer one."""
+        self._own_edges: list[Edge] = []
 
     def __enter__(self) -> Self:
         self._observers, context.observers = context.observers, ()  # They see the batches.
@@ -81,8 +78,8 @@ class Mapping(Stacked):
         super().__exit__()
         context.observers = self._observers
         if error[0] is None:
-            for edge, batch in self._on_both_tapes:
-                _pass_on_hooks(edge, batch)
+            for edge in self._own_edges:
+                _pass_on_hooks(edge, self._batch_at[edge])
 
     def outside(self) -> switched:
         return switched(interpreter=self.outer, observers=self._observers)
@@ -109,10 +106,12 @@ class Mapping(Stacked):
         sample = x.held
         if not (isinstance(sample, Sample) and self.maps(sample)):
             return x
-        if sample.batch.edge is None or sample.place == _place(x.edge):
+        place = self._batch_at.get(x.edge)
+        if place is sample.batch or (place is None and sample.batch.edge is None):
             return sample.batch
-        with self.outside():
-            return Tensor.wrap(sample.batch.array)
+        with self.outside():  # It has been detached, or its values have been overwritten.
+            values = Tensor.wrap(sample.batch.array)
+            return values if place is None else InPlaceOf()(values, place)
 
     def stacked(self, x: Tensor) -> Tensor:
         """x for all the samples, as a tensor outside."""
@@ -130,9 +129,9 @@ class Mapping(Stacked):
         return call
 
     def _link(self, sample: Sample, edge: Edge) -> None:
-        sample.place = _place(edge)
         if sample.batch.edge:
-            self._on_both_tapes.append((edge, sample.batch))
+            self._batch_at[edge] = sample.batch
+            self._own_edges.append(edge)
 
     # Calls.
 
@@ -240,13 +239,23 @@ class Mapping(Stacked):
         elif not (self.maps(array) or self.maps(cell.held)):
             self.outer.write(cell, array)
         elif cell.map_number >= self.map_number:
-            cell.held = array
+            self._write_own(cell, array)
         else:
             raise StateError(
                 "The function under vmap writes to its argument, or to a tensor from outside it, "
                 "and the samples would each leave another value there. Write to a copy, and return "
                 "that. For BatchNorm's statistics, call eval() first or use layer.call_with."
             )
+
+    def _write_own(self, cell: Cell, array: Array) -> None:
+        """An unrecorded write leaves a result its edge, which must still lead to a batch."""
+        if isinstance(cell, Tensor) and not (context.recording or cell.is_leaf):
+            if not self.maps(cell.held) and cell.edge not in self._batch_at:
+                with enable_grad():
+                    self._batch_at[cell.edge] = self.stacked(cell)
+            if not self.maps(array):
+                array = self.sample_of(self.stacked(Tensor.wrap(array)))
+        cell.held = array
 
     def notice_read(self, tensor: Tensor) -> None:
         if isinstance(tensor.held, Sample):

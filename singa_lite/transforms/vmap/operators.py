@@ -30,6 +30,16 @@ class Repeated(Builtin):
         return dy.sum(0), None
 
 
+class InPlaceOf(Builtin):
+    """`values`, whose gradient goes to x."""
+
+    def forward(self, values: Array, x: Array) -> Array:
+        return values
+
+    def backward(self, dy: Tensor, y: Tensor, values: Tensor, x: Tensor) -> Grads:
+        return None, dy
+
+
 class SplitDraw(Builtin):
     """From one draw, the state of a new generator for each sample of `batch`."""
 

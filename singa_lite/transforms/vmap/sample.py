@@ -17,13 +17,11 @@ class MappedValueError(StateError):
 class Sample(AbstractArray):
     """Any one row of `batch`."""
 
-    __slots__ = ("batch", "map_number", "place")
+    __slots__ = ("batch", "map_number")
 
     def __init__(self, batch: Tensor, shape: Shape, map_number: int) -> None:
         super().__init__(shape, batch.dtype)
         self.batch, self.map_number = batch, map_number
-        self.place: object = None
-        """Its place on the inner tape. A tensor that holds it elsewhere has been detached."""
 
     def answer(
         self, primitive: Primitive, arrays: tuple[Array, ...], settings: dict[str, Any], spec: Spec
