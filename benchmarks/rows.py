@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from benchmarks.workloads import CORE, FILES, WIDE, Workload, imported_minilm, recurrent
-from singa_lite import layer
+from singa_lite import layer, models
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ def _lstm(length: int, **options: int) -> Workload:
 _EVERY_LENGTH = np.random.default_rng(0).permutation(range(8, 158)).tolist()
 _LONGEST_ROWS = np.random.default_rng(0).integers(16, 65, 200).tolist()
 _MINILM = Workload(imported_minilm, (4, 157), "AdamW", 30522, twin="minilm")
+_WIDE_OUTPUT = Workload(lambda: models.MLP(256, [512, 512]), (1, 256))
 
 JOBS = {
     "minilm-lengths": Row(replace(_MINILM, lengths=_EVERY_LENGTH), ("graph",), once=True),
@@ -49,6 +50,9 @@ JOBS = {
     # Attention has no network. The shape is that of the queries, keys and values together.
     "attention-8192": Row(Workload(layer.Sequential, (3, 1, 4, 8192, 64)), ("graph",), "attention"),
     "minilm-call": Row(replace(_MINILM, shape=(1, 32)), ("eager", "graph"), "call"),
+    "mlp-per-sample": Row(replace(CORE["mlp"], shape=(32, 784)), ("graph", "eager"), "per_sample"),
+    "cnn-per-sample": Row(CORE["cnn"], ("graph", "eager"), "per_sample"),
+    "mlp-jacobian": Row(_WIDE_OUTPUT, ("graph", "eager"), "jacobian"),
 }
 
 SUITES = {

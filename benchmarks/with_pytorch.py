@@ -175,6 +175,25 @@ def call(twin: Twin, compiled: bool = False, bfloat16: bool = False, **_: bool) 
     return torch.inference_mode()(lambda: forward(x).float().abs().mean().item())
 
 
+def per_sample(program: Program, **_: bool) -> Step:
+    """Only the biases' gradients are compared, since reading the rest would be most of the time."""
+    weights = {i: _tensor(w) for i, w in program.parameters.items()}
+
+    def loss(weights: dict[int, torch.Tensor], x: torch.Tensor, y: torch.Tensor) -> Any:
+        return program.run(OPERATORS, weights | {0: x[None], 1: y[None]})
+
+    run = torch.func.vmap(torch.func.grad(loss), (None, 0, 0))
+    x, y = _tensor(program.batches[0]), _tensor(program.constants[1])
+    return lambda: sum(g.abs().mean().item() for g in run(weights, x, y).values() if g.ndim == 2)
+
+
+def jacobian(program: Program, **_: bool) -> Step:
+    weights, x = {i: _tensor(w) for i, w in program.parameters.items()}, _tensor(program.batches[0])
+    del program.calls[-1]  # The loss.
+    run = torch.func.jacrev(lambda x: program.run(OPERATORS, weights | {0: x}))
+    return lambda: run(x).abs().mean().item()
+
+
 def attention(qkv: np.ndarray, compiled: bool = False, bfloat16: bool = False, **_: bool) -> Step:
     def attend(*inputs: torch.Tensor) -> torch.Tensor:
         return F.scaled_dot_product_attention(*inputs, is_causal=True).sum()

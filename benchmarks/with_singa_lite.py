@@ -82,6 +82,25 @@ def call(workload: Workload, interface: str) -> Step:
     return _forward(net, x, interface)
 
 
+def per_sample(workload: Workload, interface: str) -> Step:
+    from singa_lite import vmap  # Here, since another checkout may lack it.
+
+    net, x, y = workload.build()
+    parameters = [*net.get_params().values()]
+
+    def gradients(x: Tensor, y: Tensor) -> Any:
+        return autograd.grad(loss_of(net.forward(x[None]), y[None]), parameters)
+
+    run = vmap(gradients) if interface == "eager" else jit(vmap(gradients))
+    return lambda: sum(float(np.abs(g.numpy()).mean()) for g in run(x, y) if g.ndim == 2)
+
+
+def jacobian(workload: Workload, interface: str) -> Step:
+    net, x, _ = workload.build()
+    run = autograd.jacobian if interface == "eager" else jit(autograd.jacobian)
+    return lambda: float(np.abs(run(net.forward, x).numpy()).mean())
+
+
 def attention(qkv: np.ndarray, interface: str) -> Step:
     def gradients(*inputs: Tensor) -> Any:
         attended = autograd.scaled_dot_product_attention(*inputs, is_causal=True)
