@@ -168,11 +168,21 @@ class Capture(Tracer):
         return self.written.get(cell) or self.first[cell]
 
     def write(self, cell: Cell, array: Array) -> None:
+        if isinstance(cell, Tensor):
+            self._check_gradient_survives(cell, array)
         if cell.owner is self:
             cell.held = array
         else:
             self.read(cell)
             self.written[cell] = self._value(array)
+
+    def _check_gradient_survives(self, x: Tensor, array: Array) -> None:
+        """In a body a gradient follows its value, and none leaves by way of a write."""
+        if not context.recording and not x.is_leaf:
+            raise _refusal("overwrites a result without recording it")
+        has_gradient = x.edge or (isinstance(array, Value) and self._edges.get(array))
+        if context.recording and x.owner is not self and has_gradient:
+            raise _refusal("writes a value that needs a gradient to a tensor from outside it")
 
     def _spec_outside(self, cell: Cell) -> Spec:
         shape = self.outer.shape(cell) if isinstance(cell, Tensor) else cell.held.shape

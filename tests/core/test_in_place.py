@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import onnx_io
-from singa_lite import Parameter, Tensor, autograd, jit, layer, tensor
+from singa_lite import Parameter, Tensor, autograd, jit, layer, tensor, vmap
 from singa_lite.core.transaction import transaction
 from singa_lite.errors import GradientError
 from tests.checks import assert_close
@@ -113,3 +113,44 @@ def test_a_frozen_parameter_stays_a_leaf():
     with pytest.raises(GradientError, match="Parameter"):
         frozen[0] += Parameter(X[0])
     assert_close(frozen, X)
+
+
+def summed_in_a_loop(x):
+    total = tensor.zeros(())
+
+    def step(carry, element):
+        total[...] += element * element
+        return carry, element
+
+    autograd.scan(step, tensor.zeros(()), x)
+    return total
+
+
+def rounded_in_a_branch(x):
+    def straight_through(x):
+        h = x + 1
+        h.data = h.data.round()
+        return h * x
+
+    return autograd.cond(x.sum() < 9, straight_through, straight_through, x).sum()
+
+
+@pytest.mark.parametrize("mode", [lambda f: f, jit], ids=["eager", "graph"])
+@pytest.mark.parametrize(
+    ("function", "want"), [(summed_in_a_loop, [0.6, 2.4]), (rounded_in_a_branch, [1.3, 3.2])]
+)
+@pytest.mark.filterwarnings("ignore::singa_lite.errors.EagerFallbackWarning")
+def test_a_write_in_a_body_keeps_its_gradient(function, want, mode):
+    compiled = mode(function)
+    for _ in range(3):
+        x = Parameter([0.3, 1.2])
+        compiled(x).backward()
+        assert_close(x.grad, np.float32(want))
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_vmap(function):
+    ours, theirs = Parameter([X, X + 1]), torch.tensor(np.stack([X, X + 1]), requires_grad=True)
+    vmap(lambda x: function(x, tensor.zeros))(ours).sum().backward()
+    sum(function(x, torch.zeros).sum() for x in theirs).backward()
+    assert_close(ours.grad, theirs.grad.numpy())
