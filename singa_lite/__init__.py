@@ -3,6 +3,7 @@
 import pkgutil
 
 from singa_lite import (
+    array_api,
     autograd,
     callbacks,
     data,
@@ -33,7 +34,7 @@ habits.install()
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
-    "Parameter", "Tensor", "autograd", "callbacks", "data", "device", "errors", "get_num_threads",
-    "images", "initializer", "jit", "layer", "metrics", "model", "opt", "seed", "set_num_threads",
-    "tensor", "vmap",
+    "Parameter", "Tensor", "array_api", "autograd", "callbacks", "data", "device", "errors",
+    "get_num_threads", "images", "initializer", "jit", "layer", "metrics", "model", "opt", "seed",
+    "set_num_threads", "tensor", "vmap",
 ]  # fmt: skip

@@ -19,10 +19,14 @@ from singa_lite.ops.arithmetic import *
 from singa_lite.ops.attention import *
 from singa_lite.ops.checks import *
 from singa_lite.ops.classification_losses import *
+from singa_lite.ops.complex_numbers import *
+from singa_lite.ops.contractions import *
 from singa_lite.ops.convolution import *
 from singa_lite.ops.ctc import *
 from singa_lite.ops.draws import *
 from singa_lite.ops.einsum import *
+from singa_lite.ops.factorizations import *
+from singa_lite.ops.floats import *
 from singa_lite.ops.fourier import *
 from singa_lite.ops.indexing import *
 from singa_lite.ops.linalg import *
@@ -31,17 +35,21 @@ from singa_lite.ops.logic import *
 from singa_lite.ops.matmul import *
 from singa_lite.ops.normalization import *
 from singa_lite.ops.normalization_functions import *
+from singa_lite.ops.norms import *
 from singa_lite.ops.numpy_functions import *
 from singa_lite.ops.padding import *
 from singa_lite.ops.pooling import *
 from singa_lite.ops.random import *
 from singa_lite.ops.random import standard_normal as standard_normal
+from singa_lite.ops.rearranging import *
 from singa_lite.ops.recurrent import *
 from singa_lite.ops.reductions import *
 from singa_lite.ops.regions import *
 from singa_lite.ops.regression_losses import *
 from singa_lite.ops.resize import *
+from singa_lite.ops.running import *
 from singa_lite.ops.sampling import *
+from singa_lite.ops.searching import *
 from singa_lite.ops.selection import *
 from singa_lite.ops.shapes import *
 from singa_lite.ops.shapes import swapped_axes as swapped_axes

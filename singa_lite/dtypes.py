@@ -15,7 +15,11 @@ int16: DType = np.dtype(np.int16)
 int32: DType = np.dtype(np.int32)
 int64: DType = np.dtype(np.int64)
 uint8: DType = np.dtype(np.uint8)
+uint16: DType = np.dtype(np.uint16)
 uint32: DType = np.dtype(np.uint32)
+uint64: DType = np.dtype(np.uint64)
+complex64: DType = np.dtype(np.complex64)
+complex128: DType = np.dtype(np.complex128)
 bool_: DType = np.dtype(np.bool_)
 
 
@@ -33,6 +37,20 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype.type.__name__ == "bfloat16"
 
 
+def is_complex(dtype: DType) -> bool:
+    return dtype.kind == "c"
+
+
+def is_inexact(dtype: DType) -> bool:
+    """Whether it is a float or a complex number."""
+    return is_float(dtype) or is_complex(dtype)
+
+
+def real_part(dtype: DType) -> DType:
+    """The dtype of either part of a complex number. Any other dtype is its own."""
+    return np.finfo(dtype).dtype if is_complex(dtype) else dtype
+
+
 def is_half(dtype: DType) -> bool:
     return dtype.itemsize == 2 and is_float(dtype)
 
@@ -41,10 +59,17 @@ def is_integer(dtype: DType) -> bool:
     return dtype.kind in "iu"
 
 
+def drops_a_part(source: DType, target: DType) -> bool:
+    """Whether a cast would throw away fractions or imaginary parts."""
+    if is_complex(source):
+        return not is_complex(target)
+    return is_float(source) and not is_inexact(target)
+
+
 @cache
 def promote(*dtypes: DType) -> DType:
     """NumPy's common dtype, except that integers never widen a float."""
-    floats = {dtype for dtype in dtypes if is_float(dtype)}
+    floats = {dtype for dtype in dtypes if is_inexact(dtype)}
     if len(floats) == 2 and all(map(is_half, floats)):
         return float32
     return np.result_type(*(floats or dtypes))
@@ -52,7 +77,9 @@ def promote(*dtypes: DType) -> DType:
 
 def promote_scalar(dtype: DType, scalar: object) -> DType:
     """The dtype of `tensor + scalar`: a scalar can change the kind, but never the width."""
-    if is_float(dtype) or isinstance(scalar, bool | np.bool_):
+    if isinstance(scalar, complex | np.complexfloating):
+        return promote(dtype, complex64)
+    if is_inexact(dtype) or isinstance(scalar, bool | np.bool_):
         return dtype
     if hasattr(scalar, "__index__"):
         return int64 if dtype == bool_ else dtype

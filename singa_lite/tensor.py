@@ -100,9 +100,9 @@ def arange(
     return Arange(*sizes_of(bounds))().astype(int64 if dtype is None else dtype)
 
 
-def eye(rows: int, columns: int | None = None, dtype: DTypeLike = float32) -> Tensor:
-    """The identity matrix (rows, columns)."""
-    diagonal = arange(rows).unsqueeze(1) == arange(rows if columns is None else columns)
+def eye(rows: int, columns: int | None = None, dtype: DTypeLike = float32, k: int = 0) -> Tensor:
+    """A matrix (rows, columns) with ones on the k-th diagonal above the main one."""
+    diagonal = arange(k, rows + k).unsqueeze(1) == arange(rows if columns is None else columns)
     return diagonal.astype(dtype)
 
 

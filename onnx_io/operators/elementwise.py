@@ -8,7 +8,7 @@ from onnx_io.operators import singularities
 from onnx_io.operators.casts import converted
 from onnx_io.operators.singularities import guarded
 from onnx_io.table import Mapping, Node, add, add_readers, add_writers, is_constant, reads, writes
-from singa_lite import Tensor, backend, dtypes
+from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
 
 _SAME_NAME = "Abs Add Ceil Equal Floor Less LessOrEqual Round Sign Sub Where"
@@ -80,7 +80,7 @@ def read_reciprocal(node: Node, x: Tensor) -> Tensor:
 
 @reads("IsNaN")
 def read_is_nan(node: Node, x: Tensor) -> Tensor:
-    return ~ag.equal(x, x)
+    return ag.isnan(x)
 
 
 @reads("IsInf")
@@ -92,12 +92,38 @@ def read_is_inf(node: Node, x: Tensor) -> Tensor:
 
 @reads("BitShift")
 def read_bit_shift(node: Node, x: Tensor, bits: Tensor) -> Tensor:
-    shift = {"LEFT": backend.left_shift, "RIGHT": backend.right_shift}[node["direction"]]
-    width = 8 * x.dtype.itemsize
-    fits = (bits >= 0) & (bits < width)
-    shifted = Tensor.wrap(shift(x.array, ag.where(fits, bits, 0).array))
-    sign_only = -(x < 0).astype(x.dtype) if node["direction"] == "RIGHT" else 0
-    return ag.where(fits, shifted, sign_only)
+    return {"LEFT": ag.left_shift, "RIGHT": ag.right_shift}[node["direction"]](x, bits)
+
+
+@writes(ag.LeftShift, ag.RightShift, since=11)
+def write_shift(builder: Builder, op: ag.Operator, *inputs: str) -> str:
+    """BitShift takes unsigned integers. A negative one shifts right as its complement does."""
+    x, bits = builder.inputs
+    is_right = isinstance(op, ag.RightShift)
+    is_complemented = (x < 0) & is_right
+    wide, count = x.astype(dtypes.int64), bits.astype(dtypes.int64)
+    wide = ag.where(is_complemented, -1 - wide, wide)
+    fits = (count >= 0) & (count < 64)
+    operands = [ag.where(fits, operand, 0).astype(dtypes.uint64) for operand in (wide, count)]
+    direction = "RIGHT" if is_right else "LEFT"
+    shifted = builder.node("BitShift", *map(builder.name_of, operands), direction=direction)
+    shifted = builder.apply(ag.Cast(dtypes.int64), shifted)
+    complement = builder.node("Sub", builder.setting(-1), shifted)
+    chosen = builder.node("Where", builder.name_of(is_complemented), complement, shifted)
+    return str(builder.apply(ag.Cast(x.dtype), chosen))
+
+
+@writes(ag.Log2, ag.Log10)
+def write_log_to_base(builder: Builder, op: ag.Operator, x: str) -> str:
+    base = 2 if isinstance(op, ag.Log2) else 10
+    return builder.name_of(builder.inputs[0].log() / math.log(base))
+
+
+@writes(ag.SignBit)
+def write_sign_bit(builder: Builder, op: ag.SignBit, name: str) -> str:
+    """1 / x tells -0.0 from 0.0. Nothing in ONNX shows the sign of a NaN."""
+    [x] = builder.inputs
+    return builder.name_of((x < 0) | (1 / x < 0))
 
 
 @reads("Div")

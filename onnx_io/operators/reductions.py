@@ -11,6 +11,7 @@ from singa_lite.backend import Shape
 from singa_lite.ops.axes import padded
 from singa_lite.ops.normalization import widened
 from singa_lite.ops.reductions import Reduce, Widened
+from singa_lite.ops.running import running_products
 
 _REDUCTIONS = [ag.ReduceSum, ag.ReduceMean, ag.ReduceProd, ag.ReduceMax, ag.ReduceMin]
 
@@ -81,17 +82,12 @@ def read_arg_extreme(node: Node, x: Tensor) -> Tensor:
 
 @reads("CumProd")
 def read_cumulative_product(node: Node, x: Tensor, axis: Tensor) -> Tensor:
-    """Products of 2, 4, 8... neighbours in turn, so that no gradient has to divide by a zero."""
-    along, sign = number(axis), -1 if node["reverse"] else 1
-
-    def shifted(y: Tensor, by: int) -> Tensor:
-        return padded(y, along, sign * by, -sign * by, value=1)
-
-    length = x.shape[along]
-    y = shifted(x, min(length, 1)) if node["exclusive"] else x
-    for level in range(max(length - 1, 0).bit_length()):
-        y = y * shifted(y, 2**level)
-    return y
+    along = number(axis)
+    x = ag.flip(x, along) if node["reverse"] else x
+    if node["exclusive"] and x.shape[along]:
+        x = padded(x, along, 1, -1, value=1)
+    y = running_products(x, along)
+    return ag.flip(y, along) if node["reverse"] else y
 
 
 @writes(*_REDUCTIONS)

@@ -11,6 +11,7 @@ from singa_lite.backend.counting import *
 from singa_lite.backend.elementwise import *
 from singa_lite.backend.indexing import *
 from singa_lite.backend.layout import *
+from singa_lite.backend.linalg import *
 from singa_lite.backend.primitive import *
 from singa_lite.backend.products import *
 from singa_lite.backend.reductions import *

@@ -10,23 +10,25 @@ from singa_lite.backend.array import AbstractArray, Array, NumpyArray
 from singa_lite.backend.counting import scalar
 from singa_lite.backend.primitive import Primitive, Shape, Spec, common_dtype
 from singa_lite.backend.sizes import Size, same
-from singa_lite.dtypes import DType, bool_, is_float, is_integer
+from singa_lite.dtypes import DType, bool_, is_float, is_inexact, is_integer, real_part
 from singa_lite.errors import DTypeError, ShapeError
 
 __all__ = [
     "Elementwise", "absolute", "acos", "acosh", "add", "asin", "asinh", "atan", "atanh",
-    "bitwise_and", "bitwise_or", "bitwise_xor", "broadcast_shapes", "cast", "ceil", "cos", "cosh",
-    "divide", "equal", "erf", "exp", "expm1", "floor", "floor_divide", "invert", "left_shift",
-    "less", "less_equal", "log", "log1p", "maximum", "minimum", "multiply", "negative", "power",
-    "remainder", "right_shift", "rint", "sign", "sin", "sinh", "sqrt", "subtract", "tan", "tanh",
-    "where",
+    "bitwise_and", "bitwise_or", "bitwise_xor", "broadcast_shapes", "cast", "ceil", "conjugate",
+    "cos", "cosh", "divide", "equal", "erf", "exp", "expm1", "floor", "floor_divide", "imag",
+    "invert", "left_shift", "less", "less_equal", "log", "log1p", "log2", "log10", "maximum",
+    "minimum", "multiply", "negative", "nextafter", "power", "real", "remainder", "right_shift",
+    "rint", "sign", "signbit", "sin", "sinh", "sqrt", "subtract", "tan", "tanh", "where",
 ]  # fmt: skip
 
 _ACCEPTS: dict[str, Callable[[DType], bool]] = {
     "anything": lambda dtype: True,
     "floats": is_float,
     "integers": is_integer,
-    "numbers": lambda dtype: is_float(dtype) or is_integer(dtype),
+    "floats or complex numbers": is_inexact,
+    "numbers": lambda dtype: is_inexact(dtype) or is_integer(dtype),
+    "real numbers": lambda dtype: is_float(dtype) or is_integer(dtype),
     "integers or bools": lambda dtype: dtype.kind in "iub",
 }
 
@@ -69,15 +71,25 @@ class Elementwise(Primitive):
 _ARRAYS = (np.ndarray, AbstractArray)
 
 
-def _function(numpy: Callable[..., Any], accepts: str, result: DType | None = None) -> Elementwise:
+def _function(
+    numpy: Callable[..., Any], accepts: str, result: Callable[[DType], DType] = lambda dtype: dtype
+) -> Elementwise:
     def rule(*arrays: Array) -> Spec:
         dtype = common_dtype(*arrays)
         if not _ACCEPTS[accepts](dtype):
             raise DTypeError(f"needs {accepts}, but got {dtype}.")
         shape = broadcast_shapes(*[x.shape for x in arrays])
-        return Spec(shape, dtype if result is None else result)
+        return Spec(shape, result(dtype))
 
     return Elementwise(numpy.__name__.lstrip("_"), rule, numpy)
+
+
+def _analytic(numpy: Callable[..., Any]) -> Elementwise:
+    return _function(numpy, "floats or complex numbers")
+
+
+def _predicate(numpy: Callable[..., Any], accepts: str = "anything") -> Elementwise:
+    return _function(numpy, accepts, lambda dtype: bool_)
 
 
 def _erf(x: NumpyArray) -> Any:
@@ -98,19 +110,25 @@ cast = Elementwise("cast", lambda x, dtype: Spec(x.shape, dtype), lambda x, dtyp
 add = _function(np.add, "numbers")
 subtract = _function(np.subtract, "numbers")
 multiply = _function(np.multiply, "numbers")
-divide = _function(np.divide, "floats")
-floor_divide = _function(np.floor_divide, "numbers")
-remainder = _function(np.remainder, "numbers")
+divide = _analytic(np.divide)
+floor_divide = _function(np.floor_divide, "real numbers")
+remainder = _function(np.remainder, "real numbers")
 power = _function(np.power, "numbers")
 maximum = _function(np.maximum, "anything")
 minimum = _function(np.minimum, "anything")
 negative = _function(np.negative, "numbers")
-absolute = _function(np.absolute, "numbers")
+absolute = _function(np.absolute, "numbers", real_part)
 sign = _function(np.sign, "numbers")
+signbit = _predicate(np.signbit, "floats")
+nextafter = _function(np.nextafter, "floats")
 
-equal = _function(np.equal, "anything", bool_)
-less = _function(np.less, "anything", bool_)
-less_equal = _function(np.less_equal, "anything", bool_)
+real = _function(np.real, "numbers", real_part)
+imag = _function(np.imag, "numbers", real_part)
+conjugate = _function(np.conjugate, "numbers")
+
+equal = _predicate(np.equal)
+less = _predicate(np.less)
+less_equal = _predicate(np.less_equal)
 
 bitwise_and = _function(np.bitwise_and, "integers or bools")
 bitwise_or = _function(np.bitwise_or, "integers or bools")
@@ -121,22 +139,24 @@ right_shift = _function(np.right_shift, "integers")
 
 floor = _function(np.floor, "floats")
 ceil = _function(np.ceil, "floats")
-rint = _function(np.rint, "floats")
-sqrt = _function(np.sqrt, "floats")
-exp = _function(np.exp, "floats")
-expm1 = _function(np.expm1, "floats")
-log = _function(np.log, "floats")
-log1p = _function(np.log1p, "floats")
+rint = _analytic(np.rint)
+sqrt = _analytic(np.sqrt)
+exp = _analytic(np.exp)
+expm1 = _analytic(np.expm1)
+log = _analytic(np.log)
+log1p = _analytic(np.log1p)
+log2 = _analytic(np.log2)
+log10 = _analytic(np.log10)
 erf = _function(_erf, "floats")
-sin = _function(np.sin, "floats")
-cos = _function(np.cos, "floats")
-tan = _function(np.tan, "floats")
-asin = _function(np.arcsin, "floats")
-acos = _function(np.arccos, "floats")
-atan = _function(np.arctan, "floats")
-sinh = _function(np.sinh, "floats")
-cosh = _function(np.cosh, "floats")
-tanh = _function(np.tanh, "floats")
-asinh = _function(np.arcsinh, "floats")
-acosh = _function(np.arccosh, "floats")
-atanh = _function(np.arctanh, "floats")
+sin = _analytic(np.sin)
+cos = _analytic(np.cos)
+tan = _analytic(np.tan)
+asin = _analytic(np.arcsin)
+acos = _analytic(np.arccos)
+atan = _analytic(np.arctan)
+sinh = _analytic(np.sinh)
+cosh = _analytic(np.cosh)
+tanh = _analytic(np.tanh)
+asinh = _analytic(np.arcsinh)
+acosh = _analytic(np.arccosh)
+atanh = _analytic(np.arctanh)

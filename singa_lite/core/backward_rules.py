@@ -120,6 +120,11 @@ def _zeros_like(y: Tensor) -> Tensor:
 
 def _fit(call: Call, gradient: Tensor, x: Tensor) -> Tensor:
     """Sum away the axes that broadcasting added or stretched, and return to x's dtype."""
+    if x.dtype.kind == "c":  # They are on the tape only so that no gradient is silently lost.
+        raise GradientError(
+            f"No gradient passes through complex numbers, as {call.op!r} takes. Keep the real and "
+            "imaginary parts in real tensors, or detach() what needs no gradient."
+        )
     have, want = gradient.held.shape, x.held.shape
     if not same(have, want):
         added = len(have) - len(want)

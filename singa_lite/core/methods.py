@@ -5,9 +5,11 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import ModuleType
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -64,7 +66,7 @@ def _check_is_no_swap(x: Tensor, first: int, second: int) -> None:
         )
 
 
-_COMPARABLE = (Cell, Size, np.ndarray, list, tuple, int, float, np.number, np.bool_)
+_COMPARABLE = (Cell, Size, np.ndarray, list, tuple, int, float, complex, np.number, np.bool_)
 
 
 class SingaSpellings:
@@ -77,7 +79,7 @@ class SingaSpellings:
         has_no_width = isinstance(dtype, str) and dtype in ("int", "float")
         return self.astype(f"{dtype}32" if has_no_width else dtype)
 
-    def to_device(self: Tensor, device: devices.Device | str) -> Tensor:
+    def to_device(self: Tensor, device: devices.Device | str, *, stream: None = None) -> Tensor:
         """This tensor, if `device` is the CPU."""
         devices.require(device)
         return self
@@ -304,6 +306,28 @@ class TensorMethods(SingaSpellings, NumPyProtocols):
     __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
     __iadd__, __isub__ = _in_place("add"), _in_place("sub")
     __imul__, __itruediv__ = _in_place("mul"), _in_place("div")
+    __lshift__, __rlshift__ = _binary("left_shift"), _reflected("left_shift")
+    __rshift__, __rrshift__ = _binary("right_shift"), _reflected("right_shift")
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        namespace = importlib.import_module("singa_lite.array_api")
+        if api_version not in (None, *namespace.VERSIONS):
+            raise ValueError(f"api_version must be in {namespace.VERSIONS}, not {api_version!r}.")
+        return namespace
+
+    @property
+    def real(self: Tensor) -> Tensor:
+        """The real parts."""
+        return autograd.real(self)
+
+    @property
+    def imag(self: Tensor) -> Tensor:
+        """The imaginary parts."""
+        return autograd.imag(self)
+
+    def conj(self: Tensor) -> Tensor:
+        """The complex conjugates."""
+        return autograd.conj(self)
 
     @property
     def mT(self: Tensor) -> Tensor:

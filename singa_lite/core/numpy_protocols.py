@@ -1,18 +1,20 @@
-"""What a NumPy function does with a Tensor.
+"""What a NumPy function or ufunc does with a Tensor.
 
-With no gradient at stake, it works on the values. Otherwise it runs as its equivalent among our
-operators, and gives a Tensor. One that has no equivalent raises, since its result would silently
-count as a constant.
+One that has an equivalent among our operators runs as that and gives a Tensor, so it carries
+gradients, compiles and exports. Any other works on the values. If its result would then silently
+count as a constant, it raises.
 """
 
 import inspect
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from singa_lite.backend import NumpyArray
+from singa_lite.callers import warn
 from singa_lite.core import tree
 from singa_lite.core.context import context
 from singa_lite.errors import GradientError
@@ -22,16 +24,12 @@ NumpyFunction = Callable[..., Any]
 EQUIVALENTS: dict[NumpyFunction, Callable[..., object]] = {}
 """ops/numpy_equivalents.py fills it. Each has NumPy's parameters, or the first few of them."""
 
-_VIEWS = {np.transpose, np.swapaxes, np.moveaxis, np.squeeze, np.flip, np.split, np.array_split}
-"""These give Tensors even without a gradient, as the methods of the same names do."""
-
 _OF_THE_SHAPE = {np.shape, np.ndim, np.size}
 _WITHOUT_GRADIENT = {np.zeros_like, np.ones_like, np.empty_like, np.round, np.around}
 
 
 class NumPyProtocols:
     __slots__ = ()
-    __array_ufunc__ = None  # Makes `array + tensor` reach `__radd__`.
 
     @property
     def requires_grad(self) -> bool:
@@ -43,12 +41,27 @@ class NumPyProtocols:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NumpyArray:
         if copy is False:
             raise ValueError("A tensor never shares its memory. Leave out copy=False.")
+        # NumPy does not look inside lists when it dispatches, so np.sum([a, b]) arrives only here.
+        caller = sys._getframe(1).f_globals.get("__name__", "") if self.requires_grad else ""
+        if context.recording and caller.startswith(("numpy._core.", "numpy.lib.", "numpy.linalg.")):
+            warn(
+                "A NumPy function was given a list of tensors, and drops their gradient. Use "
+                "np.stack on the list first, or detach them if only the values matter."
+            )
         return np.asarray(self.numpy(), dtype)
 
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
         if copy is False:
             raise BufferError("A tensor never shares its memory. Leave out copy=False.")
-        return self.numpy().__dlpack__(**options)
+        return self.numpy().__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()
@@ -62,21 +75,46 @@ class NumPyProtocols:
     ) -> object:
         if function in _OF_THE_SHAPE:  # NumPy's own code reads an attribute, and no values.
             return inspect.unwrap(function)(*args, **kwargs)
-        tensors = [x for x in tree.leaves((args, kwargs)) if isinstance(x, NumPyProtocols)]
-        needs_gradient = context.recording and any(x.requires_grad for x in (self, *tensors))
-        equivalent = EQUIVALENTS.get(function) if needs_gradient or function in _VIEWS else None
+        equivalent = EQUIVALENTS.get(function)
         if equivalent is not None and _accepts(equivalent, args, kwargs):
             return equivalent(*args, **kwargs)
+        return self._on_values(function, args, kwargs)
+
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object
+    ) -> object:
+        """`array + tensor` comes here too, as np.add."""
+        if method == "__call__" and not kwargs and ufunc in EQUIVALENTS:
+            return EQUIVALENTS[ufunc](*inputs)
+        written = inputs[0] if method == "at" else kwargs.get("out")
+        if any(isinstance(x, NumPyProtocols) for x in tree.leaves(written)):
+            raise TypeError(f"np.{ufunc.__name__} cannot write to a Tensor. Assign its result.")
+        if method == "at" and context.recording and self.requires_grad:
+            _refuse(ufunc)
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        return self._on_values(function, inputs, kwargs)
+
+    def _on_values(
+        self, function: NumpyFunction, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        tensors = [x for x in tree.leaves((args, kwargs)) if isinstance(x, NumPyProtocols)]
+        needs_gradient = context.recording and any(x.requires_grad for x in (self, *tensors))
+        if needs_gradient and _has_floats(kwargs.get("out")):  # Before `array += x` has written.
+            _refuse(function)
         args, kwargs = tree.map_leaves(_values, (args, kwargs))
         # A container that the walker does not know may still hold tensors, so dispatch no more.
         result = inspect.unwrap(function)(*args, **kwargs)
         if needs_gradient and function not in _WITHOUT_GRADIENT and _has_floats(result):
-            which = "" if equivalent is None else " with these arguments"
-            raise GradientError(
-                f"np.{function.__name__}{which} would drop this tensor's gradient. Use the "
-                "functions in autograd, or pass x.detach() if only the values matter."
-            )
+            _refuse(function)
         return result
+
+
+def _refuse(function: NumpyFunction) -> NoReturn:
+    which = " with these arguments" if function in EQUIVALENTS else ""
+    raise GradientError(
+        f"NumPy's {function.__name__}{which} would drop this tensor's gradient. Use the functions "
+        "in autograd, or pass x.detach() if only the values matter."
+    )
 
 
 def _accepts(

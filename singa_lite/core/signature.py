@@ -56,7 +56,7 @@ class Signature:
         self.dropped = [(i, x) for i, x in enumerate(self.inputs) if x and not keeps[i]]
         self.keeps_any = self.keeps_outputs or len(self.dropped) < sum(map(bool, self.inputs))
         self.carry_gradients = [
-            dtypes.is_float(y.dtype) and position not in op.non_differentiable
+            dtypes.is_inexact(y.dtype) and position not in op.non_differentiable
             for position, y in enumerate(ys[: len(ys) - op.saved_outputs])
         ]
         self.is_outlined = True

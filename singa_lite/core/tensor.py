@@ -232,7 +232,7 @@ class Tensor(Cell, TensorMethods):
 
     def _overwrite(self, source: Tensor) -> None:
         if source.dtype != self.dtype:
-            if dtypes.is_float(source.dtype) and not dtypes.is_float(self.dtype):
+            if dtypes.drops_a_part(source.dtype, self.dtype):
                 raise DTypeError(f"Cannot write {source.dtype} values into a {self.dtype} tensor.")
             source = source.astype(self.dtype)
         if source.shape != self.shape:
@@ -282,6 +282,9 @@ class Tensor(Cell, TensorMethods):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.item(), digits)
 
@@ -328,7 +331,7 @@ class FromArray(Tensor):
     __slots__ = ()
 
 
-SCALARS = (int, float, np.number, np.bool_, Size)
+SCALARS = (int, float, complex, np.number, np.bool_, Size)
 
 
 def as_tensor(value: Any, like: dtypes.DType | None = None) -> Tensor:
@@ -356,12 +359,18 @@ def _is_shape(data: object) -> bool:
     return isinstance(data, tuple) and bool(data) and all(isinstance(n, int | Size) for n in data)
 
 
+_SINGLE_PRECISION = {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64}
+
+
 def _to_array(data: Any, dtype: DTypeLike | None) -> Array:
     if isinstance(data, Tensor):
         return data.array if dtype is None else cast(data.array, dtype=np.dtype(dtype))
     array = np.array(data, dtype)
-    if dtype is None and isinstance(data, list | tuple | float) and type(data) is not np.float64:
-        array = array.astype(dtypes.float32) if array.dtype == dtypes.float64 else array
-    if array.dtype.kind in "OUSc" and not isinstance(data, np.ndarray):
-        raise DTypeError(f"Tensor needs real numbers, but got {type(data).__name__} {data!r:.60}.")
+    is_pythons = isinstance(data, list | tuple | float | complex) and not isinstance(
+        data, np.generic
+    )
+    if dtype is None and is_pythons and array.dtype in _SINGLE_PRECISION:
+        array = array.astype(_SINGLE_PRECISION[array.dtype])
+    if array.dtype.kind in "OUS" and not isinstance(data, np.ndarray):
+        raise DTypeError(f"Tensor needs numbers, but got {type(data).__name__} {data!r:.60}.")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

@@ -13,9 +13,10 @@ from singa_lite.errors import ArgumentError
 from singa_lite.ops.checks import CheckBounds
 
 __all__ = [
-    "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Equal", "Invert", "Less", "LessOrEqual", "Where",
-    "bitwise_and", "bitwise_or", "bitwise_xor", "equal", "greater", "greater_equal", "invert",
-    "less", "less_equal", "where",
+    "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Equal", "Invert", "LeftShift", "Less", "LessOrEqual",
+    "RightShift", "Where", "bitwise_and", "bitwise_or", "bitwise_xor", "equal", "greater",
+    "greater_equal", "invert", "left_shift", "less", "less_equal", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "not_equal", "right_shift", "where",
 ]  # fmt: skip
 
 
@@ -55,6 +56,18 @@ class BitwiseXor(Promoting):
     forward = backend.bitwise_xor
 
 
+class LeftShift(Promoting):
+    """a << b, on integers."""
+
+    forward = backend.left_shift
+
+
+class RightShift(Promoting):
+    """a >> b, on integers. It keeps the sign."""
+
+    forward = backend.right_shift
+
+
 class Invert(Builtin):
     """~x, on bools or integers."""
 
@@ -80,6 +93,36 @@ class Where(Builtin):
 
 equal, less, less_equal = Equal(), Less(), LessOrEqual()
 bitwise_and, bitwise_or, bitwise_xor, invert = BitwiseAnd(), BitwiseOr(), BitwiseXor(), Invert()
+left_shift, right_shift = LeftShift(), RightShift()
+
+
+def not_equal(a: ArrayLike, b: ArrayLike) -> Tensor:
+    """a != b, as bools."""
+    return invert(equal(a, b))
+
+
+def logical_and(a: ArrayLike, b: ArrayLike) -> Tensor:
+    """True where both are non-zero."""
+    return _truth(a) & _truth(b)
+
+
+def logical_or(a: ArrayLike, b: ArrayLike) -> Tensor:
+    """True where either is non-zero."""
+    return _truth(a) | _truth(b)
+
+
+def logical_xor(a: ArrayLike, b: ArrayLike) -> Tensor:
+    """True where just one is non-zero."""
+    return _truth(a) ^ _truth(b)
+
+
+def logical_not(x: ArrayLike) -> Tensor:
+    """True where x is zero."""
+    return ~_truth(x)
+
+
+def _truth(x: ArrayLike) -> Tensor:
+    return as_tensor(x).astype(bool_)
 
 
 def greater(a: ArrayLike, b: ArrayLike) -> Tensor:

@@ -19,15 +19,15 @@ def _listed(axis: Axes, x: Tensor) -> backend.Shape:
     return backend.normalize_axes(None if axis is None else sizes_of([axis]), x.ndim)
 
 
-def var(x: ArrayLike, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
+def var(x: ArrayLike, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Tensor:
     """The variance along `axis`, dividing by the count less `ddof`. PyTorch's has ddof=1."""
     x = as_tensor(x)
     return _in_dtype_of(x, _variance(widened_half(x), axis, keepdims, ddof))
 
 
-def _variance(x: Tensor, axis: Axes, keepdims: bool, ddof: int) -> Tensor:
+def _variance(x: Tensor, axis: Axes, keepdims: bool, ddof: float) -> Tensor:
     centred = x - x.mean(axis, keepdims=True)
-    variance: Tensor = (centred * centred).mean(axis, keepdims)
+    variance: Tensor = (centred * centred.conj()).real.mean(axis, keepdims)
     count = math.prod(x.shape[a] for a in _listed(axis, x))
     return variance * count / (count - ddof) if ddof else variance
 
@@ -37,7 +37,7 @@ def _in_dtype_of(x: Tensor, y: Tensor) -> Tensor:
     return y.astype(x.dtype) if dtypes.is_half(x.dtype) else y
 
 
-def std(x: ArrayLike, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
+def std(x: ArrayLike, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Tensor:
     """The square root of `var`. Where that is 0, so is the gradient."""
     x = as_tensor(x)
     variance = _variance(widened_half(x), axis, keepdims, ddof)

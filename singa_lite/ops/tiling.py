@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from singa_lite import backend
 from singa_lite.backend import Shape
 from singa_lite.core.composite import Composite
 from singa_lite.core.tensor import Tensor, as_tensor, sizes_of
 from singa_lite.errors import ArgumentError, ShapeError
+from singa_lite.ops.searching import repeated_positions
 
 __all__ = [
     "DepthToSpace", "SpaceToDepth", "Tile", "depth_to_space", "expand", "repeat", "space_to_depth",
@@ -79,11 +82,16 @@ def tile(x: Any, repeats: int | Sequence[int]) -> Tensor:
     return Tile((1,) * (x.ndim - len(counts)) + counts)(x)
 
 
-def repeat(x: Tensor, repeats: int, axis: int | None = None) -> Tensor:
-    """NumPy's `repeat`: each element `repeats` times along `axis`, or flattened for None."""
+def repeat(x: Tensor, repeats: int | Sequence[int] | Tensor, axis: int | None = None) -> Tensor:
+    """NumPy's `repeat`: each element `repeats` times along `axis`, or flattened for None.
+
+    `repeats` may also hold a count for each element.
+    """
     x = as_tensor(x).flatten() if axis is None else as_tensor(x)
     axis = backend.normalize_axis(axis or 0, x.ndim)
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if not isinstance(repeats, int | np.integer | backend.Size):
+        return x.take(repeated_positions(as_tensor(repeats), length), axis)
     repeated = x.unsqueeze(axis + 1).broadcast_to(*before, length, repeats, *after)
     return repeated.reshape(*before, length * repeats, *after)
 

@@ -11,10 +11,10 @@ from singa_lite.ops.logic import where
 
 __all__ = [
     "Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp",
-    "Expm1", "Floor", "Log", "Log1p", "Negative", "Round", "Sign", "Sin", "Sinh", "Sqrt", "Tan",
-    "Tanh", "abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "ceil", "cos", "cosh", "erf",
-    "exp", "expm1", "floor", "log", "log1p", "negative", "reciprocal", "rounde", "sign", "sin",
-    "sinh", "sqrt", "tan", "tanh",
+    "Expm1", "Floor", "Log", "Log1p", "Log2", "Log10", "Negative", "Round", "Sign", "Sin", "Sinh",
+    "Sqrt", "Tan", "Tanh", "abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "ceil", "cos",
+    "cosh", "erf", "exp", "expm1", "floor", "log", "log1p", "log2", "log10", "negative",
+    "reciprocal", "rounde", "sign", "sin", "sinh", "sqrt", "square", "tan", "tanh", "trunc",
 ]  # fmt: skip
 
 
@@ -94,6 +94,26 @@ class Log1p(Floating):
 
     def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
         return (dy / _or_one_if_unused(1 + x, dy),)
+
+
+class Log2(Floating):
+    """The logarithm to base 2."""
+
+    keeps = ("x",)
+    forward = backend.log2
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy / (_or_one_if_unused(x, dy) * math.log(2)),)
+
+
+class Log10(Floating):
+    """The logarithm to base 10."""
+
+    keeps = ("x",)
+    forward = backend.log10
+
+    def backward(self, dy: Tensor, y: Tensor, x: Tensor) -> Grads:
+        return (dy / (_or_one_if_unused(x, dy) * math.log(10)),)
 
 
 class Erf(Floating):
@@ -261,7 +281,18 @@ negative, abs, sqrt, exp, log, erf = Negative(), Abs(), Sqrt(), Exp(), Log(), Er
 sin, cos, tan, asin, acos, atan = Sin(), Cos(), Tan(), Asin(), Acos(), Atan()
 sinh, cosh, tanh, asinh, acosh, atanh = Sinh(), Cosh(), Tanh(), Asinh(), Acosh(), Atanh()
 sign, floor, ceil, rounde = Sign(), Floor(), Ceil(), Round()
-expm1, log1p = Expm1(), Log1p()
+expm1, log1p, log2, log10 = Expm1(), Log1p(), Log2(), Log10()
+
+
+def trunc(x: ArrayLike) -> Tensor:
+    """x rounded towards zero."""
+    return where(as_tensor(x) < 0, ceil(x), floor(x))
+
+
+def square(x: ArrayLike) -> Tensor:
+    """x * x."""
+    x = as_tensor(x)
+    return x * x
 
 
 def reciprocal(x: ArrayLike) -> Tensor:

@@ -27,6 +27,8 @@ class Case:
     inputs: list
     reference: Callable
     name: str = ""
+    exports: bool = True
+    """False where ONNX cannot say it."""
 
     def arrays(self, dtype=np.float32):
         rng = np.random.default_rng(0)

@@ -29,6 +29,10 @@ class TestEveryOperator:
             assert_close(got[1], gradients)
 
     def test_onnx_round_trip(self, case):
+        if not case.exports:
+            with pytest.raises(onnx_io.ExportError, match="has no ONNX form"):
+                onnx_io.to_onnx(case.op, case.tensors())
+            return
         proto = onnx_io.to_onnx(case.op, case.tensors())
         onnx.checker.check_model(proto, full_check=True)
         assert_close(onnx_io.load(proto)(*case.tensors()), case.expected())

@@ -25,6 +25,8 @@ NEED_MORE_GRAPHS = {
     "irfft": "has a table for each length",
     "Einsum(equation='iij,k->ki')": "takes the diagonal with a step that depends on the size",
     "x[(slice(5, None, None), slice(None, -9, None))]": "stops being clamped as it grows",
+    "unstack": "has an output for each position",
+    "cumulative_prod": "takes one more step whenever the length doubles",
     "Attention": "takes its default scale from the width of a head",
 }
 

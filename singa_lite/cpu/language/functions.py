@@ -9,7 +9,7 @@ from singa_lite.cpu.language import approximations
 from singa_lite.cpu.language import target as targets
 from singa_lite.cpu.language.approximations import c_function
 from singa_lite.cpu.language.expressions import Expr, supports
-from singa_lite.dtypes import DType, extremes, float16, float32, is_half
+from singa_lite.dtypes import DType, extremes, float16, float32, int32, int64, is_half
 
 
 def maximum(a: Expr, b: Expr) -> Expr:
@@ -22,6 +22,10 @@ def minimum(a: Expr, b: Expr) -> Expr:
 
 def sign(x: Expr) -> Expr:
     return x.k.where(x.differs(x), x, (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype))
+
+
+def signbit(x: Expr) -> Expr:
+    return x.bits_as(int32 if x.dtype == float32 else int64) < 0
 
 
 def _shift(shift: Callable[[Expr, Expr], Expr], x: Expr, count: Expr) -> Expr:
@@ -41,7 +45,7 @@ def _intrinsic(name: str, x: Expr) -> Expr:
     return x.k.intrinsic(name, x)
 
 
-_LANE_BY_LANE = ["sinh", "cosh", "arcsinh", "arccosh", "arctanh"]
+_LANE_BY_LANE = ["sinh", "cosh", "arcsinh", "arccosh", "arctanh", "log2", "log10"]
 _TRANSCENDENTAL = {
     **dict.fromkeys(["exp", "expm1", "log", "log1p", "tanh", "erf", "arctan"], 4),
     **dict.fromkeys(["power", "sin", "cos", "tan", "arcsin", "arccos"], 12),
@@ -65,7 +69,7 @@ ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     "right_shift": partial(_shift, operator.rshift),
     "where": lambda condition, a, b: condition.k.where(condition, a, b),
     "absolute": abs,
-    **{function.__name__: function for function in (maximum, minimum, sign)},
+    **{function.__name__: function for function in (maximum, minimum, sign, signbit)},
     **{name: partial(_transcendental, name) for name in _TRANSCENDENTAL},
     **{name: partial(_intrinsic, name) for name in ("sqrt", "floor", "ceil", "rint")},
 }

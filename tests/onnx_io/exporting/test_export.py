@@ -13,6 +13,7 @@ from tests.cases import all_cases
 from tests.checks import assert_close, gradients_of, run_in_onnxruntime
 from tests.onnx_models import initializers, op_types, random, shapes
 
+CASES = [case for case in all_cases() if case.exports]
 SEQUENCE = {"input": {1: "sequence"}}
 
 
@@ -143,7 +144,7 @@ class TestFile:
 
 
 class TestOpsets:
-    @pytest.mark.parametrize("case", all_cases(), ids=repr)
+    @pytest.mark.parametrize("case", CASES, ids=repr)
     def test_oldest_is_right_or_names_a_newer_one(self, case):
         try:
             proto = onnx_io.to_onnx(case.op, case.tensors(), opset=13, check=False)
@@ -288,7 +289,7 @@ class TestDynamicAxes:
 
 class TestGradients:
     @pytest.mark.parametrize(
-        "case", [c for c in all_cases() if any(x.requires_grad for x in c.tensors())], ids=repr
+        "case", [c for c in CASES if any(x.requires_grad for x in c.tensors())], ids=repr
     )
     def test_of_every_operator(self, case):
         function = gradients_of(case.op)
