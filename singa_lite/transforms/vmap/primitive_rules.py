@@ -44,7 +44,7 @@ Rule = Callable[..., Array | None]
 
 
 def rule_for(primitive: Primitive) -> Rule | None:
-    if isinstance(primitive, backend.Elementwise):
+    if isinstance(primitive, backend.Elementwise | backend.OnMatrices):
         return _broadcasting
     if isinstance(primitive, backend.Reduction):
         return _over_axes
