@@ -21,6 +21,7 @@ from singa_lite.autograd import (
     sign,
     sqrt,
     tanh,
+    tensordot,
 )
 from singa_lite.core.tensor import Axes
 from singa_lite.device import Device
@@ -138,12 +139,3 @@ def copy_data_to_from(
     """Copy `size` elements, counting along the flattened tensors."""
     with autograd.no_grad():
         dst.ravel()[dst_offset : dst_offset + size] = src.ravel()[src_offset : src_offset + size]
-
-
-def tensordot(A: Tensor, B: Tensor, axes: int | Sequence[Sequence[int]] = 2) -> Tensor:
-    left, right = list("abcdefghijklm"[: A.ndim]), list("nopqrstuvwxyz"[: B.ndim])
-    pairs = zip(range(-axes, 0), range(axes)) if isinstance(axes, int) else zip(*axes, strict=True)
-    for i, j in pairs:
-        right[j] = left[i]
-    kept = [label for label in left + right if (label in left) != (label in right)]
-    return einsum(f"{''.join(left)},{''.join(right)}->{''.join(kept)}", A, B)
