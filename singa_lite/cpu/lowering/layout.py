@@ -158,7 +158,7 @@ class Layout:
             case backend.slice:
                 return source.slice(value.settings["region"])
             case backend.unfold:
-                return unfolded(source, value.settings["window"])
+                return unfolded(source, value.settings["window"].unpadded())
         return None
 
     def _place(self, value: Value, order: Sequence[int]) -> None:
