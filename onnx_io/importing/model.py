@@ -20,8 +20,8 @@ from onnx_io.stored import array_of, release, stored_values, tensor_of
 from singa_lite import Parameter, Tensor, autograd, layer, model
 from singa_lite.backend import NumpyArray
 from singa_lite.core.context import as_one_call, context, switched
+from singa_lite.core.revision import revision
 from singa_lite.core.tracer import untraced
-from singa_lite.layer.ownership import revision
 from singa_lite.ops.probabilities import mark_as_probabilities
 from singa_lite.training.summary import Remark
 

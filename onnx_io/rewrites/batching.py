@@ -144,8 +144,10 @@ def _loop_over_samples(
     picking = editor.take()
     results = [add("Identity", going), add("Identity", carried)]
     for y, axis in zip(outputs, output_axes):
-        first = axis is not None and copies > 1
-        results.append(add("Gather", y, constant([0]), axis=axis) if first else add("Identity", y))
+        if axis is not None and copies > 1:
+            results.append(add("Gather", y, constant([0]), axis=axis))
+        else:
+            results.append(add("Identity", y))
     for value in index, going, carried, *results[:2]:
         is_flag = value in (going, results[0])
         value.dtype, value.shape = ir.DataType.BOOL if is_flag else ir.DataType.INT64, ir.Shape([])

@@ -65,7 +65,7 @@ class Tensor(Cell, TensorMethods):
         self._hold(_to_array(data, dtype), None)
         if shape is not None and self.shape != sizes_of([shape]):
             raise ShapeError(f"Tensor got the shape {shape}, but data of shape {self.shape}.")
-        self.name = name
+        self.name: str | None = name
         self.requires_grad = stores_grad if requires_grad is None else requires_grad
         if stores_grad and type(self) is Tensor:
             self.__class__ = Parameter
@@ -85,7 +85,7 @@ class Tensor(Cell, TensorMethods):
         """The edge's node, which a frozen leaf keeps for the sake of its hooks."""
         self._requires_grad = edge is not None
         self._grad: Tensor | None = None
-        self.name: str | None = None
+        self.name = None
         self.origin: views.Origin | None = None
 
     @property
@@ -350,9 +350,8 @@ def sizes_of(arguments: Sequence[Any]) -> Shape:
     """Accept both `f(2, 3)` and `f((2, 3))`."""
     if len(arguments) == 1 and not isinstance(arguments[0], SCALARS):
         arguments = arguments[0]
-    return tuple(
-        n if type(n) is int or isinstance(n, Size) else operator.index(n) for n in arguments
-    )
+    sizes: list[Any] = [n if isinstance(n, Size) else operator.index(n) for n in arguments]
+    return tuple(sizes)
 
 
 def _is_shape(data: object) -> bool:

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from singa_lite import dtypes
 from singa_lite.autograd import Parameter, Tensor
 from singa_lite.core.context import context, switched
+from singa_lite.core.revision import revision
 from singa_lite.core.tensor import SCALARS, FromArray
 from singa_lite.errors import ArgumentError, StateError
 from singa_lite.layer import (
@@ -28,7 +29,6 @@ from singa_lite.layer import (
     printing,
 )
 from singa_lite.layer.modes import evaluation_modes
-from singa_lite.layer.ownership import revision
 from singa_lite.layer.ties import Tie, tie_behind
 
 __all__ = ["Layer"]

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from singa_lite.autograd import Tensor
+from singa_lite.core.revision import revision
 from singa_lite.errors import ArgumentError
 from singa_lite.layer.base import Layer
-from singa_lite.layer.ownership import revision
 
 __all__ = ["Sequential"]
 

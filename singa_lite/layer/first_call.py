@@ -12,11 +12,12 @@ import numpy as np
 
 from singa_lite.autograd import Parameter, Tensor
 from singa_lite.core.context import context, switched
+from singa_lite.core.revision import revision
 from singa_lite.core.tracer import untraced
 from singa_lite.layer import freezing, mistakes
 from singa_lite.layer.modes import lasting_modes
 from singa_lite.layer.named_tensors import give_name
-from singa_lite.layer.ownership import layers_in, revision
+from singa_lite.layer.ownership import layers_in
 from singa_lite.ops.random import Generator, generator
 from singa_lite.transforms.jit.recording import Recording
 from singa_lite.transforms.jit.run import Run

@@ -19,7 +19,6 @@ from weakref import WeakValueDictionary
 
 from singa_lite.autograd import Parameter, Tensor
 from singa_lite.core import tree
-from singa_lite.core.revision import revision as revision
 from singa_lite.layer import closures
 
 if TYPE_CHECKING:

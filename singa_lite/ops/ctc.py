@@ -59,7 +59,9 @@ def _one_frame(*specs: Spec) -> Closure:
         spelled = _spelled(blanks, labels)
         entering = where(repeats, blanks, spelled)  # Equal labels need a blank between them.
         new = spelled + blank_score, _log_add(labels, entering) + label_scores
-        return capture.closure([x.held for x in inputs], [*map(capture.operand, new)])
+        return capture.closure(
+            [capture.operand(x)[0] for x in inputs], [*map(capture.operand, new)]
+        )
 
 
 @dataclass(frozen=True)

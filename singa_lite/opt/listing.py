@@ -5,10 +5,10 @@ from functools import partial
 
 from singa_lite.autograd import Tensor
 from singa_lite.core.context import context
+from singa_lite.core.revision import revision
 from singa_lite.errors import ArgumentError
 from singa_lite.layer import Layer
 from singa_lite.layer.first_call import adopt
-from singa_lite.layer.ownership import revision
 
 Tensors = Layer | Tensor | Iterable[Tensor] | Mapping[str, Tensor]
 Names = dict[Tensor, str | None]

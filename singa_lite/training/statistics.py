@@ -6,11 +6,11 @@ import numpy as np
 
 from singa_lite import dtypes
 from singa_lite.autograd import Parameter, Tensor
+from singa_lite.core.revision import revision
 from singa_lite.core.transaction import Journal
 from singa_lite.distributed.world import World
 from singa_lite.layer import Layer
 from singa_lite.layer.first_call import awaited_in
-from singa_lite.layer.ownership import revision
 from singa_lite.training.figures import Measured
 
 
