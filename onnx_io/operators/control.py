@@ -24,7 +24,8 @@ from singa_lite.core.tracer import Impure
 from singa_lite.errors import SingaError
 from singa_lite.ir.size_arithmetic import elements_of
 from singa_lite.ir.value import Value
-from singa_lite.ops.axes import filled, moved_axis, resized
+from singa_lite.ops.axes import filled, resized
+from singa_lite.ops.rearranging import moveaxis
 from singa_lite.transforms import control_flow
 
 _NOT_CAPTURED = Impure, SingaError
@@ -178,10 +179,10 @@ def read_scan(node: Node, *inputs: Tensor) -> Sequence[Tensor]:
         return node[f"scan_{name}"] or itertools.repeat(0)
 
     first = len(inputs) - node["num_scan_inputs"]
-    sequences = [moved_axis(x, axis, 0) for x, axis in zip(inputs[first:], each("input_axes"))]
+    sequences = [moveaxis(x, axis, 0) for x, axis in zip(inputs[first:], each("input_axes"))]
     states, outputs = _scan(node, inputs[:first], sequences, each("input_directions"))
     outputs = [y[::-1] if back else y for y, back in zip(outputs, each("output_directions"))]
-    return (*states, *[moved_axis(y, 0, axis) for y, axis in zip(outputs, each("output_axes"))])
+    return (*states, *[moveaxis(y, 0, axis) for y, axis in zip(outputs, each("output_axes"))])
 
 
 @reads("Scan", since=8)

@@ -10,7 +10,8 @@ from onnx_io.errors import ModelError
 from onnx_io.table import Node, reads, writes
 from singa_lite import Tensor, backend, dtypes
 from singa_lite import autograd as ag
-from singa_lite.ops.axes import filled, moved_axis, positions, with_size
+from singa_lite.ops.axes import filled, positions, with_size
+from singa_lite.ops.rearranging import moveaxis
 
 
 def _as_rows(x: Tensor, indices: Tensor, batch_rank: int = 0) -> tuple[Tensor, Tensor]:
@@ -62,24 +63,24 @@ def write_scatter(builder: Builder, op: ag.Scatter, x: str, *_: str) -> str:
 def read_tensor_scatter(
     node: Node, cache: Tensor, update: Tensor, starts: Tensor | None = None
 ) -> Tensor:
-    table, update = moved_axis(cache, node["axis"], 1), moved_axis(update, node["axis"], 1)
+    table, update = moveaxis(cache, node["axis"], 1), moveaxis(update, node["axis"], 1)
     batch, length = table.shape[:2]
     steps = positions(update.shape[1], 1, 2) + (0 if starts is None else starts.reshape(batch, 1))
     if node["mode"] == "circular":
         steps = steps % length
     written = ag.replace_at(table, (positions(batch, 0, 2), steps), update)
-    return moved_axis(written, 1, node["axis"])
+    return moveaxis(written, 1, node["axis"])
 
 
 @reads("ReverseSequence")
 def read_reverse_sequence(node: Node, x: Tensor, lengths: Tensor) -> Tensor:
-    by_sample = moved_axis(x, node["batch_axis"], 0)
+    by_sample = moveaxis(x, node["batch_axis"], 0)
     batch, longest = by_sample.shape[:2]
     within = ag.CheckBounds(0, longest + 1, "ReverseSequence needs lengths")
     ends = within(lengths.reshape(batch, 1))
     steps = positions(longest, 1, 2)
     y = by_sample[positions(batch, 0, 2), ag.where(steps < ends, ends - 1 - steps, steps)]
-    return moved_axis(y, 0, node["batch_axis"])
+    return moveaxis(y, 0, node["batch_axis"])
 
 
 @reads("Trilu")

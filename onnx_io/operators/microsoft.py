@@ -8,7 +8,8 @@ from onnx_io.operators.convolution import read_conv, read_gemm
 from onnx_io.table import READERS, Node, reads
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
-from singa_lite.ops.axes import moved_axis, positions
+from singa_lite.ops.axes import positions
+from singa_lite.ops.rearranging import moveaxis
 
 DOMAIN = "com.microsoft"
 T = TypeVar("T")
@@ -40,7 +41,7 @@ def read_quick_gelu(node: Node, x: Tensor) -> Tensor:
 @reads("FusedMatMul", "TransposeMatMul", domain=DOMAIN)
 def read_fused_matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
     def arranged(x: Tensor, side: str) -> Tensor:
-        x = moved_axis(x, 0, -2) if node[f"transBatch{side}"] else x
+        x = moveaxis(x, 0, -2) if node[f"transBatch{side}"] else x
         return x.swapaxes(-1, -2) if node[f"trans{side}"] and x.ndim > 1 else x
 
     return arranged(a, "A") @ arranged(b, "B") * or_else(node["alpha"], 1.0)

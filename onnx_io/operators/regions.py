@@ -8,7 +8,8 @@ from onnx_io.builder import Builder
 from onnx_io.table import Node, reads, writes
 from singa_lite import Tensor, dtypes
 from singa_lite import autograd as ag
-from singa_lite.ops.axes import filled, moved_axis
+from singa_lite.ops.axes import filled
+from singa_lite.ops.rearranging import moveaxis
 
 
 @reads("RoiAlign")
@@ -53,7 +54,7 @@ def read_max_roi_pool(node: Node, x: Tensor, rois: Tensor) -> Tensor:
             cells.append(cell.max((1, 2)) if cell.size else zeros[0, :, 0, 0])
     if not cells:
         return zeros
-    return moved_axis(ag.stack(cells).reshape(len(zeros), rows, columns, -1), -1, 1)
+    return moveaxis(ag.stack(cells).reshape(len(zeros), rows, columns, -1), -1, 1)
 
 
 def _bins(first: int, last: int, count: int) -> list[slice]:

@@ -8,8 +8,9 @@ from onnx_io.operators.convolution import window_of
 from onnx_io.table import Node, reads, writes
 from singa_lite import Tensor
 from singa_lite import autograd as ag
-from singa_lite.ops.axes import moved_axis, positions
+from singa_lite.ops.axes import positions
 from singa_lite.ops.normalization import widened
+from singa_lite.ops.rearranging import moveaxis
 from singa_lite.ops.sampling import linear_taps, sampled, zero_outside
 
 _MODES = {"nearest": "nearest", "linear": "linear", "cubic": "cubic"}
@@ -53,7 +54,7 @@ def read_deform_conv(
         corner = positions(size[a], 1 + rank + a, points) * window.strides[a] - window.pads[a]
         moved = corner + within + offsets[(slice(None),) * (1 + rank) + (a,)]
         taps.append(zero_outside(linear_taps(moved), length))
-    columns = moved_axis(sampled(images, positions(len(images), 0, points), taps), -1, 1)
+    columns = moveaxis(sampled(images, positions(len(images), 0, points), taps), -1, 1)
     if mask is not None:
         columns = columns * mask.reshape(len(images), 1, *window.kernel, *size)
     depth = channels // groups * math.prod(window.kernel)

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from singa_lite import autograd as ag
 from singa_lite import device as devices
 from singa_lite import tensor
+from singa_lite.backend import Size
 from singa_lite.core.tensor import Tensor
 from singa_lite.device import Device
 from singa_lite.dtypes import DType, complex64, float32
@@ -22,7 +23,7 @@ ShapeLike = int | Sequence[int]
 
 
 def asarray(
-    obj: ArrayLike,
+    obj: ArrayLike | Size,
     /,
     *,
     dtype: DType | None = None,
@@ -36,6 +37,8 @@ def asarray(
         raise ArgumentError("Only a Tensor of the same dtype needs no copy. Leave out copy=False.")
     if isinstance(obj, Tensor) and dtype is not None:
         return obj.astype(dtype)
+    if isinstance(obj, Size):  # It stays free in a compiled step, and in an exported file.
+        return asarray(ag.as_tensor(obj), dtype=dtype)
     if not isinstance(obj, list | tuple):
         return Tensor(obj, dtype)
     if _holds_tensors(obj):  # Stacking keeps their gradients.
@@ -45,7 +48,7 @@ def asarray(
 
 def _holds_tensors(rows: Sequence[object]) -> bool:
     return any(
-        _holds_tensors(row) if isinstance(row, list | tuple) else isinstance(row, Tensor)
+        _holds_tensors(row) if isinstance(row, list | tuple) else isinstance(row, Tensor | Size)
         for row in rows
     )
 

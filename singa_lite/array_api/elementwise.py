@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from singa_lite import autograd as ag
 from singa_lite.core.tensor import Tensor
-from singa_lite.dtypes import is_inexact
+from singa_lite.ops.unary import keeping_integers
 
 __all__ = [
     "abs", "acos", "acosh", "add", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and",
@@ -31,16 +31,6 @@ def _unary(function: Callable[..., Tensor]) -> Callable[[Tensor], Tensor]:
 def _binary(function: Callable[..., Tensor]) -> Callable[[Operand, Operand], Tensor]:
     def named(x1: Operand, x2: Operand, /) -> Tensor:
         return function(x1, x2)
-
-    named.__doc__ = function.__doc__
-    return named
-
-
-def _rounding(function: Callable[..., Tensor]) -> Callable[[Tensor], Tensor]:
-    """Our operators turn integers into floats, and the standard's leave them as they are."""
-
-    def named(x: Tensor, /) -> Tensor:
-        return function(x) if is_inexact(x.dtype) else x.copy()
 
     named.__doc__ = function.__doc__
     return named
@@ -87,10 +77,10 @@ square = _unary(ag.square)
 tan = _unary(ag.tan)
 tanh = _unary(ag.tanh)
 
-ceil = _rounding(ag.ceil)
-floor = _rounding(ag.floor)
-round = _rounding(ag.rounde)
-trunc = _rounding(ag.trunc)
+ceil = _unary(keeping_integers(ag.ceil))
+floor = _unary(keeping_integers(ag.floor))
+round = _unary(keeping_integers(ag.rounde))
+trunc = _unary(keeping_integers(ag.trunc))
 
 add = _binary(ag.add)
 atan2 = _binary(ag.atan2)

@@ -18,7 +18,9 @@ def _in_dtype(total: Callable[[Tensor], Tensor], x: Tensor, dtype: DType | None)
     """Unless told, the standard totals integers in 64 bits, keeping unsigned ones unsigned."""
     if dtype is None:
         dtype = {"b": int64, "i": int64, "u": uint64}.get(x.dtype.kind, x.dtype)
-    return total(x.astype(dtype)).astype(dtype)
+    x = x.astype(dtype)
+    # onnxruntime cannot total uint64. int64 wraps round to the same bits.
+    return total(x.astype(int64) if dtype == uint64 else x).astype(dtype)
 
 
 def sum(

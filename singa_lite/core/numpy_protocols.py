@@ -24,6 +24,7 @@ NumpyFunction = Callable[..., Any]
 EQUIVALENTS: dict[NumpyFunction, Callable[..., object]] = {}
 """ops/numpy_equivalents.py fills it. Each has NumPy's parameters, or the first few of them."""
 
+_COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 _OF_THE_SHAPE = {np.shape, np.ndim, np.size}
 _WITHOUT_GRADIENT = {np.zeros_like, np.ones_like, np.empty_like, np.round, np.around}
 
@@ -84,6 +85,9 @@ class NumPyProtocols:
         self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object
     ) -> object:
         """`array + tensor` comes here too, as np.add."""
+        if ufunc in _COMPARISONS and isinstance(inputs[0], np.ndarray) and not inputs[0].ndim:
+            # In `scalar < x` NumPy has made an array of the scalar, which would widen x.
+            inputs = (inputs[0][()], *inputs[1:])
         if method == "__call__" and not kwargs and ufunc in EQUIVALENTS:
             return EQUIVALENTS[ufunc](*inputs)
         written = inputs[0] if method == "at" else kwargs.get("out")

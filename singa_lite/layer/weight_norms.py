@@ -15,8 +15,8 @@ from singa_lite.layer.base import Layer
 from singa_lite.layer.convolution import ConvTranspose
 from singa_lite.layer.linear import Gemm, Linear
 from singa_lite.layer.ties import Tie
-from singa_lite.ops.axes import moved_axis
 from singa_lite.ops.normalization import widened
+from singa_lite.ops.rearranging import moveaxis
 
 __all__ = ["remove_spectral_norm", "remove_weight_norm", "spectral_norm", "weight_norm"]
 
@@ -59,7 +59,7 @@ class SpectralNorm(Layer):
         self._iterate(matrix, _FIRST_ITERATIONS)
 
     def _matrix(self, direction: Tensor) -> Tensor:
-        return moved_axis(widened(direction), self.axis, 0).reshape(direction.shape[self.axis], -1)
+        return moveaxis(widened(direction), self.axis, 0).reshape(direction.shape[self.axis], -1)
 
     @no_grad
     def _iterate(self, matrix: Tensor, count: int) -> None:

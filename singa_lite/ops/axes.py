@@ -6,13 +6,6 @@ from singa_lite.ops.padding import pad
 from singa_lite.ops.sizes import Arange
 
 
-def moved_axis(x: Tensor, source: int, target: int) -> Tensor:
-    order = list(range(x.ndim))
-    axis = order.pop(backend.normalize_axis(source, x.ndim))
-    order.insert(backend.normalize_axis(target, x.ndim), axis)
-    return x.transpose(order)
-
-
 def padded(x: Tensor, axis: int, before: int, after: int, value: float = 0) -> Tensor:
     """x widened along one axis. A negative width crops."""
     widths = [0] * (2 * x.ndim)

@@ -10,10 +10,11 @@ from singa_lite import backend
 from singa_lite.core.composite import Composite
 from singa_lite.core.tensor import Tensor
 from singa_lite.errors import ArgumentError, ShapeError
-from singa_lite.ops.axes import filled, moved_axis, positions, resized
+from singa_lite.ops.axes import filled, positions, resized
 from singa_lite.ops.indexing import Gather
 from singa_lite.ops.logic import where
 from singa_lite.ops.normalization import widened
+from singa_lite.ops.rearranging import moveaxis
 from singa_lite.ops.shapes import stack
 
 __all__ = ["DFT", "dft"]
@@ -43,14 +44,14 @@ class DFT(Composite, cached=True):
         axis = backend.normalize_axis(self.axis, x.ndim)
         if axis == x.ndim - 1:
             raise ArgumentError("needs an axis before the last, which holds a number's two parts.")
-        wide = moved_axis(widened(x), axis, -2)
+        wide = moveaxis(widened(x), axis, -2)
         length = self.length
         if length is None:
             length = 2 * x.shape[axis] - 2 if self.inverse and self.onesided else x.shape[axis]
         if length < 1:
             raise ArgumentError(f"needs a positive length, but got {length}.")
         y = (_signal if self.inverse else _spectrum)(wide, int(length), self.onesided)
-        return moved_axis(y, -2, axis).astype(x.dtype)
+        return moveaxis(y, -2, axis).astype(x.dtype)
 
 
 def _spectrum(x: Tensor, length: int, onesided: bool) -> Tensor:

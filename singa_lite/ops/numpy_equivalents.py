@@ -170,8 +170,8 @@ EQUIVALENTS |= {
 
 _UFUNCS = {
     unary: """
-        abs acos acosh asin asinh atan atanh ceil cos cosh exp expm1 fabs floor log log1p log2 log10
-        negative reciprocal rint sign sin sinh sqrt square tan tanh trunc
+        abs acos acosh asin asinh atan atanh cos cosh exp expm1 fabs log log1p log2 log10
+        negative reciprocal rint sign sin sinh sqrt square tan tanh
     """,
     logic: """
         bitwise_and bitwise_or bitwise_xor equal greater greater_equal invert left_shift less
@@ -200,4 +200,8 @@ EQUIVALENTS |= {
     getattr(np, name): getattr(module, _OUR_NAMES.get(name, name))
     for module, names in _UFUNCS.items()
     for name in names.split()
+}
+EQUIVALENTS |= {
+    getattr(np, name): unary.keeping_integers(getattr(unary, name))
+    for name in ("ceil", "floor", "trunc")
 }

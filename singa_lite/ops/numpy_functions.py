@@ -29,7 +29,7 @@ def _variance(x: Tensor, axis: Axes, keepdims: bool, ddof: float) -> Tensor:
     centred = x - x.mean(axis, keepdims=True)
     variance: Tensor = (centred * centred.conj()).real.mean(axis, keepdims)
     count = math.prod(x.shape[a] for a in _listed(axis, x))
-    return variance * count / (count - ddof) if ddof else variance
+    return variance * count / (as_tensor(count, like=variance.dtype) - ddof) if ddof else variance
 
 
 def _in_dtype_of(x: Tensor, y: Tensor) -> Tensor:

@@ -10,10 +10,11 @@ from singa_lite.core.composite import Composite
 from singa_lite.core.tensor import Tensor, sizes_of
 from singa_lite.errors import ArgumentError, ShapeError
 from singa_lite.ops.arithmetic import maximum
-from singa_lite.ops.axes import filled, moved_axis, positions
+from singa_lite.ops.axes import filled, positions
 from singa_lite.ops.checks import CheckBounds
 from singa_lite.ops.logic import where
 from singa_lite.ops.normalization import widened
+from singa_lite.ops.rearranging import moveaxis
 from singa_lite.ops.sampling import clamped, linear_taps, sampled, weighted_pixels
 from singa_lite.ops.shapes import cat, stack
 
@@ -76,7 +77,7 @@ class RoiAlign(Composite, cached=True):
             y = stack(weighted_pixels(x, images.reshape(each), taps)).max((0, 4, 5))
         else:
             y = sampled(x, images.reshape(each), taps).mean((3, 4))
-        return moved_axis(y.astype(x.dtype), -1, 1)
+        return moveaxis(y.astype(x.dtype), -1, 1)
 
 
 def roi_align(

@@ -23,6 +23,9 @@ def running_products(x: Tensor, axis: int) -> Tensor:
 def cumprod(x: ArrayLike, axis: int | None = None) -> Tensor:
     """Running products along `axis`, or of the flattened tensor for None."""
     x = as_tensor(x).flatten() if axis is None else as_tensor(x)
+    if dtypes.is_float(x.dtype):
+        # The product of a run in the middle can overflow although none from the start does.
+        return running_products(x.astype(dtypes.float64), axis or 0).astype(x.dtype)
     is_narrow = x.dtype.kind in "iub" and x.itemsize < 8
     return running_products(x.astype(dtypes.int64) if is_narrow else x, axis or 0)
 

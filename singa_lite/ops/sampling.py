@@ -15,10 +15,11 @@ from singa_lite import dtypes
 from singa_lite.core.composite import Composite
 from singa_lite.core.tensor import Tensor
 from singa_lite.errors import ArgumentError, ShapeError
-from singa_lite.ops.axes import filled, moved_axis, positions
+from singa_lite.ops.axes import filled, positions
 from singa_lite.ops.indexing import Gather
 from singa_lite.ops.logic import where
 from singa_lite.ops.normalization import widened
+from singa_lite.ops.rearranging import moveaxis
 from singa_lite.ops.unary import floor, rounde
 
 __all__ = ["GridSample", "grid_sample"]
@@ -58,7 +59,7 @@ def weighted_pixels(x: Tensor, images: Tensor, taps: Sequence[Taps]) -> list[Ten
 
     `images` says which image each point reads. A tap outside the image reads its edge.
     """
-    pixels = moved_axis(x, 1, -1).reshape(x.shape[0] * math.prod(x.shape[2:]), x.shape[1])
+    pixels = moveaxis(x, 1, -1).reshape(x.shape[0] * math.prod(x.shape[2:]), x.shape[1])
     terms = []
     for choice in itertools.product(*taps):
         rows, weight = images, filled(1, x, ())
@@ -105,7 +106,7 @@ class GridSample(Composite, cached=True):
             raise ShapeError(f"needs a grid for each image of {x.shape}, but got {grid.shape}.")
         # The grid lists the last axis first.
         taps = [self._taps(widened(grid)[..., -1 - a], n) for a, n in enumerate(x.shape[2:])]
-        return moved_axis(sampled(x, positions(x.shape[0], 0, grid.ndim - 1), taps), -1, 1)
+        return moveaxis(sampled(x, positions(x.shape[0], 0, grid.ndim - 1), taps), -1, 1)
 
     def _taps(self, coordinates: Tensor, length: int) -> Taps:
         margin = 0 if self.align_corners else 0.5

@@ -9,10 +9,11 @@ from singa_lite import dtypes
 from singa_lite.backend import Window
 from singa_lite.core.tensor import Tensor, as_tensor
 from singa_lite.errors import ArgumentError, ShapeError
-from singa_lite.ops.axes import moved_axis, padded
+from singa_lite.ops.axes import padded
 from singa_lite.ops.fourier import dft
 from singa_lite.ops.padding import PadMode, pad
 from singa_lite.ops.pooling import Unfold
+from singa_lite.ops.rearranging import moveaxis
 
 __all__ = ["hann_window", "stft"]
 
@@ -30,7 +31,7 @@ def frame_spectra(
     """Signals (batch, time, 1 or 2) to the spectra (batch, frames, frequencies, 2)."""
     frames = Unfold(Window((frame_length,), (hop_length,), (1,), (0, 0)))(x.swapaxes(1, 2))
     frames = frames if window is None else frames * window
-    return dft(moved_axis(frames, 1, -1), onesided=onesided)
+    return dft(moveaxis(frames, 1, -1), onesided=onesided)
 
 
 def stft(

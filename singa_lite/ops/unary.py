@@ -1,6 +1,7 @@
 """Functions of one tensor, applied to each element."""
 
 import math
+from collections.abc import Callable
 
 from numpy.typing import ArrayLike
 
@@ -287,6 +288,16 @@ expm1, log1p, log2, log10 = Expm1(), Log1p(), Log2(), Log10()
 def trunc(x: ArrayLike) -> Tensor:
     """x rounded towards zero."""
     return where(as_tensor(x) < 0, ceil(x), floor(x))
+
+
+def keeping_integers(rounding: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """A function that rounds as NumPy's do, without first turning integers into floats."""
+
+    def rounded(x: Tensor) -> Tensor:
+        return x.copy() if x.dtype.kind in "iub" else rounding(x)
+
+    rounded.__doc__ = rounding.__doc__
+    return rounded
 
 
 def square(x: ArrayLike) -> Tensor:

@@ -145,3 +145,22 @@ def test_einops(library):
     compiled = jit(shuffled)
     for count in 2, 3, 4:
         assert_close(compiled(Tensor(batch[:count])), shuffled(batch[:count]))
+
+
+def test_a_running_product_survives_large_factors_after_a_small_one():
+    x = np.array([1e-30, 1e30, 1e30, 0, 1e30, 1e30], np.float32)
+    np.testing.assert_allclose(xp.cumulative_prod(Tensor(x)), np.cumprod(x), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x / xp.asarray(x.shape[0]),
+        lambda x: xp.std(x, axis=0, correction=0.5),
+        lambda x: xp.sum(xp.astype(abs(x) * 50, xp.uint8)),
+        lambda x: xp.searchsorted(xp.sort(x[:, 0, 0]), xp.roll(x, 1, axis=0), side="right"),
+    ],
+)
+def test_an_exported_file_takes_another_batch_size(function):
+    proto, batch = onnx_io.to_onnx(function, [Tensor(X)]), np.concatenate([X, X + 1])
+    assert_close(run_in_onnxruntime(proto, [batch]), function(Tensor(batch)))

@@ -84,7 +84,7 @@ def test_a_ufunc_gives_numpys_values_as_a_tensor(ufunc):
 def test_numpy_on_the_left_of_an_operator_keeps_the_dtype_and_the_gradient():
     x = Tensor([0.1, 2.0], requires_grad=True)
     y = np.ones(2, np.float32) * x + np.float64(2) * x + np.int64(2) ** x
-    assert y.dtype == np.float32
+    assert y.dtype == np.float32 and (np.float64(0.1) == x).tolist() == [True, False]
     assert_close(autograd.grad(y.sum(), [x]), 3 + np.log(2) * 2 ** x.numpy())
 
 
@@ -98,6 +98,10 @@ def test_a_ufunc_never_writes_what_it_would_lose():
         np.exp(total, out=x.detach())
     total += x.detach()
     assert total.tolist() == [1, 2]
+
+
+def test_rounding_leaves_integers_exact():
+    assert np.floor(Tensor([2**40 + 1])).tolist() == [2**40 + 1]
 
 
 def test_numpy_code_exports():

@@ -11,7 +11,7 @@ from singa_lite.core.gradient_flow import identity
 from singa_lite.core.tensor import FromArray, Tensor, as_tensor
 from singa_lite.core.tree import Tree
 from singa_lite.errors import ArgumentError, ShapeError
-from singa_lite.ops.axes import moved_axis
+from singa_lite.ops.rearranging import moveaxis
 from singa_lite.transforms.vmap.mapping import Mapping
 
 
@@ -42,7 +42,7 @@ def vmap(f: Callable[..., Tree], in_axes: Tree = 0, out_axes: Tree = 0) -> Calla
             result = f(*args, **kwargs)
             axes = _axes_for(result, out_axes, "out_axes")
             results = [_result(mapping, y, axis) for y, axis in zip(tree.leaves(result), axes)]
-        placed = [moved_axis(y, 0, n) if n and y is not None else y for y, n in zip(results, axes)]
+        placed = [moveaxis(y, 0, n) if n and y is not None else y for y, n in zip(results, axes)]
         return tree.with_leaves(result, placed)
 
     return mapped
@@ -73,7 +73,7 @@ def _batch(x: object, axis: int) -> Tensor:
         return FromArray(np.moveaxis(x, axis, 0))
     if axis % x.ndim == 0:
         return x
-    batch = moved_axis(x, axis, 0)
+    batch = moveaxis(x, axis, 0)
     return FromArray.wrap(batch.array, batch.edge) if type(x) is FromArray else batch
 
 
