@@ -74,7 +74,7 @@ def pow(t: Tensor, x: ArrayLike, out: Tensor | None = None) -> Tensor:
 
 
 def square(t: Tensor) -> Tensor:
-    return t * t
+    return autograd.square(t)
 
 
 def softmax(t: Tensor, *, out: Tensor | None = None) -> Tensor:
