@@ -33,7 +33,7 @@ class Net(model.Model):
         return self.head(h.reshape((h.shape[0], -1)))
 
 
-def test_every_public_operator_has_an_export():
+def test_every_public_operator_that_onnx_can_express_has_an_export():
     public = [x for x in vars(autograd).values() if isinstance(x, type)]
     operators = [x for x in public if issubclass(x, autograd.Operator)]
     abstract = [x for x in operators if x.forward is autograd.Operator.forward]
@@ -42,7 +42,8 @@ def test_every_public_operator_has_an_export():
         for x in operators
         if x not in abstract and not issubclass(x, autograd.Composite) and not WRITERS[x]
     ]
-    assert len(operators) > 80 and not missing
+    assert len(operators) > 80
+    assert sorted(missing) == ["Eig", "Eigh", "NextAfter", "SVD", "SingularValues"]
 
 
 class TestFile:
