@@ -45,6 +45,7 @@ def _fit(workload: Workload, use_graph: bool) -> Step:
     net, x, y = workload.build()
     trainer, batches = Trainer(net, workload.optimizer), workload.batches(x)
     options = {"epochs": workload.epochs, "batch_size": len(x), "use_graph": use_graph}
+    options["shuffle"] = False  # The peers' loops take the batches in order.
     epoch = batches[: len(batches) // workload.epochs]
     if workload.lengths:
         data = [[(batch, labels_for(batch, y)) for batch in epoch]]
