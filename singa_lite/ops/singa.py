@@ -62,30 +62,6 @@ def round(x: Tensor) -> Tensor:
     return unary.sign(x) * (whole + (abs(x) - whole >= 0.5))
 
 
-def _truth(x: Any) -> Tensor:
-    return as_tensor(x).astype(dtypes.bool_)
-
-
-def _and(a: Any, b: Any) -> Tensor:
-    """True where both are non-zero."""
-    return _truth(a) & _truth(b)
-
-
-def _or(a: Any, b: Any) -> Tensor:
-    """True where either is non-zero."""
-    return _truth(a) | _truth(b)
-
-
-def _xor(a: Any, b: Any) -> Tensor:
-    """True where just one is non-zero."""
-    return _truth(a) ^ _truth(b)
-
-
-def _not(x: Any) -> Tensor:
-    """True where x is zero."""
-    return ~_truth(x)
-
-
 def shape(x: Any) -> Tensor:
     """x's shape, as a 1-D int64 tensor."""
     return ShapeOf()(x)
@@ -113,6 +89,8 @@ def _as_class(name: str, function: Callable[..., Tensor]) -> type[Spelling]:
     doc = f"`{function.__name__}`, as SINGA's class."
     return type(name, (Spelling,), {"function": function, "__doc__": doc, "__module__": __name__})
 
+
+_and, _or, _xor, _not = logic.logical_and, logic.logical_or, logic.logical_xor, logic.logical_not
 
 AddBias = _as_class("AddBias", add_bias)
 And = _as_class("And", _and)
