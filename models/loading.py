@@ -37,8 +37,7 @@ def load(
             )
     arrays = _allocated([states[ours].shape for ours in places], dtype)
     for (ours, place), array in zip(places.items(), arrays):
-        # Halves are for inference and LoRA, and a token reads them a fifth faster as (out, in).
-        if place.transposed and dtypes.is_half(dtype):
+        if place.transposed:  # A generated token reads a matrix a fifth faster as (out, in).
             array = array.reshape(array.shape[::-1]).T
         _read(weights, place, array)
         states[ours].array = array

@@ -11,9 +11,10 @@ import onnx_ir as ir
 from onnx_io.graphs import Data, names_of
 from onnx_io.importing.checkpoints import Reconciled, match_checkpoint, with_constants_adapted
 from onnx_io.importing.copies import Tie
-from onnx_io.importing.decoders import ImportedDecoder
+from onnx_io.importing.decoders import ImportedDecoder, laid_out_for_tokens
 from onnx_io.importing.flow import Flow
 from onnx_io.importing.quantizing import GraphPart, Receiver
+from onnx_io.importing.readers import past_names
 from onnx_io.importing.repeats import RepeatedCalls
 from onnx_io.importing.roles import Role
 from onnx_io.importing.saved_graphs import Lineage
@@ -73,7 +74,10 @@ class ImportedModel(model.Model, WeightOwner, ImportedDecoder):
                     self._add_state(tie.original, tie.first_of(array_of(stored[name])), trains=True)
             elif role is not Role.CONSTANT:
                 if tie is None and name not in self.states:
-                    self._add_state(name, array_of(stored[name]), trains=role is Role.WEIGHT)
+                    array = array_of(stored[name])
+                    if past_names(self.runner) and (form := weights.forms.get(name)):
+                        array = laid_out_for_tokens(array, form)
+                    self._add_state(name, array, trains=role is Role.WEIGHT)
                 release(stored[name])
 
     def graph_with_weights(self) -> ir.Model:

@@ -17,7 +17,7 @@ from singa_lite.cpu.kernels.attention.scores import exp, reciprocal_of
 from singa_lite.cpu.language import target as targets
 from singa_lite.cpu.language.buffers import Buffer, Lanes
 from singa_lite.cpu.language.expressions import Expr, across_lanes, fma
-from singa_lite.cpu.language.functions import maximum
+from singa_lite.cpu.language.functions import maximum, sum_of_each
 from singa_lite.cpu.language.kernel import Kernel
 from singa_lite.cpu.runtime.launch import Launch
 from singa_lite.cpu.runtime.views import View
@@ -85,16 +85,6 @@ def _products(q: Buffer, key: Buffer, features: list[Lanes], lanes: int) -> Expr
     return total
 
 
-def _sum_of_each(vectors: list[Expr]) -> Expr:
-    """Lane i is the sum of the lanes of vector i. Each round adds neighbouring lanes."""
-    lanes = len(vectors)
-    even, odd = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2])
-        vectors = [a.shuffled(even, b) + a.shuffled(odd, b) for a, b in pairs]
-    return vectors[0]
-
-
 def _prefetch(row: Buffer, size: int) -> None:
     for column in range(0, size, _CACHE_LINE // row.dtype.itemsize):
         row.shifted(column).prefetch()
@@ -124,7 +114,7 @@ def _attend_to_parts(
                             _prefetch(rows.shifted((i + turn) * size), size)
                     key = keys.at(k.min(slot + i, stop - 1))
                     products.append(_products(q, key, key_features, lanes))
-                block = _sum_of_each(products) * scale
+                block = sum_of_each(products) * scale
                 if x.bias is not None:
                     block += x.bias[sample, head, 0, at]
                 scores[sample, head, Lanes(slot, lanes)] = k.where(at.mask, block, -np.inf)

@@ -115,6 +115,16 @@ def implements(name: str, *dtypes: DType) -> bool:
     return known and all(map(supports, dtypes)) and (name != "power" or dtypes[0].kind == "f")
 
 
+def sum_of_each(vectors: list[Expr]) -> Expr:
+    """Lane i is the sum of the lanes of vector i. Each round adds neighbouring lanes."""
+    lanes = len(vectors)
+    even, odd = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2])
+        vectors = [a.shuffled(even, b) + a.shuffled(odd, b) for a, b in pairs]
+    return vectors[0]
+
+
 def transposed(rows: list[Expr]) -> list[Expr]:
     """The columns of a square block.
 

@@ -4,7 +4,6 @@ Every product and convolution is a loop around it. It reads its operands through
 knows nothing of how they lie or are packed. The target decides the tile's shape, in `best_tile`.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -12,7 +11,8 @@ from typing import NamedTuple
 from singa_lite.backend.sizes import Dim, Size
 from singa_lite.cpu.language import target as targets
 from singa_lite.cpu.language.buffers import Lanes
-from singa_lite.cpu.language.expressions import Expr, Index, across_lanes, fma
+from singa_lite.cpu.language.expressions import Expr, Index, fma
+from singa_lite.cpu.language.functions import sum_of_each
 from singa_lite.cpu.language.kernel import Kernel
 from singa_lite.cpu.language.target import Target
 from singa_lite.cpu.runtime.varying import typical
@@ -134,24 +134,24 @@ def dot_products(
     rows: Sequence[ReadSteps],
     column: Callable[[Expr], ReadSteps],
     multiply_add: MultiplyAdd,
-    spare: int,
 ) -> Sums:
-    """A tile of one vector, where vectors run along the depth and are added up at the end."""
-    free, lanes = k.target.registers - spare, tile.lanes
-    together = next(n for n in (4, 2, 1) if n == 1 or (n <= lanes and (tile.rows + 1) * n < free))
-    results, zero = k.scratch((tile.rows, lanes), dtype), k.value(0, dtype, lanes)
-    for first in k.range(0, lanes, together):
-        sums = [[k.variable(zero) for _ in range(together)] for _ in range(tile.rows)]
-        columns = [column(first + i) for i in range(together)]
+    """A tile of one vector, where vectors run along the depth and are added up at the end.
+
+    It takes one column at a time, since memory delivers one stream a tenth faster than several.
+    """
+    lanes = tile.lanes
+    by_lane, zero = k.scratch((tile.rows, lanes, lanes), dtype), k.value(0, dtype, lanes)
+    whole = Lanes(0, lanes)
+    for number in k.range(lanes):
+        totals, read_column = [k.variable(zero) for _ in rows], column(number)
         for at in k.vectors(0, depth, lanes):
             step = k.value(at.start)
             count = None if at.mask is None else depth - step
-            vectors = [read(step, count) for read in columns]
-            for read_row, totals in zip(rows, sums):
-                row_vector = read_row(step, count)
-                for total, vector in zip(totals, vectors):
-                    total.value = multiply_add(row_vector, vector, total.value)
-        for row, totals in enumerate(sums):
-            for i, total in enumerate(totals):
-                results[row, first + i] = across_lanes(operator.add, total.value)
-    return [[results[row, Lanes(0, lanes)]] for row in range(tile.rows)]
+            vector = read_column(step, count)
+            for read_row, total in zip(rows, totals):
+                total.value = multiply_add(read_row(step, count), vector, total.value)
+        for row, total in enumerate(totals):
+            by_lane[row, number, whole] = total.value
+    return [
+        [sum_of_each([by_lane[row, i, whole] for i in range(lanes)])] for row in range(tile.rows)
+    ]

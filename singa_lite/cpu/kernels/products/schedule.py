@@ -41,7 +41,7 @@ from singa_lite.cpu.language.expressions import Expr
 from singa_lite.cpu.language.kernel import Kernel
 from singa_lite.dtypes import bool_, int64
 
-_STEPS_AHEAD, _COLUMNS_AHEAD = 32, 6
+_STEPS_AHEAD, _COLUMNS_AHEAD = 32, 2
 """How far ahead b is prefetched, where it is read in place."""
 _NOWHERE = 1 << 40
 """A row so far past the last that nothing is prefetched for it."""
@@ -287,7 +287,6 @@ class _Writer:
             [partial(read_row, row.shifted(start).opaque()) for row in starts],
             column,
             numbers.multiply_add,
-            numbers.spare_registers,
         )
 
     def _store(self, place: _Place, sums: Sums) -> None:

@@ -7,8 +7,6 @@ The lanes of a row are added up only at its end.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
-from operator import add
 
 from singa_lite.cpu.kernels.products.micro_kernel import Interval
 from singa_lite.cpu.kernels.quantized_blocks.inputs import RoundedRow
@@ -24,12 +22,12 @@ from singa_lite.cpu.kernels.quantized_blocks.weights import (
 from singa_lite.cpu.language.buffers import Buffer, Lanes
 from singa_lite.cpu.language.dot_products import ByteSum
 from singa_lite.cpu.language.expressions import Expr, Variable, fma
-from singa_lite.cpu.language.functions import transposed
+from singa_lite.cpu.language.functions import sum_of_each
 from singa_lite.cpu.language.kernel import Kernel
 from singa_lite.dtypes import float32, int32, uint8
 
 MOST_ROWS = 2
-_TOGETHER = 2
+_TOGETHER = 4
 """This many rows of W share each load of x."""
 _BYTES_AHEAD = 8192
 
@@ -85,7 +83,7 @@ def multiply(
         squares = [
             [sums[at.start + i, Lanes(0, lanes)] for i in range(lanes)] for at in panel.places
         ]
-        yield row, [reduce(add, transposed(square)) for square in squares]
+        yield row, [*map(sum_of_each, squares)]
 
 
 @dataclass(frozen=True)
