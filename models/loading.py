@@ -11,6 +11,7 @@ from singa_lite import dtypes, layer
 from singa_lite.backend import NumpyArray, Shape
 from singa_lite.core.revision import revision
 from singa_lite.errors import ArgumentError, CheckpointError
+from singa_lite.generation import Generative
 
 from .names import Published, weights_in
 from .repository import Weights
@@ -37,7 +38,8 @@ def load(
             )
     arrays = _allocated([states[ours].shape for ours in places], dtype)
     for (ours, place), array in zip(places.items(), arrays):
-        if place.transposed:  # A generated token reads a matrix a fifth faster as (out, in).
+        # One row, such as a generated token, reads a matrix a fifth faster as (out, in).
+        if place.transposed and (isinstance(net, Generative) or dtypes.is_half(dtype)):
             array = array.reshape(array.shape[::-1]).T
         _read(weights, place, array)
         states[ours].array = array

@@ -155,3 +155,22 @@ def test_a_gather_after_the_update_costs_no_copy_of_the_weights(is_checked):
     np.testing.assert_array_equal(cells[0].held, weight)
     np.testing.assert_allclose(plan.run(arguments, cells), step(*arguments, weight)[0])
     np.testing.assert_allclose(cells[0].held, step(*arguments, weight)[1][0])
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_weight_stays_as_it_lies_however_its_gradient_is_spelled(order, is_transposed):
+    def turned(x):
+        return backend.transpose(x, axes=(1, 0))
+
+    def descend(x, dy, weight):
+        if is_transposed:  # As for a head that is tied to its table.
+            return [], [weight - turned(backend.matmul(turned(dy), x))]
+        return [], [weight - backend.matmul(turned(x), dy)]
+
+    x, dy, weight = (rng.standard_normal(s, np.float32) for s in [(9, 70), (9, 50), (70, 50)])
+    plan, (cell,) = stateful(descend, [x, dy], [np.asarray(weight, order=order)])
+    before = cell.held = np.array(weight, order=order)
+    plan.run([x, dy], [cell])
+    assert cell.held is before
+    np.testing.assert_allclose(cell.held, weight - x.T @ dy, atol=1e-5)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from operator import mul
 from typing import cast
@@ -95,6 +95,27 @@ def _reshaped_order(order: Sequence[int], old: Shape, new: Shape, wanted: Shape)
     return sorted(range(len(wanted)), key=lambda axis: places.get(wanted_groups[axis], -1))
 
 
+def _column_major_gradients(
+    updates: Mapping[Value, Value], inputs: Mapping[Value, View]
+) -> set[Value]:
+    """The matrices that must lie transposed for the weights that they update to stay as they lie.
+
+    Otherwise a table that is tied to a head would turn, and with it all the rows taken from it.
+    """
+    seen: set[tuple[Value, bool]] = set()
+    pending = [(new, inputs[old].order == (1, 0)) for old, new in updates.items() if new.ndim == 2]
+    while pending:
+        value, is_turned = item = pending.pop()
+        if item in seen:
+            continue
+        seen.add(item)
+        if value.primitive is backend.transpose:
+            pending.append((value.inputs[0], is_turned != (value.settings["axes"] == (1, 0))))
+        elif isinstance(value.primitive, backend.Elementwise) or value.primitive is backend.scatter:
+            pending += [(x, is_turned) for x in value.inputs if same(x.shape, value.shape)]
+    return {value for value, is_turned in seen if is_turned}
+
+
 class Layout:
     """`views` gives every value a place, whether or not fusion leaves it to be stored there.
 
@@ -110,6 +131,7 @@ class Layout:
                 self._inputs[weight] = View.new(
                     weight.shape, weight.dtype, filters_last(weight.ndim)
                 )
+        self._column_major = _column_major_gradients(graph.updates, self._inputs)
         self._assign()
         # State that lies as its update does can be overwritten in place.
         self._inputs |= {old: self.views[new].like() for old, new in graph.updates.items()}
@@ -206,7 +228,7 @@ class Layout:
         if primitive in (*_IMAGES, *_MATRICES, backend.conv_weight_gradient):
             self._firm.add(value)
             if primitive in _MATRICES:
-                return self._order_for_reshape(value)
+                return (1, 0) if value in self._column_major else self._order_for_reshape(value)
             return channels_last(rank) if primitive in _IMAGES else filters_last(rank)
         if primitive is HOST_RESULT and any(
             user.primitive is backend.transpose for user in self.users[value]
