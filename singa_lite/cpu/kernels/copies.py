@@ -16,6 +16,7 @@ from singa_lite.cpu.runtime.varying import ceil_div, typical
 from singa_lite.cpu.runtime.views import View, coalesce
 
 _CLONED_PER_ITEM = 1024
+_BANDS_AHEAD = 8
 
 
 def as_bits(x: View) -> View:
@@ -30,6 +31,8 @@ def _transposing_copy(k: Kernel, source: Buffer, target: Buffer, *, lanes: int) 
         down = k.first_lanes(top, lanes, height - top)
         for left in k.range(0, width, lanes):
             columns = [x[down, k.min(left + i, width - 1)] for i in range(lanes)]
+            for i in range(lanes):  # These are more streams than the hardware follows.
+                x.at(top + _BANDS_AHEAD * lanes, left + i).prefetch()
             across = k.first_lanes(left, lanes, width - left)
             for i, row in enumerate(transposed(columns)):
                 with k.when(top + i < height):

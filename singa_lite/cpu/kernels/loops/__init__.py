@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from singa_lite.backend.sizes import Dim, Size, is_multiple, larger, same
+from singa_lite.backend.sizes import Dim, Size, is_multiple, larger, same, varies
 from singa_lite.cpu.kernels.formulas import Formula, Term
 from singa_lite.cpu.kernels.loops.schedule import fused_loop
 from singa_lite.cpu.kernels.loops.sweeps import LONGEST_COLUMN, LONGEST_ROW, Variant
@@ -21,6 +21,7 @@ from singa_lite.dtypes import float32
 
 _BLOCK_WIDTH, _NARROWEST_BLOCK = 2048, 128
 _ENOUGH_ITEMS = 16
+_MOST_TAPS_WRITTEN_OUT = 9
 _MOST_TOTALS_PER_SWEEP = 16 * LONGEST_COLUMN
 
 
@@ -143,7 +144,8 @@ def _launch(
     # Finding an item's place costs divisions, which only a long last axis spreads thin.
     while not blocked and typical(grid[-1]) < 8 and typical(math.prod(grid[:-1])) >= 4 * enough:
         grid.pop()
-    variant = Variant(formula, swept, columns, lanes, not is_multiple(last, lanes), blocked)
+    window = _small_window(shape[-1 - swept : -1]) if columns else ()
+    variant = Variant(formula, swept, columns, lanes, not is_multiple(last, lanes), blocked, window)
     # The width decides the order in which a row is added up, so it is what a fixed size would get.
     special_cases: list[tuple[Dim, Settings]] = []
     if isinstance(last, Size) and not columns and formula.reductions():
@@ -163,6 +165,12 @@ def _launch(
         in_place=[] if stalls else _in_place(formula, xs, ys),
         special_cases=special_cases,
     )
+
+
+def _small_window(sizes: Dims) -> tuple[int, ...]:
+    """The `sizes`, if loops over them would cost more than their work, as in 3x3 pooling."""
+    is_small = len(sizes) > 1 and not varies(sizes) and math.prod(sizes) <= _MOST_TAPS_WRITTEN_OUT
+    return tuple(map(int, sizes)) if is_small else ()
 
 
 def _in_place(formula: Formula, inputs: list[View], outputs: list[View]) -> list[tuple[View, View]]:

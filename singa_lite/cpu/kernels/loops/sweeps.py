@@ -14,6 +14,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
+
 from singa_lite.cpu.kernels.formulas import Evaluation, Formula
 from singa_lite.cpu.language.buffers import Buffer, Lanes, is_known
 from singa_lite.cpu.language.expressions import Expr, Index, Variable, across_lanes
@@ -42,6 +44,8 @@ class Variant(NamedTuple):
     """Whether the last axis may end in part of a vector."""
     blocked: bool
     """Whether the grid's last axis cuts the columns into blocks."""
+    window: tuple[int, ...] = ()
+    """The sizes of the swept axes, if they are so short that their loops are written out."""
 
 
 class _Spill(NamedTuple):
@@ -135,6 +139,9 @@ class Sweeps:
         """Nested loops over `axes`. Of the first swept axis, they cover only `part`."""
         if not axes:
             yield ()
+            return
+        if self.variant.window:
+            yield from np.ndindex(self.variant.window)
             return
         k, axis = self.k, axes[0]
         start: Index = 0
