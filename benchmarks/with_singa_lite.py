@@ -80,7 +80,8 @@ def training(workload: Workload, interface: str) -> Step:
     trainer = Trainer(net, workload.optimizer)
     trainer.compile([x], use_graph=interface in ("graph", "imported"))
     step = jit(trainer.train_one_batch, pure=True) if interface == "pure" else trainer
-    batches = [(batch, labels_for(batch, y)) for batch in workload.batches(x)]
+    # Like the peers, it gets tensors of its own kind. An array would be copied on each step.
+    batches = [(Tensor(batch), Tensor(labels_for(batch, y))) for batch in workload.batches(x)]
     return in_rounds(lambda batch: step(*batch).item(), batches)
 
 
