@@ -62,6 +62,18 @@ def test_one_query_for_each_head_with_a_bool_mask():
         check(both_ways(Weighting(), "mask"), *operands(1, keys, 64, 64), mask)
 
 
+@pytest.mark.usefixtures("every_width")
+@pytest.mark.parametrize("hiding", [None, -math.inf, np.finfo(np.float32).min])
+def test_masks_that_hide_whole_blocks(hiding):
+    length = 2 * KEYS + 21
+    distance = np.arange(length)[:, None] - np.arange(length)
+    is_past, is_early = distance >= 0, np.arange(length) < np.reshape([30, KEYS + 9], (2, 1, 1, 1))
+    # A window, and padding on each side. On the left, it leaves the first queries nothing to see.
+    for shown in is_past & (distance < 40), is_early, is_past & ~is_early:
+        mask = shown if hiding is None else np.where(shown, 0, hiding).astype(np.float32)
+        check(both_ways(Weighting(), "mask"), *operands(length, length), mask)
+
+
 def test_long_sequences_have_the_same_bits_on_any_number_of_threads():
     function, arrays = both_ways(Weighting(is_causal=True)), operands(1160, 790, 64, 64, batch=1)
     threads, results = singa_lite.get_num_threads(), []

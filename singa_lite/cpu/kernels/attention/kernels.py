@@ -81,12 +81,6 @@ def _blocks_of(
         yield Interval(start, k.min(start + size, length))
 
 
-def _rows_that_see(k: Kernel, queries: Interval, keys: Interval, is_causal: bool) -> Interval:
-    """The rows of a block of queries from which any of `keys` may be visible."""
-    first = k.max(keys.start - queries.start, 0) if is_causal else k.value(0)
-    return Interval(first, queries.length)
-
-
 def _sized(x: Buffer, size: int) -> Buffer:
     """x, with the length of its last axis known to the compiler."""
     return replace(x, shape=(*x.shape[:-1], size))
@@ -191,13 +185,14 @@ def attend(
                 Lookahead(k, _upcoming([x.k, x.v], sample, kv_head, keys.stop), keys.length, 4),
                 Lookahead(k, at_the_end, k.where(keys.stop < key_count, 0, queries.length), 4),
             ]
-            rows = _rows_that_see(k, queries, keys, weighting.is_causal)
-            blocks.load_transposed(keys_t, x.k.at(sample, kv_head), keys, scoring.scale_of_keys)
-            k_words = blocks.words_down(keys_t, key_size, keys.length)
-            blocks.multiply(scores, q_words, k_words, rows, keys.length)
-            running.score(scores, first, rows, keys)
-            blocks.load(v, x.v.at(sample, kv_head), keys)
-            running.add(scores, v, first, rows, keys)
+            rows = scoring.rows_that_see(keys, first, queries.length, running.peaks)
+            with k.when(rows.length > 0):
+                blocks.load_transposed(keys_t, x.k.at(sample, kv_head), keys, scoring.scale_of_keys)
+                k_words = blocks.words_down(keys_t, key_size, keys.length)
+                blocks.multiply(scores, q_words, k_words, rows, keys.length)
+                running.score(scores, first, rows, keys)
+                blocks.load(v, x.v.at(sample, kv_head), keys)
+                running.add(scores, v, first, rows, keys)
         running.store(y, statistics, first, queries.length)
 
 
@@ -219,7 +214,7 @@ def differentiate(
     neither. The blocks of each are therefore dealt into parts, and in each `turn` every part of
     the keys meets another part of the queries. That fixes the order of all additions.
     """
-    weighting, key_size, value_size, *_ = variant
+    key_size, value_size = variant.key_size, variant.value_size
     x, d, dy = variant.sized(x), variant.sized(d), _sized(dy, value_size)
     blocks, scoring = variant.blocks(k), variant.scoring(k, x)
     q, dy_block = blocks.new(QUERIES, key_size), blocks.new(QUERIES, value_size)
@@ -295,7 +290,8 @@ def differentiate(
                     ),
                     Lookahead(k, at_the_end, k.where(onward < length, 0, keys.length), 2),
                 ]
-                rows = _rows_that_see(k, queries, keys, weighting.is_causal)
-                first = Query(sample, head, queries.start + rows.start)
+                first = Query(sample, head, queries.start)
+                peaks = swapped(rows_from(statistics.at(sample, head), queries.start)).at(0)
+                rows = scoring.rows_that_see(keys, first, queries.length, peaks)
                 with k.when(rows.length > 0):
-                    add_block(first, rows.length, keys, loaded)
+                    add_block(first.later(rows.start), rows.length, keys, loaded)

@@ -1,15 +1,17 @@
 """What happens to the scores between the products, a vector of keys at a time."""
 
 import math
+import operator
 from typing import NamedTuple
 
 import numpy as np
 
 from singa_lite.backend.attention import Operands, Weighting, ZeroRows
 from singa_lite.backend.hashing import RANDOM_BITS, offset_and_key, random_bits
+from singa_lite.cpu.kernels.products.micro_kernel import Interval
 from singa_lite.cpu.language.approximations import polynomial
 from singa_lite.cpu.language.buffers import Buffer, Lanes
-from singa_lite.cpu.language.expressions import Expr, fma
+from singa_lite.cpu.language.expressions import Expr, across_lanes, fma
 from singa_lite.cpu.language.functions import ELEMENTWISE
 from singa_lite.cpu.language.kernel import Kernel
 from singa_lite.dtypes import bool_, float32, int32, uint32
@@ -62,6 +64,34 @@ class Scoring:
         """The keys take the scale as they are loaded, unless they would then be rounded again."""
         if x.draw is not None:
             self._offset, self._key = offset_and_key([x.draw[i] for i in range(3)])
+
+    def rows_that_see(self, keys: Interval, first: Query, count: Expr, peaks: Buffer) -> Interval:
+        """Of `count` queries from the `first`, those between which any of the `keys` has weight."""
+        k = self.k
+        start = k.max(keys.start - first.position, 0) if self.weighting.is_causal else k.value(0)
+        if (mask := self.x.mask) is None:
+            return Interval(start, count)
+        top, bottom = k.variable(start), k.variable(count)
+        for end, last_row, step in (top, 0, 1), (bottom, -1, -1):
+            with k.repeat() as go_on_while:
+                go_on_while(top.value < bottom.value)
+                row = end.value + last_row
+                go_on_while(self._hides(mask.at(*first.later(row)), keys, peaks[row]))
+                end.value += step
+        return Interval(top.value, bottom.value)
+
+    def _hides(self, mask: Buffer, keys: Interval, peak: Expr) -> Expr:
+        """Whether one query's `mask` leaves all the `keys` a weight of 0.
+
+        Exporters hide a key by adding the lowest float. That works only beside a higher score.
+        """
+        k, lanes = self.k, self.k.target.lanes(peak.dtype)
+        lowest, shown = float(np.finfo(peak.dtype).min), k.variable(k.value(False, bool_, lanes))
+        for at in k.vectors(*keys, lanes):
+            shows = mask[at] if mask.dtype == bool_ else ~(mask[at] <= lowest)
+            shown.value |= shows if at.mask is None else shows & at.mask
+        is_hidden = ~across_lanes(operator.or_, shown.value)
+        return is_hidden if mask.dtype == bool_ else is_hidden & (peak > lowest / 2)
 
     def score(self, product: Expr, query: Query, keys: Lanes) -> tuple[Expr, Expr]:
         """The score for a `product` of q and the loaded keys, and its slope in q @ k.T."""
