@@ -157,6 +157,11 @@ class TestAtEveryWidth:
             ((3, 68, 9, 11), 68, 17, Window((3, 3), (1, 1), (1, 1), (1, 1, 1, 1))),
             ((9, 3, 2001), 2, 1, Window((11,), (2,), (1,), (4, 0))),
             ((3, 6, 9, 17, 19), 6, 3, Window((2, 3, 5), (2, 1, 1), (1, 2, 1), (0, 1, 3, 1, 0, 2))),
+            # Depthwise: several parts and blocks of channels, long rows, and very wide windows.
+            ((3, 147, 15, 19), 147, 147, Window((3, 5), (1, 1), (1, 1), (1, 2, 1, 2))),
+            ((2, 19, 601), 19, 19, Window((11,), (2,), (3,), (4, 9))),
+            ((2, 16, 3, 90), 16, 16, Window((2, 41), (1, 3), (2, 1), (1, 0, 1, 5))),
+            ((1, 2, 4, 5, 23), 2, 2, Window((2, 3, 2), (1, 2, 4), (1, 1, 1), (0,) * 6)),
         ],
     )
     def test_convolution_and_both_gradients(self, x, filters, groups, window):
@@ -173,6 +178,16 @@ class TestAtEveryWidth:
         y = floats(x[0], filters, *window.output_size(x[2:]))
         check(all_three, floats(*x), w, y, tolerance=1e-5)
         check(all_three, *map(channels_last, (floats(*x), w, y)), tolerance=1e-5)
+
+    def test_bias_activation_and_residual_ride_on_a_depthwise_convolution(self):
+        window = Window((3, 3), (1, 1), (1, 1), (1,) * 4)
+
+        def block(x, w, bias):
+            return backend.maximum(backend.conv(x, w, window=window, groups=19) + bias + x, 0)
+
+        arrays = channels_last(floats(2, 19, 5, 11)), floats(19, 1, 3, 3), floats(19, 1, 1)
+        assert any(map(has_epilogue, plan_of(block, arrays).steps))
+        check(block, *arrays)
 
     @pytest.mark.parametrize(("channels", "size"), [(17, 1), (17, 3), (65, 3), (900, 1)])
     def test_bias_activation_and_residual_ride_on_products(self, channels, size):

@@ -46,6 +46,8 @@ def _samples(value: Value) -> bool:
     """Whether it reads chosen pixels of an image."""
     if value.primitive is backend.take:
         return bool(value.inputs[0].ndim > 3 and value.settings["axis"] > 1)
+    if value.primitive in (backend.conv, backend.conv_weight_gradient):  # If it is depthwise.
+        return bool(same(value.settings["groups"], value.inputs[0].shape[1]))
     return value.primitive is backend.unfold
 
 

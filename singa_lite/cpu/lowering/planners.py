@@ -6,22 +6,33 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from singa_lite import backend
+from singa_lite import backend, dtypes
 from singa_lite.backend import Primitive, Shape
 from singa_lite.backend.attention import attention, attention_gradient
 from singa_lite.backend.cached_attention import cached_attention
 from singa_lite.backend.sizes import Dim, same
 from singa_lite.cpu.kernels import attention as attention_kernels
 from singa_lite.cpu.kernels import cached_attention as cached_attention_kernels
-from singa_lite.cpu.kernels import convolution, copies, indexing, offsets, products, scans, winograd
+from singa_lite.cpu.kernels import (
+    convolution,
+    copies,
+    depthwise,
+    indexing,
+    offsets,
+    products,
+    scans,
+    winograd,
+)
 from singa_lite.cpu.kernels.epilogues import Epilogue
+from singa_lite.cpu.kernels.products import words
 from singa_lite.cpu.kernels.products.bfloat16 import numbers_for
+from singa_lite.cpu.kernels.products.formats import Format
 from singa_lite.cpu.language.expressions import supports
 from singa_lite.cpu.lowering.layout import channels_last, filters_last, unfolded, with_axes
 from singa_lite.cpu.lowering.passes.convolutions import FEW_CHANNELS, winograd_flag
 from singa_lite.cpu.runtime.launch import Launch, Undo, either
 from singa_lite.cpu.runtime.views import View, evenly_spaced
-from singa_lite.dtypes import DType
+from singa_lite.dtypes import DType, is_half
 
 Planned = list[Launch] | None
 """None if only NumPy will do."""
@@ -216,6 +227,9 @@ def _plan_conv(
     then: Epilogue | None = None,
     rounded: bool = False,
 ) -> list[Launch]:
+    if depthwise.suits(w.shape, groups):
+        return _depthwise(y, x, w, window, then, rounded)
+
     def directly() -> list[Launch]:
         patches, padding = _patches(x, window)
         return padding + convolution.forward(patches, w, y, then, numbers_for(y.dtype, rounded))
@@ -228,6 +242,18 @@ def _plan_conv(
         return launches + winograd.convolve(image, filters, y, top, left, then, rounded)
 
     return either(winograd_flag(x.dtype, w, y, window, groups), by_winograd, directly)
+
+
+def _depthwise(
+    y: View, x: View, w: View, window: backend.Window, then: Epilogue | None, rounded: bool
+) -> list[Launch]:
+    launches: list[Launch] = []
+    if rounded and not is_half(w.dtype):
+        exact, w = w, View.new(w.shape, dtypes.bfloat16, w.order)
+        launches += words.converting_copy(exact, w)
+    patches = unfolded(copies.contiguous_along(x, channels_last(x.ndim), launches), window)
+    w = copies.contiguous_along(w, filters_last(w.ndim), launches)
+    return launches + depthwise.convolve(patches, w, y, window, Format.plain(y.dtype), then)
 
 
 def _patches(x: View, window: backend.Window) -> tuple[View, list[Launch]]:
@@ -263,6 +289,11 @@ def _plan_conv_transpose(
 def _plan_weight_gradient(
     w: View, x: View, y: View, window: backend.Window, groups: int, rounded: bool = False
 ) -> list[Launch]:
+    if depthwise.suits(w.shape, groups):
+        launches: list[Launch] = []
+        x, y = (copies.contiguous_along(v, channels_last(v.ndim), launches) for v in (x, y))
+        return launches + depthwise.weight_gradient(unfolded(x, window), w, y, window)
+
     def directly() -> list[Launch]:
         patches, padding = _patches(x, window)
         return padding + convolution.weight_gradient(patches, w, y, numbers_for(w.dtype, rounded))

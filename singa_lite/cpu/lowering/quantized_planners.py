@@ -12,9 +12,9 @@ from singa_lite.backend import Primitive, Shape, Window
 from singa_lite.cpu.kernels import (
     convolution,
     copies,
+    depthwise,
     products,
     quantized_blocks,
-    quantized_depthwise,
 )
 from singa_lite.cpu.kernels.epilogues import Epilogue
 from singa_lite.cpu.kernels.products.integers import Integers, sums_of
@@ -35,8 +35,8 @@ def _conv(
     y: View, x: View, w: View, *zeros: View, window: Window, groups: int,
     then: Epilogue | None = None,
 ) -> list[Launch]:  # fmt: skip
-    if quantized_depthwise.suits(cast(Shape, w.shape), groups):
-        return quantized_depthwise.convolve(unfolded(x, window), w, y, then)
+    if depthwise.suits(cast(Shape, w.shape), groups):
+        return depthwise.convolve(unfolded(x, window), w, y, window, Integers.current(), then)
     return convolution.forward(unfolded(x, window), w, y, then, Integers.current())
 
 
@@ -87,7 +87,7 @@ class QuantizedPlanners:
             return product not in self.joined and quantized_blocks.has_kernels(**product.settings)
         if product.primitive is backend.integer_conv:
             groups = product.settings["groups"]
-            return groups == 1 or quantized_depthwise.suits(product.inputs[1].shape, groups)
+            return groups == 1 or depthwise.suits(product.inputs[1].shape, groups)
         return product.primitive is backend.integer_matmul
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from singa_lite import backend
 from singa_lite.backend.sizes import bounds, same
-from singa_lite.cpu.kernels import copies, loops, products
+from singa_lite.cpu.kernels import copies, depthwise, loops, products
 from singa_lite.cpu.kernels.epilogues import Epilogue
 from singa_lite.cpu.kernels.formulas import Formula, Term
 from singa_lite.cpu.kernels.products.bfloat16 import numbers_for
@@ -166,7 +166,9 @@ class Lowering:
         if value.primitive is backend.conv and self.views[value].order[-1] != 1:
             return False  # With one filter, the epilogue would take the image's width for channels.
         is_product = value.primitive in (backend.matmul, backend.conv) and value.dtype.char in "fd"
-        return is_product and value.settings.get("groups", 1) == 1 and not self._recurs(value)
+        groups = value.settings.get("groups", 1)
+        is_grouped = groups > 1 and not depthwise.suits(value.inputs[1].shape, groups)
+        return is_product and not is_grouped and not self._recurs(value)
 
     def _recurs(self, value: Value) -> bool:
         """Whether `value` is one of many products with one matrix: in a loop, or in Python's."""

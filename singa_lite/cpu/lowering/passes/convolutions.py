@@ -7,10 +7,10 @@ from operator import attrgetter
 from singa_lite import backend
 from singa_lite.backend import Array, Window
 from singa_lite.backend.sizes import Dim, is_multiple, same, varies
-from singa_lite.cpu.kernels import winograd
+from singa_lite.cpu.kernels import depthwise, winograd
 from singa_lite.cpu.kernels.products.bfloat16 import has_dot_product
 from singa_lite.cpu.language import target
-from singa_lite.cpu.lowering.passes import depthwise, three_by_three
+from singa_lite.cpu.lowering.passes import three_by_three
 from singa_lite.cpu.lowering.passes.images import patches, placed
 from singa_lite.cpu.lowering.passes.pixel_runs import Runs
 from singa_lite.cpu.runtime.varying import typical
@@ -73,7 +73,8 @@ def _runs(w: Array, y: Array, window: Window, groups: int) -> Runs | None:
     """Where the filters of a group leave most of a vector empty, and filling it saves enough."""
     if varies(w.shape) or window.dilations[-1] > 1:
         return None
-    if _is_depthwise(w, groups) or typical(y.size) * math.prod(w.shape[1:]) < _LEAST_PRODUCTS:
+    products = typical(y.size) * math.prod(w.shape[1:])
+    if depthwise.suits(w.shape, groups) or products < _LEAST_PRODUCTS:
         return None
     lanes = target.current().lanes(float32 if is_half(w.dtype) else w.dtype)
     lengths = range(2, lanes * groups // w.shape[0] + 1)
@@ -127,10 +128,6 @@ def _opposite_for_few_filters(x: Array, y: Array, window: Window, groups: int) -
     return _opposite(window) if pays_off and wastes_little else None
 
 
-def _is_depthwise(w: Array, groups: int) -> bool:
-    return groups > 1 and w.shape[:2] == (groups, 1)
-
-
 def _padded(x: Array, window: Window) -> tuple[Array, Window]:
     return backend.pad(x, window.array_pads), window.unpadded()
 
@@ -144,8 +141,6 @@ def _conv(x: Array, w: Array, y: Value, window: Window, groups: int) -> Array:
             x, window = _padded(x, runs.new_window)
             return runs.result(backend.conv(x, runs.weights(w), window=window, groups=groups))
         x, window = _padded(x, window)
-    if _is_depthwise(w, groups):
-        return depthwise.conv(x, w, window)
     return backend.conv(x, w, window=window, groups=groups)
 
 
@@ -160,8 +155,6 @@ def _weight_gradient(x: Array, y: Array, w: Value, window: Window, groups: int) 
             gradient = backend.conv_weight_gradient(x, y, window=window, groups=groups)
             return runs.weight_gradient(gradient)
         x, window = _padded(x, window)
-    if _is_depthwise(w, groups):
-        return depthwise.weight_gradient(x, y, window)
     return backend.conv_weight_gradient(x, y, window=window, groups=groups)
 
 
@@ -180,11 +173,23 @@ def _conv_transpose(y: Array, w: Array, x: Value, window: Window, groups: int) -
 def _added_into_patches(y: Array, w: Array, x: Value, window: Window, groups: int) -> Array:
     bare = window.unpadded()
     size = window.padded_size(x.shape[2:])
-    if _is_depthwise(w, groups):
-        padded = depthwise.conv_transpose(y, w, bare, size)
+    if depthwise.suits(w.shape, groups):
+        padded = backend.fold(_for_each_tap(y, w), window=bare, size=size)
     else:
         padded = backend.conv_transpose(y, w, window=bare, groups=groups, size=size)
     return backend.crop(padded, window.array_pads)
+
+
+def _for_each_tap(y: Array, w: Array) -> Array:
+    """y times each tap of a depthwise w, as patches."""
+    rank = w.ndim - 2
+    # Flattening copies the weights so that their channels are innermost, unless they are already.
+    flat = backend.reshape(backend.transpose(w, axes=(*range(2, w.ndim), 0, 1)), shape=(w.size,))
+    taps = backend.reshape(flat, shape=(*w.shape[2:], w.shape[0], *[1] * rank))
+    taps = backend.transpose(taps, axes=(*range(rank, taps.ndim), *range(rank)))
+    pixels = backend.reshape(y, shape=(*y.shape, *[1] * rank))
+    a, b = (backend.cast(x, dtype=float32) if is_half(x.dtype) else x for x in (pixels, taps))
+    return a * b
 
 
 def _flipped(w: Array, groups: int) -> Array:
