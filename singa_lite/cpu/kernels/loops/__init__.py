@@ -22,6 +22,7 @@ from singa_lite.dtypes import float32
 _BLOCK_WIDTH, _NARROWEST_BLOCK = 2048, 128
 _ENOUGH_ITEMS = 16
 _MOST_TAPS_WRITTEN_OUT = 9
+_SHORT_ROW_VECTORS = 8
 _MOST_TOTALS_PER_SWEEP = 16 * LONGEST_COLUMN
 
 
@@ -153,8 +154,9 @@ def _launch(
             wider = variant._replace(lanes=n, ragged=False)
             special_cases.append((1 - at_least(last % n, 1), {"variant": wider}))
     work = sum(3 * COSTS.get(term.name, 0.2) for term in formula.terms) + 3 * len(xs + ys)
-    # In place, the load of a row that is shorter than a vector would wait for the last row's store.
-    stalls = typical(last) < lanes < typical(size)
+    # A row's last, masked vector overlaps the next row. In place, that would wait for its store.
+    is_short = typical(last) < lanes * (_SHORT_ROW_VECTORS if swept and not columns else 1)
+    stalls = variant.ragged and is_short and lanes < typical(size)
     return Launch(
         fused_loop,
         grid,
