@@ -156,7 +156,10 @@ def compare(options: argparse.Namespace) -> None:
         }
     if options.llama_bench:
         contenders["llama.cpp"] = partial(llama_cpp_speeds, options.llama_bench, options.gguf)
-    turns = [[turn() for turn in contenders.values()] for _ in range(options.turns)]
+    turns, bandwidth = [], 0.0
+    for _ in range(options.turns):  # A shared machine's bandwidth drifts, so it takes turns too.
+        turns.append([turn() for turn in contenders.values()])
+        bandwidth = max(bandwidth, memory_bandwidth())
     results = dict(zip(contenders, map(best_of, zip(*turns))))
 
     best = best_of(x for name, x in results.items() if not name.startswith("singa_lite"))
@@ -164,7 +167,7 @@ def compare(options: argparse.Namespace) -> None:
     print("|---|---|---|---|---|")
     for name, speeds in results.items():
         print(f"| {name} |", *[f"{x:.0f} | {x / peer:.2f} |" for x, peer in zip(speeds, best)])
-    bandwidth, used = memory_bandwidth(), weight_bytes * results["singa_lite"].generating
+    used = weight_bytes * results["singa_lite"].generating
     print(
         f"\nRatios are to the fastest peer. A token reads {weight_bytes / 1e6:.0f} MB of weights, "
         f"at {used / bandwidth:.0%} of the {bandwidth / 1e9:.0f} GB/s that {get_num_threads()} "
