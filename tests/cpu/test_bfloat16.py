@@ -8,7 +8,7 @@ import pytest
 from singa_lite import Tensor, autograd, backend, dtypes
 from singa_lite.backend import Window
 from singa_lite.cpu.language import target
-from tests.cpu.test_kernels import floats, natively, plan_of
+from tests.cpu.test_kernels import floats, has_epilogue, natively, plan_of
 
 bfloat16 = dtypes.bfloat16
 
@@ -67,6 +67,18 @@ def test_a_depthwise_convolution_adds_in_float32(kernel):
     check(lambda x, w: backend.conv(x, w, **settings), x, w)
     y = floats(*backend.conv(x, w, **settings).shape)
     check(lambda x, y: backend.conv_weight_gradient(x, y, **settings), x, y)
+
+
+def test_a_convolution_rounds_its_own_result_ahead_of_a_sum():
+    window = Window((1, 1), (1, 1), (1, 1), (0,) * 4)
+
+    def totals(x, w):
+        y = rounded(backend.conv(x, w, window=window, groups=1))
+        return backend.sum(backend.cast(y, dtype=dtypes.float32), axes=(0, 2, 3))
+
+    arrays = np.rint(30 * floats(2, 3, 40, 40)), np.rint(30 * floats(16, 3, 1, 1))
+    assert any(map(has_epilogue, plan_of(totals, arrays).steps))
+    np.testing.assert_array_equal(*natively(totals, *arrays), totals(*arrays))
 
 
 def test_winograds_method_takes_the_same_rounded_operands():

@@ -53,6 +53,13 @@ def _quantizes(value: Value) -> bool:
     return is_narrowed and value.dtype in (int8, uint8)
 
 
+def _rounds_a_convolution(value: Value) -> bool:
+    """A convolution that carries this writes half as much. It could not carry a reduction too."""
+    is_rounding = value.primitive is backend.cast and is_half(value.dtype)
+    is_large = typical(value.size) > _CACHED_ELEMENTS
+    return is_rounding and is_large and value.inputs[0].primitive is backend.conv
+
+
 class Fusion:
     """`steps` holds groups, and the values that run alone, in order.
 
@@ -122,7 +129,8 @@ class Fusion:
             return False
         if _domain(value) is not value or value in self.layout.ends or cost > _MOST_INLINED:
             return False
-        if _quantizes(value):  # If anything is to be stored, this is the smallest.
+        # If anything is to be stored, these are the smallest.
+        if _quantizes(value) or _rounds_a_convolution(value):
             return False
         if not all(_fusable(user) and same(_domain(user).shape, value.shape) for user in users):
             return False
@@ -176,6 +184,8 @@ class Fusion:
         if not set(inside) <= set(group.roots):
             return False  # A view of a root reads other elements than the loop has at hand.
         if is_reduction(root) and group.axes not in ((), root.settings["axes"]):
+            return False
+        if is_reduction(root) and _rounds_a_convolution(group.roots[0]):
             return False
         shape, like = group.domain.shape, self.layout.views[group.domain]
         reduced = tuple(1 if axis in group.axes else n for axis, n in enumerate(shape))
