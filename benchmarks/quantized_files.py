@@ -15,7 +15,6 @@ from benchmarks.from_transformers import MINILM_ONNX
 from singa_lite import layer, models
 
 MLP_WIDTH = 2048
-_DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CACHE = platformdirs.user_cache_path("singa_lite_benchmarks")
 
 
@@ -88,17 +87,17 @@ def _in_bits(name: str, bits: int, write_floats: Callable[[Path], None]) -> Path
     return _cached(f"{name}-{bits}-bits.onnx", write_floats if bits == 32 else write_blocks)
 
 
-def decoder(bits: int) -> Path:
-    """SmolLM2-135M, as we export it."""
+def decoder(bits: int, size: str = "135M") -> Path:
+    """SmolLM2, as we export it."""
 
     def write(path: Path) -> None:
         import onnx_io
 
         ids, axes = np.ones((2, 9), np.int64), {"input": {0: "batch", 1: "length"}}
-        net = models.Llama.from_pretrained(_DECODER)
+        net = models.Llama.from_pretrained(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
         onnx_io.save(net, path, [ids], input_names=["input"], dynamic_axes=axes, check=False)
 
-    return _in_bits("decoder", bits, write)
+    return _in_bits(f"decoder-{size}", bits, write)
 
 
 def wide_mlp(bits: int) -> Path:

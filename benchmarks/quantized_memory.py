@@ -2,13 +2,15 @@
 
     python -m benchmarks.quantized_memory [--rows 2] [--length 128]
 
-The models are SmolLM2-135M and an MLP of that size, with adapters of rank 8. Each file is trained
-in a process of its own, whose whole resident memory is measured from the first step on.
+The models are two sizes of SmolLM2, and an MLP as large as the smaller, with adapters of rank 8.
+Each file is trained in a process of its own, whose whole resident memory is measured from the first
+step on.
 """
 
 import argparse
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,8 +66,10 @@ def main() -> None:
     rng = np.random.default_rng(0)
     ids = rng.integers(100, 40_000, (options.rows, options.length + 1))
     samples = rng.standard_normal((64, MLP_WIDTH), np.float32), rng.integers(MLP_WIDTH, size=64)
+    text = "blocks.*", ids[:, :-1], ids[:, 1:]
     rows = {
-        f"decoder, {ids[:, 1:].size} tokens": (decoder, "blocks.*", ids[:, :-1], ids[:, 1:]),
+        f"SmolLM2-135M, {ids[:, 1:].size} tokens": (decoder, *text),
+        "SmolLM2-360M, the same": (partial(decoder, size="360M"), *text),
         "MLP, batch 64": (wide_mlp, "*.W", *samples),
     }
     print("| model | float32, peak MB | 4 bits, peak MB | share |\n|---|---:|---:|---:|")
