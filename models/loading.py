@@ -1,23 +1,22 @@
 """Moving weights between a model and a published file's arrays, in little memory."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from singa_lite import dtypes, layer
-from singa_lite.backend import NumpyArray, Shape
+from singa_lite.backend import NumpyArray, Shape, Spec
 from singa_lite.core.revision import revision
 from singa_lite.errors import ArgumentError, CheckpointError
 from singa_lite.generation import Generative
+from singa_lite.layer import slabs
 
 from .names import Published, weights_in
 from .repository import Weights
 
-_ROWS_AT_ONCE, _CACHE_LINE = 64, 64
-_SLAB_BYTES, _SIZES_IN_SLABS = 32 << 20, range(64 << 10, 4 << 20)
+_ROWS_AT_ONCE = 64
 
 
 def load(
@@ -36,7 +35,7 @@ def load(
             raise CheckpointError(
                 f"By the model's configuration, {place.name} must be {wanted}, but it is {found}."
             )
-    arrays = _allocated([states[ours].shape for ours in places], dtype)
+    arrays = slabs.allocated([Spec(states[ours].shape, dtype) for ours in places])
     for (ours, place), array in zip(places.items(), arrays):
         # One row, such as a generated token, reads a matrix a fifth faster as (out, in).
         if place.transposed and (isinstance(net, Generative) or dtypes.is_half(dtype)):
@@ -49,25 +48,6 @@ def load(
 def _shape_in_file(ours: Shape, place: Published) -> Shape:
     shape = (*ours[:-1], ours[-1] * place.parts)
     return (1,) * place.leading_axes + (shape[::-1] if place.transposed else shape)
-
-
-def _allocated(shapes: Iterable[Shape], dtype: dtypes.DType) -> Iterator[NumpyArray]:
-    """An empty array for each shape.
-
-    A generated token reads every weight, and takes a tenth less time if they are in huge pages.
-    NumPy asks for those only for large arrays, so matrices of middling size share slabs.
-    """
-    free = np.empty(0, np.uint8)
-    for shape in shapes:
-        size = math.prod(shape) * dtype.itemsize
-        if len(shape) < 2 or size not in _SIZES_IN_SLABS:
-            yield np.empty(shape, dtype)
-            continue
-        if len(free) < size + _CACHE_LINE:
-            free = np.empty(_SLAB_BYTES, np.uint8)
-        free = free[-free.ctypes.data % _CACHE_LINE :]
-        yield free[:size].view(dtype).reshape(shape)
-        free = free[size:]
 
 
 def _read(weights: Weights, place: Published, target: NumpyArray) -> None:

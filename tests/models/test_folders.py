@@ -13,6 +13,7 @@ import safetensors.numpy
 import singa_lite
 from singa_lite import dtypes, layer, models
 from singa_lite.errors import ArgumentError, CheckpointError, StateError
+from singa_lite.layer import slabs
 from tests.checks import assert_close
 from tests.models import tiny
 from tests.models.tiny import CASES, IDS, MASK
@@ -102,8 +103,8 @@ def test_half_precision_is_widened_or_kept(name, half, tmp_path):
 
 def test_large_arrays_load_in_bands_and_share_slabs(tmp_path, monkeypatch):
     monkeypatch.setattr(models.repository, "_BAND_ELEMENTS", 100)
-    monkeypatch.setattr(models.loading, "_SLAB_BYTES", 4000)
-    monkeypatch.setattr(models.loading, "_SIZES_IN_SLABS", range(2000))
+    monkeypatch.setattr(slabs, "_SLAB_BYTES", 4000)
+    monkeypatch.setattr(slabs, "_SIZES_IN_SLABS", range(2000))
     for name in "gpt2", "vit", "flan":
         check_output(name, written(tmp_path, name))
 

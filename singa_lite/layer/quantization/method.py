@@ -1,16 +1,17 @@
 """`quantize`, written once for native layers and imported graphs. `parts.py` is what they share."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from singa_lite.backend import NumpyArray
+from singa_lite.backend import NumpyArray, Spec
 from singa_lite.core.revision import revision
 from singa_lite.core.tracer import untraced
 from singa_lite.core.transaction import transaction
 from singa_lite.core.tree import Tree
 from singa_lite.errors import ArgumentError, StateError
+from singa_lite.layer import slabs
 from singa_lite.layer.base import Layer
 from singa_lite.layer.ownership import layers_in
 from singa_lite.layer.patterns import aliases_in, matching
@@ -80,6 +81,7 @@ def quantize(
             reports = dict(_to_int8(chosen, data, changes))
         else:
             reports = dict(_to_int4(chosen, data, changes, int(block_size)))
+            _move_into_slabs(changes.values())
         for change in [part.prepare(own) for part, own in changes.items()]:
             change()
     revision.advance()
@@ -214,6 +216,13 @@ def _to_int4(
             else:
                 weights[each.key], report = encoding.as_int8(each.weight, None, float_inputs=True)
             yield name, report
+
+
+def _move_into_slabs(changes: Iterable[Changes]) -> None:
+    stored = [x for own in changes for w in own.weights.values() for x in w.get_states().values()]
+    for x, place in zip(stored, slabs.allocated([Spec(x.shape, x.dtype) for x in stored])):
+        place[...] = x.array
+        x.array = place
 
 
 def _can_compensate(weight: Candidate) -> bool:

@@ -17,7 +17,7 @@ from singa_lite.cpu.kernels.quantized_blocks.weights import (
     Stored,
     as_words,
     row_of,
-    unpacked_zero,
+    shifted_zero,
 )
 from singa_lite.cpu.language.buffers import Buffer, Lanes
 from singa_lite.cpu.language.dot_products import ByteSum
@@ -142,10 +142,13 @@ class _Step:
         per_value = self.coding.per_byte if later.dtype == uint8 else 1
         later.shifted(self._first_block * _TOGETHER // per_value).prefetch(level=1)
         for total, row in zip(totals, weights):
-            zeros = self._zero_points(row)
-            assert zeros is not None
-            offsets = (self.coding.default_zero - zeros) * row.scales[self.at].astype(float32)
-            total.value = fma(offsets, x.sums[self.at], total.value)
+            assert row.zeros is not None
+            if row.zeros.dtype == uint8:
+                excess = self.coding.levels(self.k, self._packed_zeros(row.zeros), None)
+            else:
+                excess = self._of_blocks(row.zeros).astype(float32) - self.coding.default_zero
+            offsets = excess * row.scales[self.at].astype(float32)
+            total.value = fma(-offsets, x.sums[self.at], total.value)
 
     def _of_blocks(self, values: Buffer, per_value: int = 1) -> Expr:
         """For each lane the value of its block, where `per_value` blocks share each."""
@@ -172,6 +175,10 @@ class _Step:
             return None
         if row.zeros.dtype != uint8:
             return self._of_blocks(row.zeros).astype(float32)
+        return (self._packed_zeros(row.zeros) & self.coding.mask).astype(float32)
+
+    def _packed_zeros(self, zeros: Buffer) -> Expr:
+        """That of each lane's block, in the lane's lowest bits."""
         blocks = self.k.vector([self.k.value(i, int32) for i in self._block_of_lane])
-        packed = self._of_blocks(row.zeros, self.coding.per_byte)
-        return unpacked_zero(self.coding, packed, blocks + self._first_block.astype(int32))
+        packed = self._of_blocks(zeros, self.coding.per_byte)
+        return shifted_zero(self.coding, packed, blocks + self._first_block.astype(int32))

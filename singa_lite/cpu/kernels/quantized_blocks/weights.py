@@ -135,6 +135,11 @@ def as_words(row: Buffer) -> Buffer:
 
 def unpacked_zero(coding: Coding, byte: Expr, block: Expr) -> Expr:
     """The zero point of `block`, from the `byte` that holds it."""
+    return (shifted_zero(coding, byte, block) & coding.mask).astype(float32)
+
+
+def shifted_zero(coding: Coding, byte: Expr, block: Expr) -> Expr:
+    """The same in the lowest bits of an int32, below any others of its byte."""
     place = (block % coding.per_byte).astype(int32)
     shift = coding.shifts[0] + place * (coding.shifts[1] - coding.shifts[0])
-    return ((byte.astype(int32) >> shift) & coding.mask).astype(float32)
+    return byte.astype(int32) >> shift
