@@ -32,7 +32,7 @@ from singa_lite.cpu.runtime.prepared import PreparedWeights, prepared
 from singa_lite.cpu.runtime.program import FIRST_EXTERNAL, Instance, Place, Program
 from singa_lite.cpu.runtime.recycler import recycler
 from singa_lite.cpu.runtime.views import View
-from singa_lite.ir.devices import LateInterrupt, State, kernel_timer
+from singa_lite.ir.devices import LateInterrupt, Reading, State, kernel_timer, lent_arrays
 from singa_lite.ir.extraction import extracted
 from singa_lite.ir.value import Graph, Value
 
@@ -120,11 +120,30 @@ class Plan:
 
     def run(self, arguments: Sequence[Any], cells: Sequence[State] = ()) -> list[NumpyArray]:
         """The outputs. The cells are updated if it succeeds, and left alone if it raises."""
-        sized = self._fixed or self._sized(*map(hint, self._symbols))
+        sized = self._at_these_sizes()
+        inputs = self._bind(sized, arguments, cells)
+        return self._run(
+            sized, inputs, self._weights.arrays(cells) if self._weights.storages else ()
+        )
+
+    def reading(self, cells: Sequence[State]) -> Reading:
+        state = _as_planned(lent_arrays(cells), self._at_these_sizes().inputs[self._first_state :])
+        weights = self._weights.arrays(cells)
+
+        def run(arguments: Sequence[Any]) -> list[NumpyArray]:
+            sized = self._at_these_sizes()
+            return self._run(sized, _as_planned(arguments, sized.inputs) + state, weights)
+
+        return run
+
+    def _at_these_sizes(self) -> _Sized:
+        return self._fixed or self._sized(*map(hint, self._symbols))
+
+    def _run(
+        self, sized: _Sized, inputs: Sequence[Any], weights: Sequence[NumpyArray]
+    ) -> list[NumpyArray]:
         instance, outputs = sized.instance, [*map(recycler.allocate, sized.output_bytes)]
         progress = np.zeros((), np.int64)
-        inputs = self._bind(sized, arguments, cells)
-        weights = self._weights.arrays(cells) if self._weights.storages else ()
         arena = Arena.borrow(instance.arena_bytes, may_grow=self._fixed is None)
         arrays = (arena.memory, self.constants, *inputs, *outputs, progress, *weights)
         results = [
@@ -160,7 +179,7 @@ class Plan:
                 cell.lent = False
         state = [*map(_held_by, cells)]
         arrays = [*arguments, *state]
-        # Looking at hundreds of weights again would add a tenth to a small decoder's token.
+        # Looking at the forms of hundreds of weights again would add a tenth to a short call.
         is_known = all(map(is_, map(call, self._fitting_state), state))
         forms = [*map(_form_of, arguments if is_known else arrays)]
         if forms != sized.forms[: len(forms)]:
@@ -274,6 +293,10 @@ def _reached_from(whole: NumpyArray, place: Place) -> NumpyArray:
 def _lies_as(array: NumpyArray, place: Place) -> bool:
     assert (array.shape, array.dtype) == (place.shape, place.dtype)
     return all(a == b for n, a, b in zip(place.shape, array.strides, place.strides) if n > 1)
+
+
+def _as_planned(arrays: Sequence[Any], places: Sequence[Place]) -> list[NumpyArray]:
+    return [x if _lies_as(x, place) else _copy_as(x, place) for x, place in zip(arrays, places)]
 
 
 def _copy_as(array: Array, place: Place) -> NumpyArray:

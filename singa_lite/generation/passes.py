@@ -9,6 +9,7 @@ from singa_lite.layer import Layer
 from singa_lite.training.modes import graph_mode_allowed
 from singa_lite.transforms.jit import Compiled
 from singa_lite.transforms.jit.arguments import are_arrays, flattened
+from singa_lite.transforms.jit.compiled import Series
 
 T = TypeVar("T")
 _SETTINGS = (int, float, str)
@@ -28,8 +29,9 @@ class Run(Protocol):
 class Passes:
     """A pass skips the model's Python, which would take longer than a small model's token.
 
-    Its plans read the weights as they are at each token. All else that the layers hold is compared
-    once in each call of `generate`, and if anything has changed the plans are made again.
+    The weights are looked up once in each call of `generate`: a token pushes all else out of the
+    caches, so visiting hundreds of tensors again would add a tenth to it. All else that the layers
+    hold is compared once too, and if anything has changed the plans are made again.
     """
 
     def __init__(self) -> None:
@@ -42,7 +44,7 @@ class Passes:
     def runner(self, net: Layer, use_graph: bool) -> Run:
         if use_graph and not self._is_current(net):
             self._structure, self._compiled = _structure_of(net), {}
-        return partial(self._run, net, use_graph)
+        return partial(self._run, net, use_graph, Series())
 
     def _is_current(self, net: Layer) -> bool:
         new, old = _structure_of(net), self._structure
@@ -52,6 +54,7 @@ class Passes:
         self,
         net: Layer,
         use_graph: bool,
+        series: Series,
         name: Hashable,
         function: Callable[..., T],
         *arguments: object,
@@ -61,20 +64,22 @@ class Passes:
                 with graph_mode_allowed(False):
                     return function(*arguments)
             if name in self._compiled:
-                return _call(self._compiled[name], function, arguments)
+                return _call(self._compiled[name], series, function, arguments)
             was_current = self._is_current(net)
             self._compiled[name] = compiled = Compiled(as_one_call, warns=False)
-            result = _call(compiled, function, arguments)
+            result = _call(compiled, series, function, arguments)
         if was_current:  # Layers settle their sizes on a first call, and the plan has seen that.
             self._structure = _structure_of(net)
         return result
 
 
-def _call(compiled: Compiled, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+def _call(
+    compiled: Compiled, series: Series, function: Callable[..., T], arguments: tuple[Any, ...]
+) -> T:
     if are_arrays(arguments):  # Looking for containers would add 2% to a small model's token.
-        return compiled.as_one_call(None, function, *arguments)
+        return compiled.as_one_call(None, function, *arguments, series=series)
     key, of_tensors, tensors = flattened(function, arguments, {})
-    result: T = compiled.as_one_call(key, of_tensors, *tensors)
+    result: T = compiled.as_one_call(key, of_tensors, *tensors, series=series)
     return result
 
 

@@ -24,10 +24,20 @@ class State(Protocol):
     lent: bool
 
 
+def lent_arrays(state: Sequence[State]) -> list[Array]:
+    """What the cells hold now, which no later write will change."""
+    for cell in state:
+        cell.lent = True
+    return [cell.held for cell in state]
+
+
 class LateInterrupt(KeyboardInterrupt):
     """A Ctrl-C that came too late to stop a run: the state is updated, and it has its `results`."""
 
     results: Sequence[Array]
+
+
+Reading = Callable[[Sequence[Array]], Sequence[Array]]
 
 
 class Executable(Protocol):
@@ -36,6 +46,9 @@ class Executable(Protocol):
 
     def run(self, arguments: Sequence[Array], state: Sequence[State] = (), /) -> Sequence[Array]:
         """The graph's outputs. The state is updated if it succeeds, and left alone otherwise."""
+
+    def reading(self, state: Sequence[State], /) -> Reading:
+        """`run` on the state as it is now, for a graph that updates none of it."""
 
 
 class Compiler(Protocol):
@@ -102,3 +115,7 @@ class Interpreted:
         for cell, old in zip(state, graph.inputs[len(arguments) :]):
             cell.held, cell.lent = known[graph.updates.get(old, old)], True
         return [known[y] for y in graph.outputs]
+
+    def reading(self, state: Sequence[State]) -> Reading:
+        arrays = lent_arrays(state)
+        return lambda arguments: self.run([*arguments, *arrays])

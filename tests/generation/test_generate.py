@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import singa_lite
-from singa_lite import Tensor, generation, layer, model, models
+from singa_lite import Tensor, generation, layer, model, models, opt
 from singa_lite.errors import ArgumentError, DTypeError, ShapeError
 from singa_lite.generation import slots
 from tests.checks import assert_close
@@ -42,6 +42,16 @@ def test_compiled_passes_follow_weights_adapters_and_hooks(net):
     assert check() != before
     for twin in copy.deepcopy(net), pickle.loads(pickle.dumps(net)):
         assert new_tokens(twin, PROMPTS, 8, use_graph=False) == check()
+
+
+def test_a_stream_keeps_its_weights_while_the_model_trains(net):
+    want, optimizer = new_tokens(net, PROMPTS[:1], 12)[0], opt.SGD(5.0)
+    step = singa_lite.jit(lambda ids: optimizer((net.forward(ids) ** 2).mean()))
+    stream = net.stream(PROMPTS[:1], 12, 0)
+    tokens = [next(stream).item() for _ in range(4)]
+    step(np.array(PROMPTS[:1]))
+    assert tokens + [x.item() for x in stream] == want
+    assert new_tokens(net, PROMPTS[:1], 12)[0] == greedy(net, PROMPTS[0], 12) != want
 
 
 @pytest.mark.parametrize("change", [layer.quantize, layer.merge_lora])

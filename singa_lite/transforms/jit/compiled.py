@@ -22,6 +22,7 @@ from singa_lite.transforms.jit.run import Run
 from singa_lite.transforms.jit.shortcut import Shortcut
 
 T = TypeVar("T")
+Series = dict[object, Shortcut | None]
 _MOST_SHORTCUTS = 256
 
 
@@ -71,8 +72,17 @@ class Compiled:
             return self.as_one_call((mode, key), partial(_as_pure, function), *arrays)
         return self.as_one_call(mode, partial(_as_pure, self.__wrapped__), *args)
 
-    def as_one_call(self, key: object, function: Callable[..., T], *args: Tensor | NumpyArray) -> T:
-        """`core.context.as_one_call` in graph mode, with this recording, from any mode."""
+    def as_one_call(
+        self,
+        key: object,
+        function: Callable[..., T],
+        *args: Tensor | NumpyArray,
+        series: Series | None = None,
+    ) -> T:
+        """`core.context.as_one_call` in graph mode, with this recording, from any mode.
+
+        Calls that share a `series`, at first empty, may reuse the state that an earlier one found.
+        """
         key = (self, key, *map(type, args))  # A layer casts an array, but not a Tensor.
         # A shortcut serves distinct tensors with no history, where nothing else is watching.
         arrays: list[Any] = []
@@ -88,11 +98,16 @@ class Compiled:
             is_alone = type(context.interpreter) is Interpreter
             is_alone = is_alone and not (context.journal or context.observers)
             if is_alone and len({*map(id, args)}) == len(args):
-                shortcut = self._shortcuts.get(signature := tuple(form))
-                if shortcut is not None and shortcut.holds():
-                    self._patience.note_reuse()
-                    return shortcut(arrays)  # type: ignore[no-any-return]
-                return self._run_once_more(signature, key, function, args)
+                signature = tuple(form)
+                settled = series.get(signature) if series else None
+                shortcut = settled or self._shortcuts.get(signature)
+                if shortcut is None or not (settled or shortcut.holds()):
+                    return self._run_once_more(signature, key, function, args)
+                self._patience.note_reuse()
+                result: T = shortcut(arrays)
+                if series is not None and not settled:
+                    series[signature] = shortcut.on_present_state()
+                return result
         call: Callable[[], T] = with_tensors(partial(as_one_call, key, function), args, {})
         return self._run(call)
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from singa_lite.backend import Array
 from singa_lite.core.tensor import Tensor
+from singa_lite.ir.devices import Reading
 from singa_lite.ir.value import Value
 from singa_lite.transforms.jit.calls import RecordedCall
 from singa_lite.transforms.jit.recording import Entry, Segment
@@ -23,6 +24,7 @@ class Shortcut:
     segment: Segment
     argument_positions: list[int]
     output_positions: list[int]
+    reading: Reading | None = None
 
     @classmethod
     def of(cls, run: Run, entry: Entry, arguments: Sequence[Value]) -> Shortcut | None:
@@ -41,16 +43,28 @@ class Shortcut:
         state = self.entry.state
         return state is None or (finds_state_alike(state) and gradients_in(state) is None)
 
+    def on_present_state(self) -> Shortcut | None:
+        """One that goes on reading the state as its last call found it. None if it writes any."""
+        if self.entry.state and self.entry.state.writes:
+            return None
+        with self.run.sizes:
+            return replace(self, reading=self.segment.executable.reading(self.segment.state))
+
     def __call__(self, arrays: Sequence[Array]) -> Any:
-        segment, entry, run = self.segment, self.entry, self.run
+        entry, run = self.entry, self.run
         arguments = [arrays[position] for position in self.argument_positions]
         if run.sizes:
             with run.sizes:
-                results = segment.executable.run(arguments, segment.state)
+                results = self._results(arguments)
         else:
-            results = segment.executable.run(arguments, segment.state)
+            results = self._results(arguments)
         outputs = [results[position] for position in self.output_positions]
         if entry.traced is None:
             return filled(entry.result, [*map(Tensor.wrap, outputs)])
         call = RecordedCall(run, entry, [*[None] * len(arrays), *entry.parameter_edges])
         return filled(entry.result, call.results(outputs))
+
+    def _results(self, arguments: Sequence[Array]) -> Sequence[Array]:
+        if self.reading:
+            return self.reading(arguments)
+        return self.segment.executable.run(arguments, self.segment.state)
